@@ -1,0 +1,196 @@
+"""Definitions of whole tensors, and the programs made of them."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+from opwright.ir.dtypes import DType
+from opwright.ir.expressions import FALSE, TRUE, Expr, const
+from opwright.ir.index import ZERO, Axis, Index, Shape, axes_of, index, indices_of, product
+from opwright.ir.node import NO_AXES, Node, postorder
+from opwright.ir.reductions import Reduce, Reducer
+
+
+class _Shaped:
+    shape: Shape
+    dtype: DType
+
+
+class Definition(Node, _Shaped):
+    def free_axes(self) -> frozenset[Axis]:
+        return NO_AXES
+
+    def at(self, indices: Iterable[Index], mask: Expr = TRUE) -> Expr:
+        return Load.build(self, tuple(indices), mask)
+
+    @property
+    def element(self) -> Expr:
+        """The element at the definition's own axes."""
+        return self.at(indices_of(self.shape))
+
+    @cached_property
+    def numel(self) -> Index:
+        return product(self.shape)
+
+    @cached_property
+    def loads(self) -> "tuple[Load, ...]":
+        """The loads that this definition itself makes."""
+        return tuple(loads_in(child for child in self.children if not isinstance(child, Definition)))
+
+    @cached_property
+    def sources(self) -> "tuple[Definition, ...]":
+        """The definitions that its value is computed from."""
+        return tuple(dict.fromkeys(load.source for load in self.loads))
+
+
+class Load(Expr):
+    """An element of a definition. Where `mask` is false nothing is read, and the value is unspecified."""
+
+    source: Definition
+    indices: Shape
+    mask: Expr
+
+    @cached_property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.source.dtype
+
+    @classmethod
+    def build(cls, *fields: Any) -> Expr:
+        source, _, mask = fields
+        return const(0, source.dtype) if mask is FALSE or ZERO in source.shape else cls(*fields)
+
+
+class Input(Definition):
+    slot: int
+    shape: Shape
+    dtype: DType
+
+
+class Define(Definition):
+    """`T[i0, i1, ...] = body`. A reduction is always the whole body, and its axes are numbered on from the shape's."""
+
+    shape: Shape
+    body: Expr
+
+    @cached_property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.body.dtype
+
+    @property
+    def is_reduction(self) -> bool:
+        return isinstance(self.body, Reduce)
+
+
+class Scatter(Definition):
+    """`initial`, with `value` combined into the element at `indices` for each point of `domain`, in order."""
+
+    initial: Definition
+    reducer: Reducer
+    domain: Shape
+    indices: Shape
+    value: Expr
+    mask: Expr
+
+    @cached_property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return self.initial.shape
+
+    @cached_property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.initial.dtype
+
+    @cached_property
+    def sources(self) -> tuple[Definition, ...]:
+        return tuple(dict.fromkeys([self.initial, *(load.source for load in self.loads)]))
+
+
+class Cotangent(Definition):
+    """Stands for the gradient of one of a rule's results until autodiff knows it."""
+
+    number: int
+    shape: Shape
+    dtype: DType
+
+
+class GradientRule(Node):
+    """A gradient given by hand: the `gradients` of `arguments`, in terms of the `cotangents` of `results`."""
+
+    arguments: tuple[Definition, ...]
+    results: tuple[Definition, ...]
+    cotangents: tuple[Cotangent, ...]
+    gradients: tuple[Definition | None, ...]
+
+
+class RuleResult(Definition):
+    """One of a rule's results. Only autodiff tells it from the result itself."""
+
+    rule: GradientRule
+    position: int
+
+    @cached_property
+    def sources(self) -> tuple[Definition, ...]:
+        return (self.rule.results[self.position],)
+
+    @cached_property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return self.sources[0].shape
+
+    @cached_property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.sources[0].dtype
+
+
+class Program(Node):
+    inputs: tuple[Input, ...]
+    outputs: tuple[Definition, ...]
+    # The most elements that an intermediate may store. A gradient keeps its forward program's figure, so both
+    # recompute the same things.
+    budget: Index
+    # For each output, the input whose order of strides it should have, or None to follow what it is computed from.
+    layouts: tuple[int | None, ...]
+
+    @cached_property
+    def definitions(self) -> list[Definition]:
+        return definitions_under(self.outputs)
+
+
+def program(inputs: Iterable[Input], outputs: Iterable[Definition]) -> Program:
+    inputs, outputs = tuple(inputs), tuple(outputs)
+    budget = sum((tensor.numel for tensor in (*inputs, *outputs)), ZERO) * 2
+    return Program(inputs, outputs, budget, (None,) * len(outputs))
+
+
+def define(shape: Iterable[Index], element: Callable[[Shape], Expr]) -> Definition:
+    shape = tuple(shape)
+    return defined(shape, element(indices_of(shape)))
+
+
+def defined(shape: Shape, body: Expr) -> Definition:
+    """The definition with this body, or the one that the body only repeats."""
+    if isinstance(body, Load) and body.source.shape == shape and body is body.source.element:
+        return body.source
+    return Define(shape, body)
+
+
+def define_reduction(
+    reducer: Reducer, shape: Shape, extents: Shape, element: Callable[[Shape, Shape], Expr]
+) -> Definition:
+    over = axes_of(extents, len(shape))
+    return define(shape, lambda kept: Reduce.build(reducer, over, element(kept, tuple(map(index, over)))))
+
+
+def definitions_under(roots: Iterable[Definition]) -> list[Definition]:
+    return postorder(roots, lambda definition: definition.sources)
+
+
+def local_nodes(roots: Iterable[Node]) -> list[Any]:
+    """The nodes of some expressions, children first, without entering the definitions that they load."""
+    return postorder(roots, lambda node: [child for child in node.children if is_local(child)])
+
+
+def is_local(node: Node) -> bool:
+    return not isinstance(node, Definition | Axis)
+
+
+def loads_in(roots: Iterable[Node]) -> list[Load]:
+    return [node for node in local_nodes(roots) if isinstance(node, Load)]

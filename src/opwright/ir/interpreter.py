@@ -1,0 +1,79 @@
+"""A slow NumPy evaluation of the IR: what its nodes mean, with no planning or code generation in between."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opwright.ir.definitions import Define, Definition, Input, Load, Program, Scatter, local_nodes
+from opwright.ir.expressions import Apply, Const, Expr, IndexValue, Lookup, NotNegative, Scalar
+from opwright.ir.index import Axis, Index, axes_of
+from opwright.ir.node import Node
+from opwright.ir.reductions import Reduce
+from opwright.ir.sizes import SizeValues
+
+
+def interpret(
+    program: Program, inputs: Sequence[np.ndarray], sizes: SizeValues, scalars: Sequence[float] = ()
+) -> list[np.ndarray]:
+    known: dict[Any, Any] = {**sizes, **{Scalar(slot): np.float64(value) for slot, value in enumerate(scalars)}}
+    for definition in program.definitions:
+        known[definition] = inputs[definition.slot] if isinstance(definition, Input) else _compute(definition, known)
+    return [known[output] for output in program.outputs]
+
+
+def evaluate(expr: Expr, known: Mapping[Any, Any]) -> np.ndarray:
+    """The value of an expression without reductions, given arrays for its scalars, sizes, axes and definitions."""
+    return _evaluate([expr], known)[expr]
+
+
+def _evaluate(roots: Sequence[Node], known: Mapping[Any, Any]) -> dict[Any, Any]:
+    values = dict(known)
+    for node in local_nodes(roots):
+        if node in values:
+            continue
+        match node:
+            case Const():
+                values[node] = node.dtype.convert(node.value)
+            case Apply():
+                values[node] = node.evaluate(*(np.asarray(values[operand]) for operand in node.operands))
+            case Index():
+                values[node] = np.asarray(node.evaluate(values), np.int64)
+            case IndexValue():
+                values[node] = values[node.index]
+            case NotNegative():
+                values[node] = values[node.index] >= 0
+            case Lookup():
+                values[node] = values[node.value]
+            case Load():
+                mask = values[node.mask]
+                values[node] = values[node.source][tuple(np.where(mask, values[i], 0) for i in node.indices)]
+    return values
+
+
+def _grid(axes: Sequence[Axis], known: Mapping[Any, Any]) -> tuple[tuple[int, ...], dict[Any, Any]]:
+    extents = tuple(axis.extent.evaluate(known) for axis in axes)
+    return extents, {**known, **dict(zip(axes, np.indices(extents, sparse=True), strict=True))}
+
+
+def _compute(definition: Definition, known: Mapping[Any, Any]) -> np.ndarray:
+    if isinstance(definition, Scatter):
+        extents, known = _grid(axes_of(definition.domain), known)
+        parts = [definition.value, definition.mask, *definition.indices]
+        values = _evaluate(parts, known)
+        value, mask, *indices = (np.broadcast_to(values[part], extents).ravel() for part in parts)
+        result = np.array(known[definition.initial])
+        definition.reducer.reference.at(result, tuple(position[mask] for position in indices), value[mask])
+        return result
+    if not isinstance(definition, Define):
+        return known[definition.sources[0]]
+    body, rank = definition.body, len(definition.shape)
+    if not isinstance(body, Reduce):
+        extents, known = _grid(axes_of(definition.shape), known)
+        return np.broadcast_to(evaluate(body, known), extents)
+    extents, known = _grid((*axes_of(definition.shape), *body.over), known)
+    terms = np.broadcast_to(evaluate(body.body, known), extents)
+    if body.reducer.finds_position:
+        return body.reducer.reference(terms, rank)
+    with np.errstate(all="ignore"):
+        return body.dtype.convert(body.reducer.reference.reduce(terms, tuple(range(rank, len(extents)))))

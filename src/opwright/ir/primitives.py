@@ -1,0 +1,192 @@
+"""Arithmetic, logic, casts and selection: the primitives that every back end implements itself."""
+
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT32, DType
+from opwright.ir.expressions import (
+    FALSE,
+    TRUE,
+    Apply,
+    Const,
+    Expr,
+    Operand,
+    Primitive,
+    const,
+    is_constant,
+    operands_of,
+)
+
+
+def _flat(g: Expr, y: Expr, *operands: Expr) -> tuple[Expr, ...]:
+    return (const(0, g.dtype),) * len(operands)
+
+
+def _simplify_mul(a: Expr, b: Expr) -> Expr | None:
+    return a if is_constant(b, 1) else b if is_constant(a, 1) else None
+
+
+def _simplify_div(a: Expr, b: Expr) -> Expr | None:
+    """Dividing by a power of two is multiplying by its inverse, exactly."""
+    if isinstance(b, Const) and 2.0**-100 < abs(b.value) < 2.0**100 and abs(np.frexp(b.value)[0]) == 0.5:
+        return a * (1 / b.value)
+    return None
+
+
+def _div_derivative(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    return g / b, -(g / b * y)
+
+
+def _exact_fma(a: float, b: float, c: float) -> float:
+    rough = a * b + c
+    if not np.isfinite([a, b, c, rough]).all() or a == 0 or b == 0:
+        return rough
+    return float(Fraction(a) * Fraction(b) + Fraction(c))
+
+
+def _fma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    if a.dtype == np.float32:
+        return a.astype(np.float64) * b + c
+    return np.vectorize(_exact_fma, otypes=[np.float64])(a, b, c)
+
+
+def _share_of_extreme(g: Expr, a: Expr, b: Expr, a_loses: Expr, b_loses: Expr) -> tuple[Expr, Expr]:
+    share = select(eq(a, b), g * 0.5, g)
+    return select(a_loses, 0, share), select(b_loses, 0, share)
+
+
+add = Primitive("add", np.add, lambda g, y, a, b: (g, g))
+sub = Primitive("sub", np.subtract, lambda g, y, a, b: (g, -g))
+mul = Primitive("mul", np.multiply, lambda g, y, a, b: (g * b, g * a), simplify=_simplify_mul)
+div = Primitive("div", np.divide, _div_derivative, cost=6, simplify=_simplify_div)
+fma = Primitive("fma", _fma, lambda g, y, a, b, c: (g * b, g * a, g))
+neg = Primitive("neg", np.negative, lambda g, y, x: (-g,), simplify=lambda x: next(iter(operands_of(x, neg)), None))
+absolute = Primitive("abs", np.abs, lambda g, y, x: (g * sign(x),))
+sqrt = Primitive("sqrt", np.sqrt, lambda g, y, x: (g / (y + y),), cost=8)
+floor = Primitive("floor", np.floor, _flat)
+ceil = Primitive("ceil", np.ceil, _flat)
+trunc = Primitive("trunc", np.trunc, _flat)
+round_even = Primitive("round_even", np.rint, _flat)
+copysign = Primitive("copysign", np.copysign, lambda g, y, a, b: (g * select(eq(a, 0), 0, y / a), const(0, g.dtype)))
+# Both pass a NaN on, and split the gradient of a tie.
+maximum = Primitive("maximum", np.maximum, lambda g, y, a, b: _share_of_extreme(g, a, b, a < b, a > b), cost=2)
+minimum = Primitive("minimum", np.minimum, lambda g, y, a, b: _share_of_extreme(g, a, b, a > b, a < b), cost=2)
+
+# Integer division rounds toward zero. It never traps: the result for a zero divisor is unspecified.
+quotient = Primitive("quotient", lambda a, b: (a - np.fmod(a, b)) // b, cost=30)
+remainder = Primitive("remainder", np.fmod, cost=30)
+
+lt = Primitive("lt", np.less, result=BOOL)
+le = Primitive("le", np.less_equal, result=BOOL)
+eq = Primitive("eq", np.equal, result=BOOL)
+ne = Primitive("ne", np.not_equal, result=BOOL)
+
+
+def _simplify_logic(a: Expr, b: Expr, neutral: Expr, decisive: Expr) -> Expr | None:
+    if a is neutral or a is b:
+        return b
+    if b is neutral:
+        return a
+    if a.dtype is BOOL and (a is decisive or b is decisive or a is ~b):
+        return decisive
+    return None
+
+
+bit_and = Primitive("and", np.bitwise_and, simplify=lambda a, b: _simplify_logic(a, b, TRUE, FALSE))
+bit_or = Primitive("or", np.bitwise_or, simplify=lambda a, b: _simplify_logic(a, b, FALSE, TRUE))
+bit_xor = Primitive("xor", np.bitwise_xor)
+bit_not = Primitive("not", np.invert, simplify=lambda x: next(iter(operands_of(x, bit_not)), None))
+# The count must be less than the width. A right shift is arithmetic on signed types and logical on unsigned ones.
+shift_left = Primitive("shift_left", np.left_shift)
+shift_right = Primitive("shift_right", np.right_shift)
+
+
+def _simplify_choice(condition: Expr, a: Expr, b: Expr) -> Expr | None:
+    return a if condition is TRUE or a is b else b if condition is FALSE else None
+
+
+def _choice_derivative(g: Expr, y: Expr, condition: Expr, a: Expr, b: Expr) -> tuple[None, Expr, Expr]:
+    return None, select(condition, g, 0), select(condition, 0, g)
+
+
+# Three spellings of one value. The zero that `select` sends down the branch not taken is an ordinary number, which
+# an infinite slope turns into NaN, as in PyTorch. Autodiff keeps the branch that `where` did not take out of the
+# gradient altogether. `lazy_select` computes its first branch only if some lane of the vector needs it.
+select = Primitive("select", np.where, _choice_derivative, conditions=1, simplify=_simplify_choice)
+where = Primitive("where", np.where, _choice_derivative, conditions=1, simplify=_simplify_choice)
+lazy_select = Primitive("lazy_select", np.where, _choice_derivative, conditions=1, simplify=_simplify_choice)
+
+detach = Primitive("detach", lambda x: x, cost=0)
+# The value of the first operand, with the gradient of the second.
+with_gradient_of = Primitive("with_gradient_of", lambda value, proxy: value, lambda g, y, a, b: (None, g), cost=0)
+
+
+def _check(name: str, error: Exception) -> Primitive:
+    def reference(holds: np.ndarray, value: np.ndarray) -> np.ndarray:
+        if not holds.all():
+            raise type(error)(*error.args)
+        return value
+
+    primitive = Primitive(
+        name,
+        reference,
+        lambda g, y, holds, value: (None, g),
+        conditions=1,
+        simplify=lambda holds, value: value if holds is TRUE else None,
+        folds=False,
+    )
+    CHECKS[primitive] = error
+    return primitive
+
+
+# `check(holds, value)` is `value`, and makes the call raise if `holds` is false anywhere.
+CHECKS: dict[Primitive, Exception] = {}
+check_index = _check("check_index", IndexError("an index is out of range for the dimension that it selects from"))
+check_divisor = _check("check_divisor", RuntimeError("ZeroDivisionError: an integer was divided by zero"))
+check_probability = _check("check_probability", RuntimeError("all elements of input should be between 0 and 1"))
+
+
+def _reinterpret(x: np.ndarray, source: DType, target: DType) -> Any:
+    if source is BFLOAT16:
+        x = np.asarray(x.view(np.uint32) >> 16).astype(np.uint16)
+    if target is BFLOAT16:
+        return np.asarray(x.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return x.view(target.name)
+
+
+CAST = Primitive("cast", lambda x: x, lambda g, y, x: (cast(g, x.dtype.compute),))
+BITCAST = Primitive("bitcast", _reinterpret)
+
+
+def cast(x: Expr, dtype: DType) -> Expr:
+    """Convert as C does. The 16-bit floats convert only to and from float32."""
+    if x.dtype is dtype:
+        return x
+    if FLOAT32 not in (x.dtype, dtype) and FLOAT32 in (x.dtype.compute, dtype.compute):
+        x = cast(x, FLOAT32)
+    return Apply.build(CAST, (x,), dtype)
+
+
+def bitcast(x: Expr, dtype: DType) -> Expr:
+    return x if x.dtype is dtype else Apply.build(BITCAST, (x,), dtype)
+
+
+def is_nan(x: Expr) -> Expr:
+    return ne(x, x) if x.dtype.is_float else FALSE
+
+
+def is_infinite(x: Expr) -> Expr:
+    return eq(abs(x), np.inf) if x.dtype.is_float else FALSE
+
+
+def sign(x: Expr) -> Expr:
+    """-1, 0 or 1, and 0 for NaN."""
+    if x.dtype.is_float:
+        return select((x < 0) | (x > 0), copysign(1, detach(x)), 0)
+    return x if x.dtype is BOOL else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+
+
+def typed(value: Operand, dtype: DType) -> Expr:
+    return cast(value, dtype) if isinstance(value, Expr) else const(value, dtype)

@@ -1,0 +1,46 @@
+"""Deciding things from the sizes of one call, while keeping track of which other calls they hold for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from opwright.ir.index import Index, IndexLike, Size, index
+
+SizeValues = Mapping[Size, Any]
+
+
+class Sizes:
+    """Answers questions about sizes from `values`. Each answer becomes a guard."""
+
+    def __init__(self, values: SizeValues) -> None:
+        self.values = dict(values)
+        self.guards: dict[tuple[bool, Index], bool] = {}  # (equality?, index) -> whether it is 0, or at least 0
+
+    def hint(self, size: IndexLike) -> int:
+        """The value in this call, unguarded: for messages, and for choices that any answer leaves correct."""
+        return index(size).evaluate(self.values)
+
+    def at_least(self, a: IndexLike, b: IndexLike) -> bool:
+        return self._ask(False, index(a) - b)
+
+    def equal(self, a: IndexLike, b: IndexLike) -> bool:
+        return self._ask(True, index(a) - b)
+
+    def fix(self, size: IndexLike) -> int:
+        """The value in this call, which the result then holds for alone."""
+        value = self.hint(size)
+        self.equal(size, value)
+        return value
+
+    def hold_for(self, values: SizeValues) -> bool:
+        return all(_answer(*question, values) == answer for question, answer in self.guards.items())
+
+    def _ask(self, equality: bool, difference: Index) -> bool:
+        answer = _answer(equality, difference, self.values)
+        if difference.constant is None:
+            self.guards[equality, difference] = answer
+        return answer
+
+
+def _answer(equality: bool, difference: Index, values: SizeValues) -> bool:
+    value = difference.evaluate(values)
+    return bool(value == 0 if equality else value >= 0)
