@@ -1,0 +1,121 @@
+"""The collectives on plain tensors, without autograd. Each returns a new contiguous tensor.
+
+NCCL's own collectives know the network's topology, so they are used as they are. On other back ends each is built from
+direct messages, which sends the same bytes as a ring, saves gloo's extra copies, and rounds a sum once.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from opwright.collectives.agreement import check_if_asked, describe
+from opwright.collectives.buffers import new_buffer, packed
+from opwright.collectives.replicas import Replicas
+from opwright.collectives.transport import direct_backend, exchange, in_flight, reporting_failure
+
+
+def all_gather(x: Tensor, replicas: Replicas) -> Tensor:
+    """(*shape) -> (R, *shape): every rank's `x`."""
+    call = _begin("all_gather", x, replicas)
+    if _uses_nccl(x, replicas):
+        return _native(dist.all_gather_single, call, x, (replicas.size, *x.shape), replicas)
+    return _transpose(call, packed(x).expand(replicas.size, *x.shape), replicas)
+
+
+def all_to_all(x: Tensor, replicas: Replicas) -> Tensor:
+    """(R * n, *shape) -> the same: part i of the result is rank i's part for this rank."""
+    call = _begin("all_to_all", x, replicas)
+    if _uses_nccl(x, replicas):
+        return _native(dist.all_to_all_single, call, x, x.shape, replicas)
+    result = new_buffer(x, x.shape)
+    _transpose(call, _parts(x, replicas), replicas, _parts(result, replicas))
+    return result
+
+
+def reduce_scatter(x: Tensor, replicas: Replicas) -> Tensor:
+    """(R, *shape) -> (*shape): the sum over ranks of `x[this rank]`."""
+    call = _begin("reduce_scatter", x, replicas)
+    if _uses_nccl(x, replicas):
+        return _native(dist.reduce_scatter_single, call, x, x.shape[1:], replicas)
+    if replicas.size == 2:
+        return _swap_and_add(call, x[replicas.peer(1)], x[replicas.rank], replicas)
+    return _transpose(call, x, replicas).sum(0, dtype=x.dtype)
+
+
+def all_reduce(x: Tensor, replicas: Replicas) -> Tensor:
+    """(*shape) -> the same: the sum over ranks, with the same bits on each."""
+    call = _begin("all_reduce", x, replicas)
+    if _uses_nccl(x, replicas):
+        result = copy(x, replicas)
+        with reporting_failure(call, replicas):
+            dist.all_reduce(result, group=replicas.group)
+        return result
+    if replicas.size == 2:
+        return _swap_and_add(call, x, x, replicas)
+
+    # Each rank sums one part and hands the total to the rest. The parts differ in length by one at most.
+    result = new_buffer(x, x.shape)
+    parts, totals = (flat.view(-1).tensor_split(replicas.size) for flat in (packed(x), result))
+    own = totals[replicas.rank]
+    peers = _others(replicas)
+    terms = new_buffer(x, (replicas.size, len(own)))
+    with in_flight(call, replicas, [(p, parts[p]) for p in peers], [(p, terms[p]) for p in peers]):
+        terms[replicas.rank] = parts[replicas.rank]
+    torch.sum(terms, 0, dtype=x.dtype, out=own)
+    exchange(call, replicas, [(p, own) for p in peers], [(p, totals[p]) for p in peers])
+    return result
+
+
+def copy(x: Tensor, replicas: Replicas) -> Tensor:
+    """(*shape) -> the same, without communication."""
+    return new_buffer(x, x.shape).copy_(x)
+
+
+def own_slice(x: Tensor, replicas: Replicas) -> Tensor:
+    """(R, *shape) -> (*shape): `x[this rank]`, without communication."""
+    return copy(x[replicas.rank], replicas)
+
+
+def _begin(name: str, x: Tensor, replicas: Replicas) -> str:
+    call = f"{name} with {describe(x)}"
+    check_if_asked(call, x.device, replicas)
+    return call
+
+
+def _uses_nccl(x: Tensor, replicas: Replicas) -> bool:
+    return replicas.size > 1 and direct_backend(x.device, replicas) == "nccl"
+
+
+def _native(collective: Callable[..., Any], call: str, x: Tensor, shape: tuple[int, ...], replicas: Replicas) -> Tensor:
+    result = x.new_empty(shape)
+    with reporting_failure(call, replicas):
+        collective(result.view(-1), packed(x).view(-1), group=replicas.group)
+    return result
+
+
+def _others(replicas: Replicas) -> list[int]:
+    # Each rank starts with its neighbour, so that they do not all send to rank 0 at once.
+    return [replicas.peer(distance) for distance in range(1, replicas.size)]
+
+
+def _parts(x: Tensor, replicas: Replicas) -> Tensor:
+    return x.unflatten(0, (replicas.size, len(x) // replicas.size))
+
+
+def _transpose(call: str, parts: Tensor, replicas: Replicas, out: Tensor | None = None) -> Tensor:
+    """Sends `parts[i]` to rank i, and stacks what each rank sent to this one."""
+    out = new_buffer(parts, parts.shape) if out is None else out
+    peers = _others(replicas)
+    with in_flight(call, replicas, [(p, parts[p]) for p in peers], [(p, out[p]) for p in peers]):
+        out[replicas.rank] = parts[replicas.rank]
+    return out
+
+
+def _swap_and_add(call: str, outgoing: Tensor, kept: Tensor, replicas: Replicas) -> Tensor:
+    """A sum over two ranks takes one message each way, and no memory but the result's."""
+    result = new_buffer(kept, kept.shape)
+    exchange(call, replicas, [(replicas.peer(1), outgoing)], [(replicas.peer(1), result)])
+    return result.add_(kept)
