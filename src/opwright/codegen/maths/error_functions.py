@@ -1,0 +1,48 @@
+"""erf and erfc."""
+
+from opwright.codegen.maths.arithmetic import at_most, exact_product, from_bits, polynomial, round_product
+from opwright.codegen.maths.coefficients import ERF, ERF_PIECES, ERFC_EXPONENT, ERFCX
+from opwright.codegen.maths.exponentials import exp, exp_of_sum
+from opwright.codegen.maths.machine import table_lookup
+from opwright.ir.dtypes import FLOAT32
+from opwright.ir.expressions import Expr
+from opwright.ir.primitives import copysign, fma, select
+from opwright.schedule.target import Target
+
+_PIECE_WIDTH = 17 / 64
+
+
+def scaled_erfc(a: Expr) -> Expr:
+    """exp(a^2) erfc(a) for a >= 0: a slowly changing function of a variable in [-1, 1], over 1 + 2 a."""
+    bounded = at_most(a, 2.0**60)
+    excess = polynomial(fma(bounded / (bounded + 3), 2, -1), ERFCX[a.dtype])
+    return fma(excess, 0.5, 0.5) / (a + 0.5)
+
+
+def _upper_tail(a: Expr, target: Target) -> Expr:
+    """erfc(a) for a >= 0. The exponential magnifies the rounding error of a^2, so that error is carried along."""
+    return exp_of_sum(*exact_product(a, -a), target, scaled_erfc(a))
+
+
+def erfc(x: Expr, target: Target) -> Expr:
+    tail = _upper_tail(abs(x), target)
+    return select(x < 0, 2 - tail, tail)
+
+
+def _erf_from_tables(a: Expr) -> Expr:
+    """One of sixteen short polynomials, whose coefficients each come from a register."""
+    piece = round_product(a, 1 / _PIECE_WIDTH)
+    coefficients = [from_bits(table_lookup(column)(piece.bits)) for column in zip(*ERF_PIECES, strict=True)]
+    return polynomial(fma(piece.value, -_PIECE_WIDTH, a), coefficients)
+
+
+def erf(x: Expr, target: Target) -> Expr:
+    # erf has rounded to 1 by the bound.
+    a = at_most(abs(x), 4 if x.dtype is FLOAT32 else 6)
+    if x.dtype is not FLOAT32:
+        tail = exp(a * -a, target) * scaled_erfc(a)
+    elif target.has_avx512:
+        return copysign(_erf_from_tables(a), x)
+    else:
+        tail = exp(polynomial(a - 1, ERFC_EXPONENT[FLOAT32]) - fma(a, a, a), target)
+    return copysign(select(a < 1, fma(polynomial(a * a, ERF[x.dtype]), a, a), 1 - tail), x)
