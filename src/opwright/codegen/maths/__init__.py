@@ -6,8 +6,17 @@ work that is rare. Nodes are interned, so expansions that build the same steps, 
 
 from collections.abc import Callable
 
-from opwright.codegen.maths import error_functions, exact, exponentials, logarithms, powers, trigonometric
-from opwright.ir import elementary
+from opwright.codegen.maths import (
+    bessel_functions,
+    error_functions,
+    exact,
+    exponentials,
+    gamma_functions,
+    logarithms,
+    powers,
+    trigonometric,
+)
+from opwright.ir import elementary, special
 from opwright.ir.expressions import Apply, Expr, Primitive
 from opwright.schedule.target import Target
 
@@ -39,6 +48,27 @@ EXPANSIONS: dict[Primitive, Callable[..., Expr]] = {
     elementary.hypot: powers.hypot,
     elementary.fmod: exact.fmod,
     elementary.nextafter: exact.nextafter,
+    special.entr: logarithms.entr,
+    special.erfcx: error_functions.erfcx,
+    special.log_ndtr: error_functions.log_ndtr,
+    special.erfinv: error_functions.erfinv,
+    special.ndtri: error_functions.ndtri,
+    special.lgamma: gamma_functions.lgamma,
+    special.digamma: gamma_functions.digamma,
+    special.zeta: gamma_functions.zeta,
+    special.igamma: gamma_functions.igamma,
+    special.igammac: gamma_functions.igammac,
+    special.i0: bessel_functions.i0,
+    special.i1: bessel_functions.i1,
+    special.i0e: bessel_functions.i0e,
+    special.i1e: bessel_functions.i1e,
+    special.k0e: bessel_functions.k0e,
+    special.k1e: bessel_functions.k1e,
+    special.airy_ai: bessel_functions.airy_ai,
+    special.j0: bessel_functions.oscillating(special.j0),
+    special.j1: bessel_functions.oscillating(special.j1),
+    special.y0: bessel_functions.oscillating(special.y0),
+    special.y1: bessel_functions.oscillating(special.y1),
 }
 
 

@@ -73,6 +73,10 @@ def log1p(x: Expr, target: Target) -> Expr:
     return fma(k, -float(LN2), _log1p_near_zero(select(eq(k, 0), x, m - 1)))
 
 
+def entr(x: Expr, target: Target) -> Expr:
+    return select(x <= 0, choose(x < 0, -math.inf, 0, x), -x * log(x, target))
+
+
 def extended_log(x: Expr, target: Target) -> tuple[Expr, Expr]:
     """ln x as a sum of two floats, with about ten extra bits, for a positive and finite x.
 

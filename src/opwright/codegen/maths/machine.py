@@ -20,7 +20,9 @@ class LibraryFunction(Primitive):
 
 @cache
 def from_library(primitive: Primitive) -> LibraryFunction:
-    return LibraryFunction(f"library_{primitive.name}", primitive.reference, cost=400, symbol=primitive.name)
+    return LibraryFunction(
+        f"library_{primitive.name}", primitive.reference, cost=400, folds=primitive.folds, symbol=primitive.name
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,11 +8,16 @@ from opwright.codegen.maths.machine import from_library
 from opwright.ir import elementary
 from opwright.ir.dtypes import FLOAT32, FLOAT64
 from opwright.ir.expressions import Expr, Primitive
-from opwright.ir.primitives import copysign, eq, fma, lazy_select, ne, select, sqrt
+from opwright.ir.primitives import copysign, eq, fma, lazy_select, ne, round_even, select, sqrt
 from opwright.schedule.target import Target
 
 # Up to here, three pieces of pi / 2 leave enough digits in the remainder of any float.
 _REDUCIBLE = {FLOAT32: 2.0**19, FLOAT64: 2.0**40}
+
+
+def _near_zero(r: Expr) -> tuple[Expr, Expr]:
+    z = r * r
+    return r * polynomial(z, (1, *SIN[r.dtype])), polynomial(z, (1, *COS[r.dtype]))
 
 
 def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
@@ -20,8 +25,7 @@ def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
     n, r = round_product(x, 2 / math.pi), x
     for piece in pieces(PI / 2, x.dtype, 3):
         r = fma(n.value, -piece, r)
-    z = r * r
-    return n.bits, r * polynomial(z, (1, *SIN[x.dtype])), polynomial(z, (1, *COS[x.dtype]))
+    return n.bits, *_near_zero(r)
 
 
 def _is_odd(n: Expr) -> Expr:
@@ -49,6 +53,14 @@ def cos(x: Expr, target: Target) -> Expr:
 def tan(x: Expr, target: Target) -> Expr:
     n, sine, cosine = _quadrant(x)
     return _unless_huge(elementary.tan, x, select(_is_odd(n), -cosine, sine) / select(_is_odd(n), sine, cosine))
+
+
+def sin_and_cos_of_half_turns(x: Expr) -> tuple[Expr, Expr]:
+    """sin(pi r) and cos(pi r), where r is the distance from the nearest whole number to x, which is exact."""
+    r = x - round_even(x)
+    steep = abs(r) > 0.25
+    sine, cosine = _near_zero(select(steep, 0.5 - abs(r), abs(r)) * math.pi)
+    return copysign(select(steep, cosine, sine), r), select(steep, sine, cosine)
 
 
 def _arcsine_near_zero(x: Expr) -> tuple[Expr, Expr]:
