@@ -8,6 +8,7 @@ median of the rounds' own ratios.
 """
 
 import argparse
+import itertools
 import statistics
 import tempfile
 import time
@@ -20,7 +21,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 from opwright import sharded
 
 RANKS = 2
-MIN_ROUNDS = 6
+MIN_ROUNDS = 6  # One for each order of the three contenders.
 TARGET_OVER_DTENSOR = 1.0
 TARGET_OVER_ONE_THREAD, AT_SIZE = 1.7, 4096
 
@@ -68,6 +69,7 @@ def contenders(name, size, mesh):
 
 def interleaved_times(functions, seconds):
     times = [[] for _ in functions]
+    orders = itertools.cycle(itertools.permutations(range(len(functions))))
     deadline = time.perf_counter() + seconds
     while True:
         rounds = len(times[0])
@@ -75,9 +77,7 @@ def interleaved_times(functions, seconds):
         dist.broadcast(go_on, 0)
         if not go_on:
             return times
-        order = [(rounds + offset) % len(functions) for offset in range(len(functions))]
-        # Reversed every other round, so that no contender always inherits the same one's caches.
-        for index in reversed(order) if rounds % 2 else order:
+        for index in next(orders):
             dist.barrier()
             start = time.perf_counter()
             functions[index]()

@@ -74,7 +74,8 @@ def test_subgroups_are_independent(size):
 
 @on_ranks(2, 3)
 def test_messages_of_many_megabytes_arrive_whole(size):
-    check_all(size, (1, 600_001), layout=torch.clone, order=0)
+    x = torch.arange(4_000_001, dtype=torch.int32)  # More than one segment of an all-reduce.
+    assert torch.equal(all_reduce(x + dist.get_rank(), size), size * x + sum(range(size)))
 
 
 @on_ranks(2, 3)

@@ -1,4 +1,4 @@
-"""The collectives on plain tensors, without autograd. Each returns a new contiguous tensor.
+"""The collectives on plain tensors, without autograd. Results are contiguous, and new unless the name says not.
 
 NCCL's own collectives know the network's topology, so they are used as they are. On other back ends each is built from
 direct messages, which sends the same bytes as a ring, saves gloo's extra copies, and rounds a sum once.
@@ -12,9 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opwright.collectives.agreement import check_if_asked, describe
-from opwright.collectives.buffers import new_buffer, packed
+from opwright.collectives.buffers import packed
 from opwright.collectives.replicas import Replicas
 from opwright.collectives.transport import direct_backend, exchange, in_flight, reporting_failure
+
+# An all-reduce goes in segments of this much per rank. The allocator recycles scratch space that small, whereas
+# faulting in a new buffer as large as the tensor takes about as long as sending it.
+_MESSAGE_BYTES = 4 << 20
 
 
 def all_gather(x: Tensor, replicas: Replicas) -> Tensor:
@@ -30,7 +34,7 @@ def all_to_all(x: Tensor, replicas: Replicas) -> Tensor:
     call = _begin("all_to_all", x, replicas)
     if _uses_nccl(x, replicas):
         return _native(dist.all_to_all_single, call, x, x.shape, replicas)
-    result = new_buffer(x, x.shape)
+    result = x.new_empty(x.shape)
     _transpose(call, _parts(x, replicas), replicas, _parts(result, replicas))
     return result
 
@@ -41,37 +45,33 @@ def reduce_scatter(x: Tensor, replicas: Replicas) -> Tensor:
     if _uses_nccl(x, replicas):
         return _native(dist.reduce_scatter_single, call, x, x.shape[1:], replicas)
     if replicas.size == 2:
-        return _swap_and_add(call, x[replicas.peer(1)], x[replicas.rank], replicas)
+        return _swap(call, x[replicas.peer(1)], replicas).add_(x[replicas.rank])
     return _transpose(call, x, replicas).sum(0, dtype=x.dtype)
 
 
 def all_reduce(x: Tensor, replicas: Replicas) -> Tensor:
     """(*shape) -> the same: the sum over ranks, with the same bits on each."""
+    return all_reduce_in_place(copy(x, replicas), replicas)
+
+
+def all_reduce_in_place(x: Tensor, replicas: Replicas) -> Tensor:
+    """`all_reduce` for a contiguous tensor that may be overwritten."""
     call = _begin("all_reduce", x, replicas)
     if _uses_nccl(x, replicas):
-        result = copy(x, replicas)
         with reporting_failure(call, replicas):
-            dist.all_reduce(result, group=replicas.group)
-        return result
-    if replicas.size == 2:
-        return _swap_and_add(call, x, x, replicas)
-
-    # Each rank sums one part and hands the total to the rest. The parts differ in length by one at most.
-    result = new_buffer(x, x.shape)
-    parts, totals = (flat.view(-1).tensor_split(replicas.size) for flat in (packed(x), result))
-    own = totals[replicas.rank]
-    peers = _others(replicas)
-    terms = new_buffer(x, (replicas.size, len(own)))
-    with in_flight(call, replicas, [(p, parts[p]) for p in peers], [(p, terms[p]) for p in peers]):
-        terms[replicas.rank] = parts[replicas.rank]
-    torch.sum(terms, 0, dtype=x.dtype, out=own)
-    exchange(call, replicas, [(p, own) for p in peers], [(p, totals[p]) for p in peers])
-    return result
+            dist.all_reduce(x, group=replicas.group)
+        return x
+    for segment in x.view(-1).split(replicas.size * (_MESSAGE_BYTES // x.element_size())):
+        if replicas.size == 2:
+            segment += _swap(call, segment, replicas)
+        elif replicas.size > 2:
+            _sum_by_parts(call, segment, replicas)
+    return x
 
 
 def copy(x: Tensor, replicas: Replicas) -> Tensor:
     """(*shape) -> the same, without communication."""
-    return new_buffer(x, x.shape).copy_(x)
+    return x.new_empty(x.shape).copy_(x)
 
 
 def own_slice(x: Tensor, replicas: Replicas) -> Tensor:
@@ -107,15 +107,26 @@ def _parts(x: Tensor, replicas: Replicas) -> Tensor:
 
 def _transpose(call: str, parts: Tensor, replicas: Replicas, out: Tensor | None = None) -> Tensor:
     """Sends `parts[i]` to rank i, and stacks what each rank sent to this one."""
-    out = new_buffer(parts, parts.shape) if out is None else out
+    out = parts.new_empty(parts.shape) if out is None else out
     peers = _others(replicas)
     with in_flight(call, replicas, [(p, parts[p]) for p in peers], [(p, out[p]) for p in peers]):
         out[replicas.rank] = parts[replicas.rank]
     return out
 
 
-def _swap_and_add(call: str, outgoing: Tensor, kept: Tensor, replicas: Replicas) -> Tensor:
-    """A sum over two ranks takes one message each way, and no memory but the result's."""
-    result = new_buffer(kept, kept.shape)
-    exchange(call, replicas, [(replicas.peer(1), outgoing)], [(replicas.peer(1), result)])
-    return result.add_(kept)
+def _swap(call: str, x: Tensor, replicas: Replicas) -> Tensor:
+    """Trades `x` for the other rank's. A sum over two ranks needs no more than this one message each way."""
+    theirs = x.new_empty(x.shape)
+    exchange(call, replicas, [(replicas.peer(1), x)], [(replicas.peer(1), theirs)])
+    return theirs
+
+
+def _sum_by_parts(call: str, flat: Tensor, replicas: Replicas) -> None:
+    """Each rank sums one part of `flat` and hands the total to the rest. The parts differ in length by one at most."""
+    parts, peers = flat.tensor_split(replicas.size), _others(replicas)
+    own = parts[replicas.rank]
+    terms = own.new_empty(replicas.size, len(own))
+    with in_flight(call, replicas, [(p, parts[p]) for p in peers], [(p, terms[p]) for p in peers]):
+        terms[replicas.rank] = own
+    torch.sum(terms, 0, dtype=flat.dtype, out=own)
+    exchange(call, replicas, [(p, own) for p in peers], [(p, parts[p]) for p in peers])

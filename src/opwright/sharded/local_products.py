@@ -10,8 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from opwright.collectives.algorithms import all_reduce
-from opwright.collectives.buffers import new_buffer
+from opwright.collectives.algorithms import all_reduce_in_place
 from opwright.collectives.replicas import Replicas
 
 
@@ -23,7 +22,7 @@ def local_products(
     y_by_columns = y_like.stride(0) < y_like.stride(1)
 
     def finish(name: str, result: Tensor) -> Tensor:
-        return all_reduce(result, replicas) if name == replicated else result
+        return all_reduce_in_place(result, replicas) if name == replicated else result
 
     return {
         "x": lambda y, z: finish("x", _multiply(z, y.T)),
@@ -33,4 +32,5 @@ def local_products(
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
-    return torch.mm(a, b, out=new_buffer(a, (a.shape[0], b.shape[1])))
+    # With `out`, autocast leaves the product alone: the operands already have the dtype that forward chose.
+    return torch.mm(a, b, out=a.new_empty(a.shape[0], b.shape[1]))

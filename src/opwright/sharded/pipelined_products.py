@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from opwright.collectives.agreement import check_if_asked
-from opwright.collectives.buffers import accumulator_dtype, new_buffer, packed
+from opwright.collectives.buffers import accumulator_dtype, packed
 from opwright.collectives.replicas import Replicas
 from opwright.collectives.transport import in_flight
 
 
 def z_from(x: Tensor, y: Tensor, num_chunks: int, replicas: Replicas) -> Tensor:
     call = _begin("rowcolrow_sharded_matmul", y, num_chunks, replicas)
-    z = new_buffer(x, (x.shape[0], replicas.size * y.shape[1]), _sum_dtype(x, num_chunks))
+    z = x.new_empty((x.shape[0], replicas.size * y.shape[1]), dtype=_sum_dtype(x, num_chunks))
 
     def multiply(piece: Tensor, rows: slice, owner: int) -> None:
         _add_product(z[:, _part(owner, y.shape[1])], x[:, rows], piece, first=rows.start == 0)
@@ -32,7 +32,7 @@ def z_from(x: Tensor, y: Tensor, num_chunks: int, replicas: Replicas) -> Tensor:
 
 def x_from(y: Tensor, z: Tensor, num_chunks: int, replicas: Replicas) -> Tensor:
     call = _begin("rowcolrow_sharded_matmul's gradient for X", y, num_chunks, replicas)
-    x = new_buffer(z, (z.shape[0], y.shape[0]), _sum_dtype(z, replicas.size))
+    x = z.new_empty((z.shape[0], y.shape[0]), dtype=_sum_dtype(z, replicas.size))
 
     def multiply(piece: Tensor, rows: slice, owner: int) -> None:
         _add_product(x[:, rows], z[:, _part(owner, y.shape[1])], piece.T, first=owner == replicas.rank)
@@ -42,11 +42,14 @@ def x_from(y: Tensor, z: Tensor, num_chunks: int, replicas: Replicas) -> Tensor:
 
 
 def y_from(x: Tensor, z: Tensor, num_chunks: int, replicas: Replicas) -> Tensor:
-    y = new_buffer(x, (x.shape[1], z.shape[1] // replicas.size))
+    y = x.new_empty((x.shape[1], z.shape[1] // replicas.size))
     call = _begin("rowcolrow_sharded_matmul's gradient for Y", y, num_chunks, replicas)
     height, width = y.shape[0] // num_chunks, y.shape[1]
-    outgoing, incoming = new_buffer(y, (height, width)), new_buffer(y, (height, width))
-    following = new_buffer(y, (height, width)) if replicas.size > 2 else outgoing
+    outgoing, incoming = y.new_empty(height, width), y.new_empty(height, width)
+    # With two ranks there is one message each way, and so no term to prepare meanwhile and no running sum.
+    following, others = outgoing, incoming
+    if replicas.size > 2:
+        following, others = y.new_empty(height, width), y.new_empty(height, width, dtype=accumulator_dtype(y.dtype))
 
     def term(rows: slice, distance: int, out: Tensor) -> None:
         torch.mm(x[:, rows].T, z[:, _part(replicas.peer(distance), width)], out=out)
@@ -56,16 +59,15 @@ def y_from(x: Tensor, z: Tensor, num_chunks: int, replicas: Replicas) -> Tensor:
         term(rows, 1, outgoing)
         # Each term goes straight to its owner while the next is computed. This rank's own term comes last.
         for distance in range(1, replicas.size):
-            last = distance == replicas.size - 1
             sends, receives = [(replicas.peer(distance), outgoing)], [(replicas.peer(-distance), incoming)]
             with in_flight(call, replicas, sends, receives):
-                term(rows, distance + 1, y[rows] if last else following)
+                term(rows, distance + 1, y[rows] if distance == replicas.size - 1 else following)
             outgoing, following = following, outgoing
             if distance == 1:
-                others = incoming if last else incoming.to(accumulator_dtype(y.dtype), copy=True)
+                others.copy_(incoming)
             else:
-                others += incoming
-        y[rows] += others
+                others.add_(incoming)
+        y[rows].add_(others)
     return y
 
 
@@ -80,7 +82,7 @@ def _for_each_piece(
 ) -> None:
     """Calls `use(piece, rows, owner)` on every piece of Y: chunk by chunk, and this rank's own piece first."""
     height = y.shape[0] // num_chunks
-    buffers = [new_buffer(y, (height, y.shape[1])) for _ in range(min(2, replicas.size - 1))]
+    buffers = [y.new_empty((height, y.shape[1])) for _ in range(min(2, replicas.size - 1))]
     for chunk in range(num_chunks):
         rows = _part(chunk, height)
         piece = own = packed(y[rows])
@@ -106,7 +108,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, *, first: bool) -> None:
     if total.dtype == a.dtype:
         total.addmm_(a, b, beta=0 if first else 1)
         return
-    product = torch.mm(a, b, out=new_buffer(a, total.shape))
+    product = torch.mm(a, b, out=a.new_empty(total.shape))
     if first:
         total.copy_(product)
     else:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from opwright.collectives.agreement import gather_text, require_same
-from opwright.collectives.buffers import accumulator_dtype, new_buffer
+from opwright.collectives.buffers import accumulator_dtype
 from opwright.collectives.replicas import Replicas
 from opwright.collectives.transport import exchange, in_flight
 
@@ -57,10 +57,10 @@ def circulate(
     before, after = replicas.peer(-1), replicas.peer(1)
 
     def room_for_shards(owner: int) -> list[Tensor]:
-        return [new_buffer(shard, shape) for shard, shape in zip(shards, ring.shapes[owner], strict=True)]
+        return [shard.new_empty(shape) for shard, shape in zip(shards, ring.shapes[owner], strict=True)]
 
     def room_for_sums(owner: int) -> list[Tensor]:
-        return [new_buffer(shards[i], ring.shapes[owner][i], accumulator_dtype(shards[i].dtype)) for i in returning]
+        return [shards[i].new_empty(ring.shapes[owner][i], dtype=accumulator_dtype(shards[i].dtype)) for i in returning]
 
     def step(distance: int, held: Sequence[Tensor], sums: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         owner, last = replicas.peer(distance), distance == replicas.size - 1
