@@ -12,14 +12,14 @@ from statistics import NormalDist
 import numpy as np
 
 from opwright.ir.elementary import exp, log
-from opwright.ir.expressions import Expr, Primitive
-from opwright.ir.primitives import sign, where
+from opwright.ir.expressions import FALSE, Expr, Primitive
+from opwright.ir.primitives import _check, sign, where
 
 _ROOT_PI, _ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
 
 
 def _special(
-    name: str, value: Callable[..., float], derivative: Callable[..., tuple[Expr | None, ...]] | None, cost: int = 50
+    name: str, value: Callable[..., float], derivative: Callable[..., tuple[Expr, ...]] | None, cost: int = 50
 ) -> Primitive:
     def guarded(*operands: float) -> float:
         try:
@@ -66,11 +66,22 @@ def _igamma(a: float, x: float) -> float:
 
 lgamma = _special("lgamma", _lgamma, lambda g, y, x: (g * digamma(x),))
 digamma: Primitive = _special("digamma", _digamma, lambda g, y, x: (g * zeta(2, x),))
-# Hurwitz's zeta function, which also gives the polygamma functions. These three have no gradient in their first
-# operand, as in PyTorch.
-zeta: Primitive = _special("zeta", _zeta, lambda g, y, s, q: (None, g * (-s * zeta(s + 1, q))), cost=400)
-igamma = _special("igamma", _igamma, lambda g, y, a, x: (None, g * _gamma_density(a, x)), cost=400)
-igammac = _special("igammac", lambda a, x: 1 - _igamma(a, x), lambda g, y, a, x: (None, -g * _gamma_density(a, x)), 400)
+# Hurwitz's zeta function, which also gives the polygamma functions.
+zeta: Primitive = _special("zeta", _zeta, lambda g, y, s, q: _second_only(g, -s * zeta(s + 1, q)), cost=400)
+igamma = _special("igamma", _igamma, lambda g, y, a, x: _second_only(g, _gamma_density(a, x)), cost=400)
+igammac = _special(
+    "igammac", lambda a, x: 1 - _igamma(a, x), lambda g, y, a, x: _second_only(g, -_gamma_density(a, x)), cost=400
+)
+
+_check_differentiable = _check(
+    "check_differentiable",
+    NotImplementedError("zeta, igamma and igammac have no derivative in their first argument. Detach it."),
+)
+
+
+def _second_only(g: Expr, slope: Expr) -> tuple[Expr, Expr]:
+    """As in PyTorch, a backward pass that needs the gradient of the first operand raises."""
+    return _check_differentiable(FALSE, g), g * slope
 
 
 def _gamma_density(a: Expr, x: Expr) -> Expr:
