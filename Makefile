@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/quickstart.py
 
+# The test processes share the cores, so their idle threads must not spin.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slow

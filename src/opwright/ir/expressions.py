@@ -64,7 +64,8 @@ def const(value: Any, dtype: DType) -> Const:
     return Const(repr(converted if dtype.is_float else int(converted)), dtype)
 
 
-TRUE, FALSE = const(True, BOOL), const(False, BOOL)
+TRUE: Expr = const(True, BOOL)
+FALSE: Expr = const(False, BOOL)
 
 
 class Scalar(Expr):

@@ -3,6 +3,7 @@
 Building the same node twice gives the same object, so equality is identity and common subexpressions are shared.
 """
 
+import inspect
 import weakref
 import zlib
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -32,7 +33,7 @@ class Node(_Derived):
     field_names: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
-        cls.field_names = tuple(cls.__dict__.get("__annotations__", ()))
+        cls.field_names = tuple(inspect.get_annotations(cls))
 
     def __new__(cls, *fields: Any) -> Self:
         key = (cls, *fields)

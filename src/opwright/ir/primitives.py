@@ -62,7 +62,9 @@ sub = Primitive("sub", np.subtract, lambda g, y, a, b: (g, -g))
 mul = Primitive("mul", np.multiply, lambda g, y, a, b: (g * b, g * a), simplify=_simplify_mul)
 div = Primitive("div", np.divide, _div_derivative, cost=6, simplify=_simplify_div)
 fma = Primitive("fma", _fma, lambda g, y, a, b, c: (g * b, g * a, g))
-neg = Primitive("neg", np.negative, lambda g, y, x: (-g,), simplify=lambda x: next(iter(operands_of(x, neg)), None))
+neg: Primitive = Primitive(
+    "neg", np.negative, lambda g, y, x: (-g,), simplify=lambda x: next(iter(operands_of(x, neg)), None)
+)
 absolute = Primitive("abs", np.abs, lambda g, y, x: (g * sign(x),))
 sqrt = Primitive("sqrt", np.sqrt, lambda g, y, x: (g / (y + y),), cost=8)
 floor = Primitive("floor", np.floor, _flat)
@@ -80,7 +82,7 @@ remainder = Primitive("remainder", np.fmod, cost=30)
 
 lt = Primitive("lt", np.less, result=BOOL)
 le = Primitive("le", np.less_equal, result=BOOL)
-eq = Primitive("eq", np.equal, result=BOOL)
+eq: Primitive = Primitive("eq", np.equal, result=BOOL)
 ne = Primitive("ne", np.not_equal, result=BOOL)
 
 
@@ -97,7 +99,7 @@ def _simplify_logic(a: Expr, b: Expr, neutral: Expr, decisive: Expr) -> Expr | N
 bit_and = Primitive("and", np.bitwise_and, simplify=lambda a, b: _simplify_logic(a, b, TRUE, FALSE))
 bit_or = Primitive("or", np.bitwise_or, simplify=lambda a, b: _simplify_logic(a, b, FALSE, TRUE))
 bit_xor = Primitive("xor", np.bitwise_xor)
-bit_not = Primitive("not", np.invert, simplify=lambda x: next(iter(operands_of(x, bit_not)), None))
+bit_not: Primitive = Primitive("not", np.invert, simplify=lambda x: next(iter(operands_of(x, bit_not)), None))
 # The count must be less than the width. A right shift is arithmetic on signed types and logical on unsigned ones.
 shift_left = Primitive("shift_left", np.left_shift)
 shift_right = Primitive("shift_right", np.right_shift)
@@ -114,13 +116,15 @@ def _choice_derivative(g: Expr, y: Expr, condition: Expr, a: Expr, b: Expr) -> t
 # Three spellings of one value. The zero that `select` sends down the branch not taken is an ordinary number, which
 # an infinite slope turns into NaN, as in PyTorch. Autodiff keeps the branch that `where` did not take out of the
 # gradient altogether. `lazy_select` computes its first branch only if some lane of the vector needs it.
-select = Primitive("select", np.where, _choice_derivative, conditions=1, simplify=_simplify_choice)
+select: Primitive = Primitive("select", np.where, _choice_derivative, conditions=1, simplify=_simplify_choice)
 where = Primitive("where", np.where, _choice_derivative, conditions=1, simplify=_simplify_choice)
 lazy_select = Primitive("lazy_select", np.where, _choice_derivative, conditions=1, simplify=_simplify_choice)
 
 detach = Primitive("detach", lambda x: x, cost=0)
 # The value of the first operand, with the gradient of the second.
 with_gradient_of = Primitive("with_gradient_of", lambda value, proxy: value, lambda g, y, a, b: (None, g), cost=0)
+# The identity. An output computed from it is laid out row by row, whatever the strides of the inputs.
+row_major = Primitive("row_major", lambda x: x, lambda g, y, x: (g,), cost=0)
 
 
 def _check(name: str, error: Exception) -> Primitive:

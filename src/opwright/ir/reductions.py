@@ -9,7 +9,7 @@ import numpy as np
 
 from opwright.ir.dtypes import INT64, DType
 from opwright.ir.expressions import Const, Expr, Primitive, const
-from opwright.ir.index import ONE, ZERO, Axis
+from opwright.ir.index import ONE, ZERO, Axis, Index, in_order
 from opwright.ir.node import Node
 from opwright.ir.primitives import add, maximum, minimum, mul
 
@@ -47,6 +47,12 @@ def axes_outside(over: Iterable[Axis], body: Node) -> frozenset[Axis]:
     return body.axes.union(*(axis.axes for axis in over)).difference(over)
 
 
+def bound_axes(entries: Iterable[Axis | Index]) -> tuple[Axis, ...]:
+    """A binder's axes after a rewrite, in which an axis replaced by an index stands for the axes of that index."""
+    axes = (axis for entry in entries for axis in ([entry] if isinstance(entry, Axis) else in_order(entry.axes)))
+    return tuple(axis for axis in dict.fromkeys(axes) if axis.extent is not ONE)
+
+
 class Reduce(Expr):
     reducer: Reducer
     over: tuple[Axis, ...]
@@ -62,9 +68,9 @@ class Reduce(Expr):
     @classmethod
     def build(cls, *fields: Any) -> Expr:
         reducer, over, body = fields
+        over = bound_axes(over)
         if any(axis.extent is ZERO for axis in over):
             return const(0, INT64) if reducer.finds_position else reducer.identity(body.dtype)
-        over = tuple(axis for axis in over if axis.extent is not ONE)
         if not over:
             return const(0, INT64) if reducer.finds_position else body
         return cls(reducer, over, body)

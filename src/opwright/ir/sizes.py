@@ -1,10 +1,11 @@
 """Deciding things from the sizes of one call, while keeping track of which other calls they hold for."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
 
 from opwright.ir.index import Index, IndexLike, Size, index
 
+T = TypeVar("T")
 SizeValues = Mapping[Size, Any]
 
 
@@ -39,6 +40,23 @@ class Sizes:
         if difference.constant is None:
             self.guards[equality, difference] = answer
         return answer
+
+
+class Decided(Generic[T]):
+    """The results of one computation that asks about sizes, each kept for all the calls that it holds for."""
+
+    def __init__(self, compute: Callable[[Sizes], T]) -> None:
+        self._compute = compute
+        self._results: list[tuple[Sizes, T]] = []
+
+    def get(self, values: SizeValues) -> T:
+        for sizes, result in self._results:
+            if sizes.hold_for(values):
+                return result
+        sizes = Sizes(values)
+        result = self._compute(sizes)
+        self._results.append((sizes, result))
+        return result
 
 
 def _answer(equality: bool, difference: Index, values: SizeValues) -> bool:

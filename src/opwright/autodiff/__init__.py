@@ -1,0 +1,1 @@
+"""Gradients, tangents and batching, each a map from index IR to index IR."""

@@ -1,0 +1,144 @@
+"""Reverse-mode differentiation of a graph of definitions."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+
+from opwright.autodiff.flows import Flow, differentiable_loads, merge, pull_back
+from opwright.autodiff.reducers import term_flow
+from opwright.ir.definitions import Define, Definition, GradientRule, Load, RuleResult, Scatter, defined
+from opwright.ir.expressions import TRUE, Expr, const
+from opwright.ir.index import ONE, Axis, axes_of, indices_of, substitute
+from opwright.ir.inversion import invert
+from opwright.ir.node import Node, postorder, rewrite
+from opwright.ir.primitives import cast, select
+from opwright.ir.reductions import MAX, SUM, Reduce
+
+Domain = tuple[Axis, ...]
+
+
+def gradients(
+    outputs: Sequence[Definition], cotangents: Sequence[Definition | None], inputs: Sequence[Definition]
+) -> list[Definition | None]:
+    """The gradient for each of `inputs`, in its own type, or None if no cotangent reaches it."""
+    sweep = _Sweep(outputs, inputs)
+    for output, cotangent in zip(outputs, cotangents, strict=True):
+        if cotangent is not None:
+            sweep.send_whole(output, cotangent)
+    sweep.run()
+    found = [sweep.totals.get(tensor) for tensor in inputs]
+    return [
+        defined(tensor.shape, cast(flow.masked, tensor.dtype)) if flow else None
+        for tensor, flow in zip(inputs, found, strict=True)
+    ]
+
+
+def depend_on(outputs: Sequence[Definition], inputs: Sequence[Definition]) -> list[bool]:
+    """Whether each output has a gradient with respect to any of `inputs`."""
+    active = _Sweep(outputs, inputs).active
+    return [output in active for output in outputs]
+
+
+def _differentiable_sources(node: Node) -> Sequence[Node]:
+    match node:
+        case GradientRule():
+            return [tensor for tensor in (*node.arguments, *node.results) if tensor.dtype.is_float]
+        case RuleResult() if node.dtype.is_float:
+            return [node.rule]
+        case Define() if node.dtype.is_float:
+            body = node.body.body if isinstance(node.body, Reduce) else node.body
+            return [load.source for load in differentiable_loads(body)]
+        case Scatter() if node.dtype.is_float and node.reducer is SUM:
+            return [node.initial, *(load.source for load in differentiable_loads(node.value))]
+    return ()
+
+
+class _Sweep:
+    def __init__(self, outputs: Sequence[Definition], inputs: Sequence[Definition]) -> None:
+        sources = cache(_differentiable_sources)
+        wanted = set(inputs)
+        self.active: dict[Node, None] = {}  # in order of computation
+        for node in postorder(outputs, sources):
+            if node in wanted or any(source in self.active for source in sources(node)):
+                self.active[node] = None
+        # Flows that arrive by the same access are added up before any sum over the axes that it lacks.
+        self.arrivals: dict[Definition, dict[tuple[Domain, Load], list[Flow]]] = defaultdict(dict)
+        self.totals: dict[Definition, Flow] = {}
+
+    def send(self, domain: Domain, load: Load, flow: Flow) -> None:
+        self.arrivals[load.source].setdefault((domain, load), []).append(flow)
+
+    def send_whole(self, tensor: Definition, cotangent: Definition) -> None:
+        if tensor in self.active:
+            load = Load(tensor, indices_of(tensor.shape), TRUE)
+            self.send(axes_of(tensor.shape), load, Flow(cast(cotangent.element, tensor.dtype.compute)))
+
+    def run(self) -> None:
+        for node in reversed(self.active):
+            if isinstance(node, GradientRule):
+                self._apply_rule(node)
+            elif isinstance(node, Definition) and node in self.arrivals:
+                arrivals = self.arrivals.pop(node)
+                flow = merge([_transposed(*access, merge(flows)) for access, flows in arrivals.items()])
+                # Naming each cotangent keeps bodies small, and lets the planner store it if that pays.
+                flow = self.totals[node] = Flow(defined(node.shape, flow.value).element, flow.live, flow.zeroed)
+                self._pass_on(node, flow)
+
+    def _pass_on(self, node: Definition, flow: Flow) -> None:
+        if isinstance(node, Define) and isinstance(node.body, Reduce):
+            self._pull(axes_of(node.shape) + node.body.over, node.body.body, term_flow(node, flow))
+        elif isinstance(node, Define):
+            self._pull(axes_of(node.shape), node.body, flow)
+        elif isinstance(node, Scatter):
+            self._pull(axes_of(node.shape), node.initial.element, flow)
+            gathered = defined(node.shape, flow.masked).at(node.indices, node.mask)
+            self._pull(axes_of(node.domain), node.value, Flow(gathered, node.mask))
+
+    def _pull(self, domain: Domain, expr: Expr, flow: Flow) -> None:
+        for load, arrived in pull_back(expr, flow, lambda load: load.source in self.active).items():
+            self.send(domain, load, arrived)
+
+    def _apply_rule(self, rule: GradientRule) -> None:
+        flows = [self.totals.get(RuleResult(rule, position)) for position in range(len(rule.results))]
+        if not any(flows):
+            return
+        given = {}
+        for placeholder, result, flow in zip(rule.cotangents, rule.results, flows, strict=True):
+            value = flow.masked if flow else const(0, placeholder.dtype)
+            given[placeholder] = defined(placeholder.shape, cast(value, placeholder.dtype))
+            if flow:  # the results were computed from detached arguments, so this reaches captured tensors alone
+                self.send_whole(result, given[placeholder])
+        known = rewrite(filter(None, rule.gradients), given={**given, **{tensor: tensor for tensor in rule.arguments}})
+        for argument, gradient in zip(rule.arguments, rule.gradients, strict=True):
+            if gradient is not None:
+                self.send_whole(argument, known[gradient])
+
+
+def _transposed(domain: Domain, load: Load, flow: Flow) -> Flow:
+    """The cotangent of a whole tensor, from that of one load of it at each point of `domain`."""
+    shape = load.source.shape
+    if load.mask is TRUE and domain == axes_of(shape) and load.indices == indices_of(shape):
+        return flow
+    inverse = invert(load.indices, shape, [axis for axis in domain if axis.extent is not ONE])
+    if inverse is None:
+        extents = tuple(axis.extent for axis in domain)
+        renamed = dict(zip(domain, indices_of(extents), strict=True))
+        indices = tuple(substitute(position, renamed) for position in load.indices)
+
+        def scattered(value: Expr) -> Expr:
+            start = Define(shape, const(0, value.dtype))
+            value, mask = substitute(value, renamed), substitute(load.mask, renamed)
+            return Scatter(start, SUM if value.dtype.is_float else MAX, extents, indices, value, mask).element
+
+        return Flow(scattered(flow.masked), TRUE if flow.live is TRUE else scattered(flow.live), True)
+
+    reached = inverse.mask & inverse.of(load.mask)
+    live = TRUE if flow.live is TRUE else reached & inverse.of(flow.live)
+    if not inverse.over and live is not TRUE and not flow.zeroed:
+        return Flow(inverse.of(flow.value), live)
+    value = select(reached, inverse.of(flow.masked), 0)
+    if inverse.over:
+        value = defined(shape, Reduce.build(SUM, inverse.over, value)).element
+        if not live.axes.isdisjoint(inverse.over):
+            live = defined(shape, Reduce.build(MAX, inverse.over, live)).element
+    return Flow(value, live, True)

@@ -1,0 +1,129 @@
+"""Whole programs made from programs: backward, tangent and batched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opwright.autodiff.reverse import gradients
+from opwright.ir.definitions import (
+    Cotangent,
+    Define,
+    Definition,
+    Input,
+    Load,
+    Program,
+    Scatter,
+    define,
+    definitions_under,
+)
+from opwright.ir.expressions import const
+from opwright.ir.index import Axis, Index, axes_of, index, volume
+from opwright.ir.node import Node, postorder, rewrite
+from opwright.ir.reductions import Reduce
+from opwright.ir.sizes import Sizes
+
+# A reduction of so few terms is cheaper to compute again than to write out and read back.
+_RECOMPUTED_TERMS = 4
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A derivative as a program. It takes the `kept` inputs, then any saved results, then the given directions."""
+
+    program: Program
+    kept: tuple[int, ...]
+    present: tuple[bool, ...]  # for each derivative that could be asked for, whether it is among the outputs
+
+
+def backward_program(
+    forward: Program, wanted: Sequence[bool], given: Sequence[bool], saved: Sequence[Definition] = ()
+) -> Derived:
+    """The gradients of the `wanted` inputs from the cotangents of the `given` outputs."""
+    cotangents = _directions(forward, forward.outputs, given)
+    found = iter(gradients(forward.outputs, cotangents, [t for t in forward.inputs if wanted[t.slot]]))
+    results = [next(found) if wanted[tensor.slot] else None for tensor in forward.inputs]
+    return _derived(forward, results, saved, cotangents, follow_inputs=True)
+
+
+def tangent_program(forward: Program, given: Sequence[bool]) -> Derived:
+    """The tangents of the outputs. Backward is linear in its cotangents, and this is its transpose."""
+    cotangents = [Cotangent(-1 - k, output.shape, output.dtype) for k, output in enumerate(forward.outputs)]
+    tangents = _directions(forward, forward.inputs, given)
+    pulled = gradients(forward.outputs, cotangents, forward.inputs)
+    pairs = [(result, tangent) for result, tangent in zip(pulled, tangents, strict=True) if result and tangent]
+    pushed = gradients([pair[0] for pair in pairs], [pair[1] for pair in pairs], cotangents)
+    zeros = {cotangent: Define(cotangent.shape, const(0, cotangent.dtype)) for cotangent in cotangents}
+    known = rewrite(filter(None, pushed), given=zeros)
+    return _derived(forward, [known.get(result) for result in pushed], (), tangents, follow_inputs=False)
+
+
+def worth_saving(forward: Program, wanted: Sequence[bool], sizes: Sizes) -> tuple[Definition, ...]:
+    """The forward results that backward reads and should not compute again: reductions within the budget."""
+    cotangents = _directions(forward, forward.outputs, [output.dtype.is_float for output in forward.outputs])
+    results = gradients(forward.outputs, cotangents, [t for t in forward.inputs if wanted[t.slot]])
+    computed = set(forward.definitions)
+
+    def is_saved(tensor: Definition) -> bool:
+        if tensor not in computed or not (isinstance(tensor, Define) and isinstance(tensor.body, Reduce)):
+            return False
+        long = tensor.body.reducer.finds_position or not sizes.at_least(_RECOMPUTED_TERMS, volume(tensor.body.over))
+        return long and sizes.at_least(forward.budget, tensor.numel)
+
+    return tuple(filter(is_saved, postorder(filter(None, results), lambda t: () if is_saved(t) else t.sources)))
+
+
+def with_outputs(forward: Program, extra: Sequence[Definition]) -> Program:
+    return Program(forward.inputs, (*forward.outputs, *extra), forward.budget, forward.layouts + (None,) * len(extra))
+
+
+def _directions(forward: Program, tensors: Sequence[Definition], given: Sequence[bool]) -> list[Input | None]:
+    first = len(forward.inputs)
+    return [Input(first + k, tensor.shape, tensor.dtype) if given[k] else None for k, tensor in enumerate(tensors)]
+
+
+def _derived(
+    forward: Program,
+    results: Sequence[Definition | None],
+    saved: Sequence[Definition],
+    directions: Sequence[Input | None],
+    follow_inputs: bool,
+) -> Derived:
+    outputs = [result for result in results if result is not None]
+    reached = set(definitions_under(outputs))
+    if any(not isinstance(node, Input | Define | Scatter) for node in reached):
+        reached = set(postorder(outputs))  # a rule's gradient may read inputs that its results do not
+    kept = [tensor for tensor in forward.inputs if tensor in reached]
+    arguments = [*kept, *saved, *filter(None, directions)]
+    inputs: dict[Node, Input] = {t: Input(slot, t.shape, t.dtype) for slot, t in enumerate(arguments)}
+    renamed = rewrite(outputs, given=inputs)
+    slots = {tensor.slot: position for position, tensor in enumerate(kept)} if follow_inputs else {}
+    layouts = tuple(slots.get(slot) for slot, result in enumerate(results) if result is not None)
+    program = Program(tuple(inputs.values()), tuple(renamed[output] for output in outputs), forward.budget, layouts)
+    return Derived(program, tuple(tensor.slot for tensor in kept), tuple(result is not None for result in results))
+
+
+def batched_program(single: Program, batched: Sequence[bool], count: Index) -> Program:
+    """`single` with a leading axis of `count` on the `batched` inputs and on every output."""
+    batch = index(axes_of([count])[0])
+    inputs = tuple(Input(t.slot, (count, *t.shape), t.dtype) if batched[t.slot] else t for t in single.inputs)
+
+    def widen(original: Node, node: Node) -> Node:
+        match node:
+            case Axis():
+                return Axis(f"i{int(node.name[1:]) + 1}", node.extent)
+            case Input():
+                tensor = inputs[node.slot]
+                return tensor if batched[node.slot] else define((count, *node.shape), lambda i: tensor.at(i[1:]))
+            case Load() if isinstance(original, Load):
+                return node.source.at((batch, *node.indices), node.mask)
+            case Define():
+                return Define((count, *node.shape), node.body)
+            case Cotangent():
+                return Cotangent(node.number, (count, *node.shape), node.dtype)
+            case Scatter():
+                domain, indices = (count, *node.domain), (batch, *node.indices)
+                return Scatter(node.initial, node.reducer, domain, indices, node.value, node.mask)
+        return node
+
+    widened = rewrite(single.outputs, widen)
+    outputs = tuple(widened[output] for output in single.outputs)
+    return Program(inputs, outputs, single.budget * count, (None,) * len(outputs))

@@ -1,0 +1,145 @@
+"""Lowering loads and stores, of buffers and of stages."""
+
+from collections.abc import Sequence
+
+from opwright.codegen.builder import Builder, lane_numbers
+from opwright.codegen.indices import Indices
+from opwright.codegen.loop_ir import Address, Function, Memory, Value
+from opwright.codegen.scopes import Bundle, Copy, Scopes, across, restrict
+from opwright.codegen.shuffles import read_strided, read_transposed, store_interleaved
+from opwright.ir.definitions import Load
+from opwright.ir.dtypes import INT64
+from opwright.ir.expressions import TRUE
+from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, ceil_div, flatten, product
+from opwright.ir.primitives import add, mul
+from opwright.schedule.kernel import Buffer, Stage
+from opwright.schedule.record import Schedule
+from opwright.schedule.staging import capacity
+from opwright.schedule.traits import is_gathered
+
+_CACHE_LINE = 64
+
+
+class Access:
+    def __init__(self, function: Function, schedule: Schedule, scopes: Scopes, indices: Indices) -> None:
+        self._function = function
+        self._schedule = schedule
+        self._scopes = scopes
+        self._indices = indices
+        self._stages: dict[Stage, Memory] = {}
+        self.scratch_bytes = ZERO
+
+    def memory(self, buffer: Buffer) -> Memory:
+        return self._function.buffers.setdefault(buffer.slot, Memory(buffer.dtype))
+
+    def load(self, load: Load, copy: Copy, mask: Bundle | None) -> Bundle:
+        assert isinstance(load.source, Buffer)
+        scope = self._scopes.home(load)
+        memory, offset = self.memory(load.source), load.indices[0]
+        if (transposed := self._transposed(load, copy)) is not None:
+            return transposed
+        return self.read(scope.builder, memory, offset, load.axes, copy, mask)
+
+    def read(
+        self, build: Builder, memory: Memory, offset: Index, axes: frozenset[Axis], copy: Copy, mask: Bundle | None
+    ) -> Bundle:
+        vector = self._scopes.vector_of(axes)
+        addresses = self._addresses(build, memory, offset, axes, copy, mask)
+        if vector is None or vector.axis is None:
+            return (build.read(addresses[0], 1),)
+        if vector.axis not in offset.axes:  # one element, which some lane wants
+            masks = [build.any_lane(address.mask) if address.mask else None for address in addresses]
+            return tuple(
+                build.spread(build.read(Address(memory, a.offset, mask=m), 1), vector.lanes)
+                for a, m in zip(addresses, masks, strict=True)
+            )
+        stride = offset.stride(vector.axis)
+        if stride is not ONE and stride and not is_gathered(offset, vector.axis) and addresses[0].mask is None:
+            return tuple(read_strided(build, memory, a.offset, stride.constant or 0, vector.lanes) for a in addresses)
+        return tuple(build.read(address, vector.lanes) for address in addresses)
+
+    def store(self, memory: Memory, offset: Index, copy: Copy, values: Bundle, mask: Bundle | None) -> None:
+        build, vector = self._scopes.current.builder, self._scopes.vector_of(offset.axes)
+        addresses = self._addresses(build, memory, offset, offset.axes, copy, mask)
+        for address, value in zip(addresses, values * (len(addresses) // len(values)), strict=True):
+            build.store(address, build.spread(value, vector.lanes) if vector else value)
+
+    def store_interleaved(self, memory: Memory, offset: Index, copy: Copy, bundles: Sequence[Bundle]) -> None:
+        """Vectors whose stride is their number, and which start at consecutive elements from `offset`."""
+        build, vector = self._scopes.current.builder, self._scopes.vector
+        assert vector is not None
+        for start, *values in across(self._indices.starts(offset, copy), *bundles):
+            store_interleaved(build, memory, start, [build.spread(value, vector.lanes) for value in values])
+
+    def read_stage(self, build: Builder, stage: Stage, indices: Shape, copy: Copy) -> Bundle:
+        memory, offset = self._place(stage, indices, copy)
+        if (vector := self._scopes.vector_of(stage.axes)) is not None:
+            return tuple(build.read(address, vector.lanes) for address in self._panel(build, memory, offset, copy))
+        return self.read(build, memory, offset, offset.axes, copy, None)
+
+    def store_stage(self, stage: Stage, indices: Shape, copy: Copy, values: Bundle) -> None:
+        memory, offset = self._place(stage, indices, copy)
+        build = self._scopes.current.builder
+        if self._scopes.vector_of(stage.axes) is None:
+            self.store(memory, offset, copy, values, None)
+            return
+        for address, value in zip(self._panel(build, memory, offset, copy), values, strict=True):
+            build.store(address, value)
+
+    def _place(self, stage: Stage, indices: Shape, copy: Copy) -> tuple[Memory, Index]:
+        """A stage holds one array for each copy of the loops around it, and their vectors are its elements."""
+        extents = [capacity(axis) for axis in stage.over]
+        if stage not in self._stages:
+            width = product(ONE * self._schedule.step(axis) for axis in stage.axes)
+            size = product(extents) * width * stage.body.dtype.size
+            self._stages[stage] = Memory(stage.body.dtype, self._indices.uniform(self.scratch_bytes))
+            self.scratch_bytes += ceil_div(size, _CACHE_LINE) * _CACHE_LINE
+        copies = self._scopes.copies(stage.axes)
+        offset = flatten(indices, extents) + product(extents) * copies.index(restrict(copy, stage.axes))
+        vector = self._scopes.vector_of(stage.axes)
+        return self._stages[stage], offset * (vector.count * vector.lanes if vector else 1)
+
+    def _panel(self, build: Builder, memory: Memory, offset: Index, copy: Copy) -> list[Address]:
+        vector = self._scopes.vector
+        assert vector is not None
+        (start,) = self._indices.starts(offset, copy)
+        return [Address(memory, build.compute(add, start, n * vector.lanes)) for n in range(vector.count)]
+
+    def _addresses(
+        self, build: Builder, memory: Memory, offset: Index, axes: frozenset[Axis], copy: Copy, mask: Bundle | None
+    ) -> list[Address]:
+        vector = self._scopes.vector_of(axes)
+        if vector is None or vector.axis is None:
+            return [Address(memory, self._indices.starts(offset, copy)[0], mask=mask[0] if mask else None)]
+        stride = offset.stride(vector.axis)
+        starts = self._indices.lanes(offset, copy) if stride is None else self._indices.starts(offset, copy)
+        step = None if stride in (None, ZERO, ONE) else self._indices.uniform(stride or ONE)
+        addresses = []
+        for start, *own in across(starts, *([mask] if mask else [])):
+            wanted = build.both(build.spread(own[0], vector.lanes) if own else None, vector.mask)
+            if wanted and step:
+                steps = build.compute(mul, step, lane_numbers(vector.lanes, INT64))
+                addresses.append(Address(memory, build.compute(add, start, steps), mask=wanted))
+            else:
+                addresses.append(Address(memory, start, step, wanted))
+        return addresses * (vector.count // len(addresses))
+
+    def _transposed(self, load: Load, copy: Copy) -> Bundle | None:
+        """If the load is gathered along the vectors but contiguous along an unrolled loop, read all copies at once."""
+        offset, vector = load.indices[0], self._scopes.vector_of(load.axes)
+        if vector is None or vector.axis is None or vector.mask or load.mask is not TRUE:
+            return None
+        stride = offset.stride(vector.axis)
+        if stride is None or not is_gathered(offset, vector.axis):
+            return None
+        for axis, count in self._scopes.unrolled(load.axes):
+            if offset.stride(axis) is ONE and count >= 4 and vector.lanes % count == 0:
+                assert isinstance(load.source, Buffer)
+                scope, first = self._scopes.home(load), restrict(copy, load.axes - {axis})
+                memory, step = self.memory(load.source), self._indices.uniform(stride)
+                starts: Sequence[Value] = self._indices.starts(offset, first)
+                blocks = [read_transposed(scope.builder, memory, s, step, count, vector.lanes) for s in starts]
+                for position, bundle in enumerate(zip(*blocks, strict=True)):
+                    scope.values[load, first | {(axis, position)} if position else first] = bundle
+                return scope.values[load, copy]
+        return None

@@ -1,0 +1,100 @@
+"""Appending statements to a block of loop IR."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from opwright.codegen import loop_ir as ir
+from opwright.codegen.loop_ir import Literal, Value, Variable
+from opwright.ir.dtypes import BOOL, INT64, DType
+from opwright.ir.expressions import Primitive
+from opwright.ir.primitives import CAST, bit_and
+
+
+def literal(value: Any, dtype: DType = INT64, lanes: int = 1) -> Literal:
+    return Literal(dtype, lanes, (value,) * lanes)
+
+
+def lane_numbers(lanes: int, dtype: DType, step: int = 1) -> Literal:
+    return Literal(dtype, lanes, tuple(lane * step for lane in range(lanes)))
+
+
+class Builder:
+    def __init__(self, function: ir.Function, block: ir.Block) -> None:
+        self.function = function
+        self.block = block
+        self._spread: dict[tuple[Value, int], Value] = {}
+
+    def compute(self, primitive: Primitive, *operands: Value | int, dtype: DType | None = None) -> Value:
+        """Scalars are spread to the width of the other operands, and Python ints take their type."""
+        values = [operand for operand in operands[primitive.conditions :] if isinstance(operand, Value)]
+        own = values[0].dtype if values else INT64
+        typed = [operand if isinstance(operand, Value) else literal(operand, own) for operand in operands]
+        lanes = max(operand.lanes for operand in typed)
+        result = Value(dtype or primitive.result or own, lanes)
+        self.block.append(ir.Compute(result, primitive, tuple([self.spread(operand, lanes) for operand in typed])))
+        return result
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype is dtype else self.compute(CAST, value, dtype=dtype)
+
+    def both(self, a: Value | None, b: Value | None) -> Value | None:
+        """The conjunction of two masks, of which None lets everything through."""
+        return self.compute(bit_and, a, b) if a and b else a or b
+
+    def spread(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        if isinstance(value, Literal):
+            return literal(value.items[0], value.dtype, lanes)
+        if (value, lanes) not in self._spread:
+            self._spread[value, lanes] = self.shuffle([value], [0] * lanes)
+        return self._spread[value, lanes]
+
+    def shuffle(self, sources: Sequence[Value], picks: Sequence[int]) -> Value:
+        result = Value(sources[0].dtype, len(picks))
+        self.block.append(ir.Shuffle(result, tuple(sources), tuple(picks)))
+        return result
+
+    def any_lane(self, mask: Value) -> Value:
+        if mask.lanes == 1:
+            return mask
+        result = Value(BOOL)
+        self.block.append(ir.AnyLane(result, mask))
+        return result
+
+    def read(self, address: ir.Address, lanes: int) -> Value:
+        result = Value(address.memory.dtype, lanes)
+        self.block.append(ir.Read(result, address))
+        return result
+
+    def store(self, address: ir.Address, value: Value) -> None:
+        self.block.append(ir.Store(address, value))
+
+    def variable(self, initial: Value) -> Variable:
+        variable = Variable(initial.dtype, initial.lanes)
+        self.function.variables.append(variable)
+        self.assign(variable, initial)
+        return variable
+
+    def fetch(self, variable: Variable) -> Value:
+        result = Value(variable.dtype, variable.lanes)
+        self.block.append(ir.Fetch(result, variable))
+        return result
+
+    def assign(self, variable: Variable, value: Value) -> None:
+        self.block.append(ir.Assign(variable, self.spread(value, variable.lanes)))
+
+    # A nested statement joins the block only when its body is complete, so whatever is hoisted meanwhile precedes it.
+
+    @contextmanager
+    def loop(self, start: Value, stop: Value, step: Value) -> "Iterator[tuple[Builder, Value]]":
+        inner, counter = Builder(self.function, []), Value(INT64)
+        yield inner, counter
+        self.block.append(ir.Loop(counter, start, stop, step, inner.block))
+
+    @contextmanager
+    def when(self, condition: Value, likely: bool = True) -> "Iterator[Builder]":
+        inner = Builder(self.function, [])
+        yield inner
+        self.block.append(ir.When(condition, inner.block, likely))

@@ -1,0 +1,76 @@
+"""A kernel as an LLVM module.
+
+Its entry takes a pointer to packed 8-byte arguments: the buffers, the floats, the integers, the number of tasks and
+the fewest tasks worth a thread. It returns zero, the number of a failed check, or `OUT_OF_MEMORY`.
+"""
+
+from opwright.codegen.llvm.statements import Printer
+from opwright.codegen.llvm.text import Writer, type_of
+from opwright.codegen.loop_ir import Function
+
+ENTRY = "kernel"
+PARALLEL_FOR = "torch_parallel_for"
+OUT_OF_MEMORY = -1
+
+_ENTRY = """
+define i32 @{entry}(ptr %arguments) #0 {{
+  %context = alloca {{ptr, i32}}
+  store ptr %arguments, ptr %context
+  %status = getelementptr i8, ptr %context, i64 8
+  store i32 0, ptr %status
+  %tasks.at = getelementptr i64, ptr %arguments, i64 {count}
+  %tasks = load i64, ptr %tasks.at
+  %grain.at = getelementptr i64, ptr %tasks.at, i64 1
+  %grain = load i64, ptr %grain.at
+  %shared = icmp sgt i64 %tasks, %grain
+  br i1 %shared, label %threads, label %alone
+threads:
+  %error = call i32 @{parallel_for}(i64 0, i64 %tasks, i64 %grain, ptr @tasks, ptr %context)
+  br label %done
+alone:
+  call void @tasks(i64 0, i64 %tasks, ptr %context)
+  br label %done
+done:
+  %result = load i32, ptr %status
+  ret i32 %result
+}}
+
+declare i32 @{parallel_for}(i64, i64, i64, ptr, ptr)
+@zero = private constant i64 0
+attributes #0 = {{ noinline nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }}
+"""
+
+
+def emit_llvm(function: Function) -> str:
+    out = Writer()
+    names: dict[object, str] = {function.begin: "%begin", function.end: "%end"}
+    printer = Printer(out, names)
+    out.label("entry")
+    out.line("%unwanted = alloca i64")
+    for variable in function.variables:
+        names[variable] = out.value(f"alloca {type_of(variable.dtype, variable.lanes)}")
+    out.line("%arguments = load ptr, ptr %context")
+    out.line("%status = getelementptr i8, ptr %context, i64 8")
+    parameters: list[tuple[object, str]] = [(memory, "ptr") for memory in function.buffers.values()]
+    parameters += [(value, type_of(value.dtype)) for value in (*function.scalars.values(), *function.integers.values())]
+    for position, (parameter, kind) in enumerate(parameters):
+        names[parameter] = out.value(
+            f"load {kind}, ptr {out.value(f'getelementptr i64, ptr %arguments, i64 {position}')}"
+        )
+
+    if function.scratch_bytes is not None:
+        out.declarations["aligned_alloc"] = "declare noalias ptr @aligned_alloc(i64, i64)"
+        out.line(f"%scratch = call ptr @aligned_alloc(i64 64, {printer.typed(function.scratch_bytes)})")
+        out.line(f"br i1 {out.value('icmp eq ptr %scratch, null')}, label %refused, label %allocated")
+        out.label("refused")
+        out.line(f"store atomic i32 {OUT_OF_MEMORY}, ptr %status monotonic, align 4")
+        out.line("ret void")
+        printer.enter("allocated")
+    printer.print(function.body)
+    if function.scratch_bytes is not None:
+        out.call("free", "void", "ptr %scratch")
+    out.line("ret void")
+
+    tasks = ["define internal void @tasks(i64 %begin, i64 %end, ptr %context) #0 {", *out.lines, "}"]
+    entry = _ENTRY.format(entry=ENTRY, parallel_for=PARALLEL_FOR, count=len(parameters))
+    return "\n".join([*tasks, entry, *out.declarations.values(), ""])

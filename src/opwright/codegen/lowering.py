@@ -1,0 +1,182 @@
+"""From a scheduled kernel to a function in the loop IR.
+
+Writes, reductions and stages are all jobs: something to do inside some loops. On entering a loop we take up the
+reductions and stages that can now be computed, sort all jobs into passes by what they wait for, and let the jobs of a
+pass share a loop if they start with the same axis.
+"""
+
+from dataclasses import dataclass
+
+from opwright.codegen.accumulators import Accumulators
+from opwright.codegen.builder import Builder, lane_numbers, literal
+from opwright.codegen.loop_ir import Function, Value
+from opwright.codegen.maths import expand
+from opwright.codegen.scopes import Scope, Scopes
+from opwright.codegen.values import Values
+from opwright.codegen.writes import lower_writes
+from opwright.ir.dtypes import INT32, INT64
+from opwright.ir.expressions import Apply
+from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product
+from opwright.ir.node import Node, postorder
+from opwright.ir.primitives import add, lt, maximum, minimum, mul, quotient, remainder, sub
+from opwright.ir.reductions import Reduce
+from opwright.schedule.kernel import Kernel, Stage, Write
+from opwright.schedule.record import Schedule
+from opwright.schedule.target import Target
+
+Tasks = tuple[Value, Value]  # a range of iterations of the grid loops that are not yet open, flattened
+
+
+@dataclass(frozen=True)
+class _Job:
+    node: Write | Reduce | Stage
+    loops: tuple[Axis, ...]  # those not yet open
+    accumulators: Accumulators | None = None
+
+
+def lower(kernel: Kernel, schedule: Schedule, target: Target) -> Function:
+    expanded = kernel.rewritten(rule=lambda _, node: expand(node, target) if isinstance(node, Apply) else node)
+    return _Lowering(expanded, schedule, target).lower()
+
+
+class _Lowering:
+    def __init__(self, kernel: Kernel, schedule: Schedule, target: Target) -> None:
+        self.kernel = kernel
+        self.schedule = schedule
+        self.target = target
+        self.function = Function(Value(INT64), Value(INT64), self._task_count(schedule.grid))
+        self.scopes = Scopes(Builder(self.function, self.function.body))
+        self.values = Values(self.function, schedule, self.scopes)
+        self.claimed: set[tuple[Node, Scope]] = set()
+        self.waits_for: dict[Node, tuple[Reduce | Stage, ...]] = {}  # the nearest reductions and stages below a node
+        for node in kernel.nodes:
+            below = ((c,) if isinstance(c, Reduce | Stage) else self.waits_for.get(c, ()) for c in node.children)
+            self.waits_for[node] = tuple(dict.fromkeys(found for group in below for found in group))
+
+    def lower(self) -> Function:
+        function = self.function
+        jobs = [_Job(write, self.schedule.sorted(write.loops)) for write in self.kernel.writes]
+        self._run(jobs, (function.begin, function.end))
+        if self.values.access.scratch_bytes is not ZERO:
+            function.scratch_bytes = self.values.indices.uniform(self.values.access.scratch_bytes)
+        return function
+
+    def _task_count(self, grid: tuple[Axis, ...]) -> Index:
+        return product(ceil_div(axis.extent, self.schedule.step(axis)) for axis in grid)
+
+    def _run(self, jobs: list[_Job], tasks: Tasks | None) -> None:
+        scope = self.scopes.current
+        for group in self._passes(jobs):
+            started = [self._start(job) for job in group]
+            is_grid = group[0].loops[0] in self.schedule.grid and isinstance(group[0].node, Write)
+            self._loop(started, tasks if is_grid else None)
+            for job in started:
+                if (job.node, scope) in self.claimed:
+                    scope.finished.add(job.node)
+                    if job.accumulators:
+                        job.accumulators.finish()
+        innermost = [job for job in jobs if not job.loops]
+        for job in innermost:
+            if job.accumulators:
+                job.accumulators.accumulate()
+            elif isinstance(job.node, Stage):
+                for copy in self.scopes.copies(job.node.axes.union(job.node.over)):
+                    value = self.values.of(job.node.body, copy)
+                    self.values.access.store_stage(job.node, tuple(map(index, job.node.over)), copy, value)
+        lower_writes([job.node for job in innermost if isinstance(job.node, Write)], self.scopes, self.values)
+
+    def _passes(self, jobs: list[_Job]) -> list[list[_Job]]:
+        """The jobs that have loops left, with those that can start here, grouped by shared loop and in order."""
+        scopes, scope = self.scopes, self.scopes.current
+
+        def is_bound(node: Node) -> bool:
+            return node.axes <= scopes.by_axis.keys()
+
+        def unfinished(node: Node) -> list[Reduce | Stage]:
+            return [n for n in self.waits_for[node] if not (is_bound(n) and n in scopes.home(n).finished)]
+
+        given = {job.node: job for job in jobs}
+        levels: dict[Node, int] = {}
+        reach: dict[Node, set[Reduce | Stage]] = {}  # the jobs starting here that a node waits for
+        found: dict[Node, _Job] = {}
+        for node in postorder(given, unfinished):
+            reach[node] = set().union(*({n} if n in found and n not in given else reach[n] for n in unfinished(node)))
+            if node in given:
+                found[node] = given[node]
+            elif is_bound(node) and (node, scopes.home(node)) not in self.claimed:
+                found[node] = _Job(node, self.schedule.sorted(node.over))
+                self.claimed.add((node, scope))
+            else:
+                continue
+            # The loop that fills a stage has its values at hand, so a job in that same loop need not wait.
+            waits = [levels[n] + (isinstance(n, Reduce) or n.over != found[node].loops) for n in reach[node]]
+            levels[node] = max(waits, default=0)
+
+        looping = [job for job in found.values() if job.loops]
+        last = {job.loops[0]: levels[job.node] for job in sorted(looping, key=lambda job: levels[job.node])}
+        groups: dict[tuple[int, Axis, bool], list[_Job]] = {}
+        for job in looping:
+            axis, is_write = job.loops[0], isinstance(job.node, Write)
+            in_grid = is_write and axis in self.schedule.grid
+            groups.setdefault((last[axis] if is_write else levels[job.node], axis, in_grid), []).append(job)
+        return [groups[key] for key in sorted(groups, key=lambda key: (key[2], key[0]))]
+
+    def _start(self, job: _Job) -> _Job:
+        if isinstance(job.node, Reduce) and job.accumulators is None:
+            accumulators = Accumulators(job.node, self.schedule, self.target, self.scopes, self.values)
+            return _Job(job.node, job.loops, accumulators)
+        return job
+
+    def _loop(self, jobs: list[_Job], tasks: Tasks | None) -> None:
+        """A main loop of whole unrolled steps, then one for what is left, which is masked if it is a vector loop."""
+        schedule, build, axis = self.schedule, self.scopes.current.builder, jobs[0].loops[0]
+        jobs = [_Job(job.node, job.loops[1:], job.accumulators) for job in jobs]
+        lanes = schedule.lanes if axis in schedule.vector and self.scopes.vector is None else 1
+        count = schedule.unroll.get(axis, 1) if lanes > 1 or axis not in schedule.vector else 1
+        step = count * lanes
+        start, stop = self._range(axis, tasks)
+        whole = stop
+        if step > 1:
+            whole = build.compute(sub, stop, build.compute(remainder, build.compute(sub, stop, start), step))
+
+        def steps(build: Builder, start: Value, stop: Value, count: int, masked: bool) -> None:
+            with build.loop(start, stop, literal(count * lanes)) as (inner, counter):
+                scope = Scope(inner, axis, counter, count, lanes)
+                if masked:
+                    left = inner.cast(inner.compute(sub, stop, counter), INT32)
+                    scope.mask = inner.compute(lt, lane_numbers(lanes, INT32), left)
+                with self.scopes.enter(scope):
+                    self._run(jobs, self._inner_tasks(inner, axis, counter, tasks))
+
+        summing = [job.accumulators for job in jobs if job.accumulators]
+        if axis in schedule.blocks and summing:
+            length = self.values.indices.uniform(schedule.blocks[axis].trips * step)
+            with build.loop(start, whole, length) as (inner, first):
+                steps(inner, first, inner.compute(minimum, inner.compute(add, first, length), whole), count, False)
+                for accumulators in summing:
+                    accumulators.end_block(inner)
+        elif (axis.extent.constant or step) >= step:
+            steps(build, start, whole, count, False)
+        if step > 1 and (axis.extent.constant or 1) % step:
+            steps(build, whole, stop, 1, lanes > 1)
+
+    def _range(self, axis: Axis, tasks: Tasks | None) -> tuple[Value, Value]:
+        build, extent = self.scopes.current.builder, self.values.indices.uniform(axis.extent)
+        if tasks is None:
+            return literal(0), extent
+        below, step = self._tasks_below(axis), self.schedule.step(axis)
+        first = build.compute(quotient, tasks[0], below)
+        last = build.compute(add, build.compute(quotient, build.compute(sub, tasks[1], 1), below), 1)
+        return build.compute(mul, first, step), build.compute(minimum, build.compute(mul, last, step), extent)
+
+    def _inner_tasks(self, build: Builder, axis: Axis, counter: Value, tasks: Tasks | None) -> Tasks | None:
+        if tasks is None or axis is self.schedule.grid[-1]:
+            return None
+        below = self._tasks_below(axis)
+        before = build.compute(mul, build.compute(quotient, counter, self.schedule.step(axis)), below)
+        begin, end = (build.compute(sub, bound, before) for bound in tasks)
+        return build.compute(maximum, begin, 0), build.compute(minimum, end, below)
+
+    def _tasks_below(self, axis: Axis) -> Value:
+        grid = self.schedule.grid
+        return self.values.indices.uniform(self._task_count(grid[grid.index(axis) + 1 :]))

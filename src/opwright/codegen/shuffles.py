@@ -1,0 +1,50 @@
+"""Strided memory access in whole vectors and shuffles, which are several times faster than a gather."""
+
+from collections.abc import Sequence
+
+from opwright.codegen.builder import Builder
+from opwright.codegen.loop_ir import Address, Memory, Value
+from opwright.ir.primitives import add
+
+
+def read_strided(build: Builder, memory: Memory, start: Value, stride: int, lanes: int) -> Value:
+    """For a small stride, or -1. The last vector is moved back so that nothing past the last lane is read."""
+    wanted = [lane * stride for lane in range(lanes)]
+    low, high = min(wanted), max(wanted) + 1
+    firsts = [min(first, high - lanes) for first in range(low, high, lanes)]
+    vectors = [build.read(Address(memory, build.compute(add, start, first)), lanes) for first in firsts]
+    which = [(place - low) // lanes for place in wanted]
+    return pick(build, vectors, [n * lanes + place - firsts[n] for n, place in zip(which, wanted, strict=True)])
+
+
+def read_transposed(build: Builder, memory: Memory, start: Value, stride: Value, count: int, lanes: int) -> list[Value]:
+    """`count` vectors whose lanes are `stride` apart, and which start at consecutive elements."""
+    rows = []
+    for _ in range(lanes):
+        rows.append(build.read(Address(memory, start), count))
+        start = build.compute(add, start, stride)
+    while rows[0].lanes < lanes:
+        rows = [build.shuffle(rows[n : n + 2], range(2 * rows[0].lanes)) for n in range(0, len(rows), 2)]
+    # The vectors hold a lanes x count matrix row by row. Each round of unzipping moves one bit of the column number
+    # from the bottom of an element's position to the top.
+    for _ in range(count.bit_length() - 1):
+        pairs = [rows[n : n + 2] for n in range(0, count, 2)]
+        rows = [build.shuffle(pair, range(parity, 2 * lanes, 2)) for parity in (0, 1) for pair in pairs]
+    return rows
+
+
+def store_interleaved(build: Builder, memory: Memory, start: Value, vectors: Sequence[Value]) -> None:
+    count, lanes = len(vectors), vectors[0].lanes
+    for first in range(0, count * lanes, lanes):
+        picks = [place % count * lanes + place // count for place in range(first, first + lanes)]
+        build.store(Address(memory, build.compute(add, start, first)), pick(build, vectors, picks))
+
+
+def pick(build: Builder, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+    """Lanes from any number of vectors laid end to end, by shuffles of two."""
+    lanes = vectors[0].lanes
+    result = build.shuffle(vectors[:2], [place if place < 2 * lanes else 0 for place in picks])
+    for n in range(2, len(vectors)):
+        merged = [lanes + place % lanes if place // lanes == n else lane for lane, place in enumerate(picks)]
+        result = build.shuffle([result, vectors[n]], merged)
+    return result

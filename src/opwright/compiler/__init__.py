@@ -1,0 +1,1 @@
+"""A program and a target in, something to call out."""

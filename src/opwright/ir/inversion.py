@@ -1,0 +1,115 @@
+"""Turning an access inside out: given an element, which points of a domain touch it?
+
+For `x[2 * o + r]` over (o, r), element `t` is touched by `o = (t - r) // 2` for each `r` that makes the division
+exact and puts `o` in range. Gradients of loads and writes through views are both built on this.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opwright.ir.expressions import TRUE, Expr, same_index, within
+from opwright.ir.index import (
+    ZERO,
+    Axis,
+    Index,
+    Shape,
+    flatten,
+    index,
+    indices_of,
+    never_negative,
+    substitute,
+    total,
+)
+from opwright.ir.inlining import under_mask
+
+
+@dataclass(frozen=True)
+class Inverse:
+    """The points that touch the element at a tensor's own axes: one for each value of `over` where `mask` holds."""
+
+    point: dict[Axis, Index]
+    over: tuple[Axis, ...]
+    mask: Expr
+
+    def of(self, expr: Expr) -> Expr:
+        """An expression of the domain's axes, at those points."""
+        return under_mask(substitute(expr, self.point), self.mask)
+
+
+def invert(indices: Shape, shape: Shape, domain: Sequence[Axis]) -> Inverse | None:
+    """None if the points cannot be told without a search, as with most indices that are read from data."""
+    unknowns = [Axis(f"unknown{position}", axis.extent) for position, axis in enumerate(domain)]
+    renamed = dict(zip(domain, map(index, unknowns), strict=True))
+    sides = [substitute(position, renamed) for position in indices]
+    equations = list(zip(sides, indices_of(shape), strict=True))
+    if not all(map(_is_affine, sides)) and _is_affine(flat := flatten(sides, shape)):  # a reshape
+        equations = [(flat, flatten(indices_of(shape), shape))]
+
+    solver = _Solver(unknowns, len(shape))
+    for left, right in equations:
+        if _is_affine(left):
+            solver.solve(left, right)
+    mask = solver.mask
+    for left, right in equations:
+        if not _is_affine(left):
+            if not left.axes <= solver.point.keys() or solver.over:
+                return None
+            mask = mask & under_mask(same_index(substitute(left, solver.point), right), solver.mask)
+    for unknown in unknowns:
+        if unknown not in solver.point and index(unknown) is not ZERO:
+            solver.leave_free(unknown)
+    point = {axis: solver.point.get(unknown, ZERO) for axis, unknown in zip(domain, unknowns, strict=True)}
+    return Inverse(point, tuple(solver.over), mask)
+
+
+def _is_affine(position: Index) -> bool:
+    strides = [position.stride(axis) for axis in position.axes]
+    return all(stride is not None and (never_negative(stride) or never_negative(-stride)) for stride in strides)
+
+
+class _Solver:
+    def __init__(self, unknowns: list[Axis], rank: int) -> None:
+        self.unknowns = unknowns
+        self.rank = rank
+        self.point: dict[Axis, Index] = {}
+        self.over: list[Axis] = []
+        self.mask: Expr = TRUE
+
+    def leave_free(self, unknown: Axis) -> Index:
+        self.over.append(Axis(f"i{self.rank + len(self.over)}", unknown.extent))
+        self.point[unknown] = index(self.over[-1])
+        return self.point[unknown]
+
+    def solve(self, left: Index, right: Index) -> None:
+        """Read `right` as a mixed-radix number whose digits are the unknowns, counted backwards if they descend."""
+        pending = [axis for axis in self.unknowns if axis in left.axes and axis not in self.point]
+        weights, descending = {}, set()
+        rest = right - substitute(left, {**self.point, **dict.fromkeys(pending, ZERO)})
+        for axis in pending:
+            weight = left.stride(axis) or ZERO
+            if not never_negative(weight):
+                descending.add(axis)
+                weight = -weight
+                rest = rest + weight * (axis.extent - 1)
+            weights[axis] = weight
+
+        def leads(axis: Axis) -> bool:
+            span = total(weights[other] * (other.extent - 1) for other in pending if other is not axis)
+            return never_negative(weights[axis] - 1 - span)
+
+        previous = None
+        while pending:
+            digit = next(filter(leads, pending), None)
+            if digit is None:  # windows overlap, so the innermost unknown is searched
+                digit = pending[-1]
+                value = self.leave_free(digit)
+                value, previous = digit.extent - 1 - value if digit in descending else value, None
+            else:
+                value = rest // weights[digit]
+                if previous is not weights[digit] * digit.extent:
+                    self.mask = self.mask & within(value, digit.extent)
+                self.point[digit] = digit.extent - 1 - value if digit in descending else value
+                previous = weights[digit]
+            rest = rest - value * weights[digit]
+            pending.remove(digit)
+        self.mask = self.mask & same_index(rest, ZERO)

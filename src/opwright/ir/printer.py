@@ -1,0 +1,83 @@
+"""The IR as text, one line for each definition."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from opwright.ir.definitions import Define, Definition, Input, Load, Program, Scatter, local_nodes
+from opwright.ir.expressions import TRUE, Apply, Const, Expr, IndexValue, Lookup, NotNegative, Scalar
+from opwright.ir.index import Axis, Index, Least, Quotient, Size, axes_of
+from opwright.ir.node import Node
+from opwright.ir.reductions import Reduce
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "and": "&", "or": "|"}
+_LONGEST_INLINE = 100
+
+
+def format_program(program: Program) -> str:
+    names: dict[Definition, str] = {}
+    lines: list[str] = []
+    for definition in program.definitions:
+        if isinstance(definition, Input):
+            names[definition] = f"in{definition.slot}"
+            continue
+        name = names[definition] = f"t{len(lines)}"
+        place = f"{name}[{', '.join(axis.name for axis in axes_of(definition.shape))}]"
+        if isinstance(definition, Define):
+            lines.append(f"{place} = {format_node(definition.body, names.__getitem__)}")
+        elif isinstance(definition, Scatter):
+            parts = [format_node(part, names.__getitem__) for part in (definition.value, *definition.indices)]
+            start = names[definition.initial]
+            lines.append(f"{name} = {start} with {definition.reducer} of {parts[0]} at [{', '.join(parts[1:])}]")
+        else:
+            lines.append(f"{name} = {names[definition.sources[0]]} with a gradient given by hand")
+    return "\n".join([*lines, f"return {', '.join(names[output] for output in program.outputs)}"])
+
+
+def format_node(root: Node, name_of: Callable[[Definition], str] = lambda definition: "t") -> str:
+    """An expression or an index. Shared and long parts are named, so the text grows no faster than the graph."""
+    nodes = local_nodes([root])
+    uses = Counter(child for node in nodes for child in node.children)
+    texts: dict[Node, str] = {}
+    named: list[str] = []
+    for node in nodes:
+        text = _format(node, lambda child: child.name if isinstance(child, Axis) else texts[child], name_of)
+        if isinstance(node, Apply | Reduce) and node is not root and (uses[node] > 1 or len(text) > _LONGEST_INLINE):
+            named.append(f"v{len(named)} = {text}")
+            text = f"v{len(named) - 1}"
+        texts[node] = text
+    return texts[root] + (f" where {'; '.join(named)}" if named else "")
+
+
+def _format(node: Node, text: Callable[[Node], str], name_of: Callable[[Definition], str]) -> str:
+    def listed(nodes: Sequence[Node]) -> str:
+        return ", ".join(map(text, nodes))
+
+    match node:
+        case Size() | Axis():
+            return node.name
+        case Index():
+            terms = ["*".join([str(c)] * (c != 1 or not atoms) + list(map(text, atoms))) for atoms, c in node.terms]
+            return " + ".join(terms).replace("+ -1*", "- ").replace("+ -", "- ") or "0"
+        case Quotient():
+            return f"(({text(node.dividend)}) // ({text(node.divisor)}))"
+        case Least():
+            return f"min({listed(node.children)})"
+        case Const():
+            return node.literal
+        case Scalar():
+            return f"float{node.slot}"
+        case IndexValue() | Lookup():
+            return f"({text(node.children[0])})"
+        case NotNegative():
+            return f"({text(node.index)} >= 0)"
+        case Load():
+            mask = "" if node.mask is TRUE else f" if {text(node.mask)}"
+            return f"{name_of(node.source)}[{listed(node.indices)}{mask}]"
+        case Reduce():
+            return f"{node.reducer}({text(node.body)} for {listed(node.over)})"
+        case Apply() if node.primitive.name in _INFIX:
+            return f"({f' {_INFIX[node.primitive.name]} '.join(map(text, node.operands))})"
+        case Apply():
+            return f"{node.dtype if node.primitive.name == 'cast' else node.primitive}({listed(node.operands)})"
+    assert isinstance(node, Expr)
+    return f"{type(node).__name__}({listed(node.children)})"

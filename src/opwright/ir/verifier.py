@@ -1,0 +1,56 @@
+"""The rules that every program obeys. A breach is a bug in whatever built it, or a damaged saved program."""
+
+from opwright.errors import OpwrightError
+from opwright.ir.definitions import Cotangent, Define, Definition, Input, Load, Program, Scatter, local_nodes
+from opwright.ir.dtypes import BOOL, INT64
+from opwright.ir.expressions import Apply, Lookup
+from opwright.ir.index import axes_of
+from opwright.ir.node import Node
+from opwright.ir.primitives import BITCAST, CAST
+from opwright.ir.reductions import Reduce
+
+
+def verify(program: Program) -> None:
+    _require(all(tensor.slot == slot for slot, tensor in enumerate(program.inputs)), "inputs are out of order")
+    inputs = set(program.inputs)
+    for definition in program.definitions:
+        _require(not isinstance(definition, Input) or definition in inputs, "an input is not declared")
+        _require(not isinstance(definition, Cotangent), "a cotangent is used outside its rule")
+        _require(not any(extent.axes for extent in definition.shape), "a shape depends on an axis")
+        _verify_body(definition)
+
+
+def _verify_body(definition: Definition) -> None:
+    roots: list[Node]
+    if isinstance(definition, Define):
+        domain, body = axes_of(definition.shape), definition.body
+        if isinstance(body, Reduce):
+            _require(set(body.over).isdisjoint(domain), "a reduction binds an axis of its own result")
+            _require(len(body.over) == 1 or not body.reducer.finds_position, "a position is sought along two axes")
+            domain, body = domain + body.over, body.body
+        roots = [body]
+    elif isinstance(definition, Scatter):
+        _require(len(definition.indices) == len(definition.shape), "a scatter has the wrong number of indices")
+        _require(definition.value.dtype is definition.dtype, "a scatter mixes types")
+        domain, roots = axes_of(definition.domain), [definition.value, definition.mask, *definition.indices]
+    else:
+        return
+    _require(all(root.axes <= set(domain) for root in roots), "an axis is unbound")
+    for node in local_nodes(roots):
+        _require(not isinstance(node, Reduce), "a reduction is not the whole of its definition")
+        if isinstance(node, Load):
+            _require(len(node.indices) == len(node.source.shape), "a load has the wrong number of indices")
+            _require(node.mask.dtype is BOOL, "a mask is not boolean")
+        elif isinstance(node, Lookup):
+            _require(node.value.dtype is INT64, "an index is not int64")
+        elif isinstance(node, Apply) and node.primitive not in (CAST, BITCAST):
+            count = node.primitive.conditions
+            types = {operand.dtype for operand in node.operands[count:]}
+            _require(all(operand.dtype is BOOL for operand in node.operands[:count]), "a condition is not boolean")
+            _require(len(types) == 1, f"{node.primitive} mixes the types {types}")
+            _require(all(dtype.compute is dtype for dtype in types), f"{node.primitive} computes in 16 bits")
+
+
+def _require(holds: bool, breach: str) -> None:
+    if not holds:
+        raise OpwrightError(f"invalid program: {breach}")

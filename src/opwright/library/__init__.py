@@ -1,0 +1,1 @@
+"""Ready-made operators, each written with `@op`."""

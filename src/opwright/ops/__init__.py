@@ -1,0 +1,1 @@
+"""`@op`, and its place in PyTorch: autograd, transforms, compilation and export."""

@@ -1,0 +1,61 @@
+"""Running a body in PyTorch itself: for a debugger, for a reference, and on devices that have no back end."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from opwright.trace.body import Body
+from opwright.trace.trees import tensors_of, tree_map
+
+
+class _Forced(threading.local):
+    is_on = False
+
+
+FORCED = _Forced()
+
+
+def is_requested() -> bool:
+    return FORCED.is_on or os.environ.get("OPWRIGHT_EAGER", "0") not in ("", "0")
+
+
+@contextmanager
+def forced() -> Iterator[None]:
+    before, FORCED.is_on = FORCED.is_on, True
+    try:
+        yield
+    finally:
+        FORCED.is_on = before
+
+
+def run_eagerly(body: Body, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A registered backward still replaces the derived one."""
+    if body.backward is None:
+        return body.function(*args, **kwargs)
+    bound = body.bind(args, kwargs)
+    arguments = bound.args, bound.kwargs
+    cut_args, cut_kwargs = tree_map(lambda item: item.detach() if isinstance(item, torch.Tensor) else item, arguments)
+    result = body.function(*cut_args, **cut_kwargs)
+    results = tensors_of(result)
+    outputs = iter(_GivenGradient.apply((body, bound, len(results)), *results, *tensors_of(arguments)))
+    return tree_map(lambda item: next(outputs) if isinstance(item, torch.Tensor) else item, result)
+
+
+class _GivenGradient(torch.autograd.Function):
+    """The results pass their gradient on as well, which reaches only the tensors that the body captured."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.call = call
+        ctx.save_for_backward(*tensors[call[2] :])
+        return tuple(result.clone() for result in tensors[: call[2]])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor) -> Any:
+        (body, bound, _), saved = ctx.call, iter(ctx.saved_tensors)
+        restored = tree_map(lambda x: next(saved) if isinstance(x, torch.Tensor) else x, (bound.args, bound.kwargs))
+        return None, *cotangents, *body.given_gradients(cotangents, body.bind(*restored))

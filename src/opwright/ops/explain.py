@@ -1,0 +1,130 @@
+"""What an op compiles to, as text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from opwright.compiler.executable import CompiledKernel, Executable
+from opwright.compiler.launcher import prepare
+from opwright.compiler.lock import COMPILING
+from opwright.errors import OpwrightError
+from opwright.ir.definitions import Define, Definition
+from opwright.ir.printer import format_program
+from opwright.ir.reductions import Reduce
+from opwright.ir.sizes import SizeValues
+from opwright.ops.instance import Instance
+from opwright.runtime import cpu
+from opwright.schedule.kernel import Stage
+from opwright.schedule.staging import capacity
+
+if TYPE_CHECKING:
+    from opwright.ops.op import Call
+
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class _Pass:
+    title: str
+    executable: Executable
+    values: SizeValues
+    inputs: list[str]  # their names
+
+
+def explain(name: str, call: "Call") -> str:
+    passes, saved = _passes(call)
+    lines = [f"{name}, for {cpu.host_target().cpu} with vectors of {8 * cpu.host_target().vector_bytes} bits"]
+    for step in passes:
+        count = len(step.executable.kernels)
+        lines += ["", f"{step.title}: {count} kernel{'s' * (count != 1)}"]
+        names = [*step.inputs, *(f"out{n}" for n in range(len(step.executable.outputs)))]
+        for temporary in step.executable.temporaries:
+            names.append(f"tmp{temporary.buffer.slot - len(step.inputs) - len(step.executable.outputs)}")
+            shape = [extent.evaluate(step.values) for extent in temporary.shape]
+            lines.append(f"  {names[-1]} is a temporary {temporary.buffer.dtype}{shape}")
+        for number, kernel in enumerate(step.executable.kernels, 1):
+            lines += _describe_kernel(number, kernel, step.values, names)
+        if step is passes[0] and len(passes) > 1:
+            lines += ["", f"saved for backward: {', '.join(saved) or 'nothing'}"]
+    if len(passes) == 1:
+        lines += ["", "backward: none, because no result has a gradient"]
+    return "\n".join(
+        [*lines, "", "definition:", *(f"  {line}" for line in format_program(call.trace.program).splitlines())]
+    )
+
+
+def source(call: "Call", target: str) -> str:
+    if target not in ("cpu", "asm"):
+        raise OpwrightError(f"there is no target {target!r}. Use 'cpu' for LLVM IR, or 'asm' for this CPU's assembly.")
+    parts = []
+    with COMPILING:
+        for step in _passes(call)[0]:
+            for number, kernel in enumerate(step.executable.kernels, 1):
+                text = kernel.source if target == "cpu" else cpu.assembly(kernel.source, kernel.target)
+                parts.append(f"; {step.title}, kernel {number}\n{text}")
+    return "\n".join(parts)
+
+
+def _passes(call: "Call") -> tuple[list[_Pass], list[str]]:
+    """Backward is for the inputs that require a gradient, or for all that could if none does."""
+    instance, inputs = call.instance, [torch.empty((), dtype=torch.int64) if t is None else t for t in call.inputs]
+    names = [f"in{slot}" for slot in range(len(inputs))]
+    wanted = tuple(tensor.requires_grad for tensor in inputs)
+    wanted = wanted if any(wanted) else tuple(tensor.is_floating_point() for tensor in inputs)
+    if not any(instance.differentiable(wanted)):
+        return [_pass("forward", instance, inputs, names)], []
+    training = instance.training(wanted)
+    outputs, count = training.forward.empty_outputs(inputs, _META), len(training.differentiable)
+    backward = instance.backward(wanted, training.differentiable, training.saved)
+    given = [n for n, flag in enumerate(training.differentiable) if flag]
+    tensors = [*(inputs[slot] for slot in backward.kept), *outputs[count:], *(outputs[n] for n in given)]
+    own = [*(names[slot] for slot in backward.kept), *(f"saved{n}" for n in range(len(training.saved)))]
+    saved = [_describe(names[slot], inputs[slot]) for slot in training.kept]
+    saved += [_describe(f"saved{n}, {_origin(d)},", outputs[count + n]) for n, d in enumerate(training.saved)]
+    return [
+        _pass("forward", training.forward, inputs, names),
+        _pass("backward", backward.instance, tensors, [*own, *(f"grad{n}" for n in given)]),
+    ], saved
+
+
+def _pass(title: str, instance: Instance, tensors: Sequence[torch.Tensor], names: list[str]) -> _Pass:
+    with COMPILING:
+        found = prepare(instance.program, instance.values, [t.shape for t in tensors], [t.stride() for t in tensors])
+    return _Pass(title, *found, names)
+
+
+def _describe(name: str, tensor: torch.Tensor) -> str:
+    return f"{name} {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def _origin(saved: Definition) -> str:
+    assert isinstance(saved, Define) and isinstance(saved.body, Reduce)
+    return f"the result of a {saved.body.reducer}"
+
+
+def _describe_kernel(number: int, compiled: CompiledKernel, values: SizeValues, names: list[str]) -> list[str]:
+    kernel, schedule = compiled.kernel, compiled.schedule
+    written = dict.fromkeys(write.buffer.slot for write in kernel.writes)
+    read = [names[slot] for slot in sorted(compiled.function.buffers) if slot not in written]
+    lines = [
+        f"  {number}. {schedule.strategy}: {', '.join(read) or 'nothing'} -> {', '.join(names[s] for s in written)}"
+    ]
+    reduced = {axis for reduction in kernel.reductions for axis in reduction.over}
+    for axis in (axis for axis in schedule.order if axis in kernel.axes):
+        count = schedule.unroll.get(axis, 1)
+        traits = {
+            "shared between threads": axis in schedule.grid,
+            "reduced": axis in reduced,
+            f"{count} x {schedule.lanes} lanes": axis in schedule.vector,
+            f"unrolled by {count}": count > 1 and axis not in schedule.vector,
+            "summed in blocks": axis in schedule.blocks,
+        }
+        described = ", ".join(trait for trait, holds in traits.items() if holds) or "serial"
+        lines.append(f"       loop of {capacity(axis).evaluate(values)}: {described}")
+    for stage in (node for node in kernel.nodes if isinstance(node, Stage)):
+        extents = [capacity(axis).evaluate(values) for axis in stage.over]
+        extents += [schedule.step(axis) for axis in schedule.sorted(stage.axes) if schedule.step(axis) > 1]
+        lines.append(f"       staged for each thread: {stage.body.dtype}{extents}")
+    return lines

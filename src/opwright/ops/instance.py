@@ -1,0 +1,157 @@
+"""A program with values for its sizes: the thing that runs, and that autograd differentiates."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from opwright.autodiff import transforms
+from opwright.autodiff.reverse import depend_on
+from opwright.compiler.launcher import Launcher, launcher_for
+from opwright.compiler.lock import COMPILING
+from opwright.ir.definitions import Definition, Program
+from opwright.ir.index import Size, index
+from opwright.ir.sizes import Decided, SizeValues
+from opwright.schedule.layout import Orders, stride_class
+from opwright.torch_internals import exact_check, private, size_hint
+from opwright.trace.value import to_torch
+
+Tensors = Sequence[torch.Tensor]
+Flags = tuple[bool, ...]
+
+_RECENT = 4
+_MOST_LAYOUTS = 64
+
+_backward_program = lru_cache(maxsize=2048)(transforms.backward_program)
+_tangent_program = lru_cache(maxsize=256)(transforms.tangent_program)
+_batched_program = lru_cache(maxsize=256)(transforms.batched_program)
+
+
+@lru_cache(maxsize=2048)
+def _saved(program: Program, wanted: Flags) -> Decided[tuple[Definition, ...]]:
+    return Decided(lambda sizes: transforms.worth_saving(program, wanted, sizes))
+
+
+@lru_cache(maxsize=2048)
+def _differentiable(program: Program, wanted: Flags) -> Flags:
+    return tuple(depend_on(program.outputs, [tensor for tensor in program.inputs if wanted[tensor.slot]]))
+
+
+@dataclass(frozen=True)
+class Derivative:
+    instance: "Instance"
+    kept: tuple[int, ...]
+    present: Flags
+
+    def spread(self, results: Tensors) -> list[torch.Tensor | None]:
+        remaining = iter(results)
+        return [next(remaining) if is_present else None for is_present in self.present]
+
+
+@dataclass(frozen=True)
+class Training:
+    """A forward pass that also returns what backward reads, for the gradients of the `wanted` inputs."""
+
+    instance: "Instance"
+    wanted: Flags
+    differentiable: Flags  # for each of the op's own outputs
+    saved: tuple[Definition, ...]
+    forward: "Instance"
+    kept: tuple[int, ...]  # the inputs that any backward reads, with or without the saved results
+
+
+class Instance:
+    """Sizes are symbolic while PyTorch traces a call, and the instance then never launches."""
+
+    def __init__(self, program: Program, values: SizeValues) -> None:
+        self.program = program
+        self.values = values
+        self.recent: tuple[tuple[Callable[..., bool], Launcher], ...] = ()
+        self._launchers: dict[Any, Launcher] = {}
+        self._derived: dict[Any, Any] = {}
+
+    def launcher(self, tensors: Tensors) -> Launcher:
+        """For plain CPU tensors, which later calls can find again in `recent`."""
+        key = tuple([(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors])
+        with COMPILING:
+            if key not in self._launchers:
+                self._require_declared(tensors)
+                if len(self._launchers) >= _MOST_LAYOUTS:
+                    self._launchers.clear()
+                self._launchers[key] = launcher_for(self.program, self.values, tensors)
+            launcher = self._launchers[key]
+        self.recent = ((exact_check(tensors), launcher), *self.recent[: _RECENT - 1])
+        return launcher
+
+    def empty_outputs(self, tensors: Tensors, device: torch.device) -> list[torch.Tensor]:
+        """Laid out as the kernels would lay them out."""
+        with COMPILING:
+            classes = [stride_class(tensor.shape, tensor.stride()) for tensor in tensors]
+            layouts = Orders(self.program, classes).output_strides()
+        return [
+            torch.empty_strided(
+                self._sizes(output.shape), self._sizes(strides), dtype=to_torch(output.dtype), device=device
+            )
+            for output, strides in zip(self.program.outputs, layouts, strict=True)
+        ]
+
+    def differentiable(self, wanted: Flags) -> Flags:
+        return self._cached(("differentiable", wanted), lambda: _differentiable(self.program, wanted))
+
+    def training(self, wanted: Flags) -> Training:
+        def build() -> Training:
+            differentiable = self.differentiable(wanted)
+            saved = _saved(self.program, wanted).get({size: size_hint(value) for size, value in self.values.items()})
+            forward = Instance(transforms.with_outputs(self.program, saved), self.values) if saved else self
+            return Training(self, wanted, differentiable, saved, forward, self.backward(wanted, differentiable).kept)
+
+        return self._cached(("training", wanted), build)
+
+    def backward(self, wanted: Flags, given: Flags, saved: tuple[Definition, ...] = ()) -> Derivative:
+        key = "backward", wanted, given, saved
+        return self._derived.get(key) or self._derivative(key, lambda: _backward_program(self.program, *key[1:]))
+
+    def tangent(self, given: Flags) -> Derivative:
+        return self._derivative(("tangent", given), lambda: _tangent_program(self.program, given))
+
+    def batched(self, batched: Flags, count: int) -> "Instance":
+        def build() -> Instance:
+            size = Size(f"batch{len(self.values)}")
+            extent = index(size if size_hint(count) > 1 else int(count))
+            return Instance(_batched_program(self.program, batched, extent), {**self.values, size: count})
+
+        return self._cached(("batched", batched, count), build) if isinstance(count, int) else build()
+
+    def _derivative(self, key: Any, derive: Callable[[], transforms.Derived]) -> Derivative:
+        def build() -> Derivative:
+            derived = derive()
+            return Derivative(Instance(derived.program, self.values), derived.kept, derived.present)
+
+        return self._cached(key, build)
+
+    def _cached(self, key: Any, build: Callable[[], Any]) -> Any:
+        if key not in self._derived:
+            with COMPILING:
+                self._derived[key] = build()
+        return self._derived[key]
+
+    def _sizes(self, shape: Sequence[Any]) -> list[Any]:
+        return [extent.evaluate(self.values) for extent in shape]
+
+    def _require_declared(self, tensors: Tensors) -> None:
+        """A saved tensor's `.data` can be swapped for anything, and kernels trust their sizes."""
+        for declared, tensor in zip(self.program.inputs, tensors, strict=True):
+            expected = self._sizes(declared.shape), to_torch(declared.dtype)
+            if (list(tensor.shape), tensor.dtype) != expected:
+                raise RuntimeError(
+                    f"an op expected a tensor of shape {expected[0]} and {expected[1]}, but got {list(tensor.shape)} "
+                    f"and {tensor.dtype}. Do not change a tensor's data between forward and backward."
+                )
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a kernel may read the tensor's memory."""
+    has_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.is_cpu
+    return has_memory and not any(private(test)(tensor) for test in ("is_functional", "is_legacy_batched"))

@@ -1,0 +1,235 @@
+"""The `@op` decorator."""
+
+import copy
+import functools
+import sys
+import types
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from opwright.ops import eager
+from opwright.ops.autograd import apply
+from opwright.ops.instance import Instance, is_plain
+from opwright.ops.traces import Arguments, Snapshot, Traces
+from opwright.ops.warm import MISS, WarmCall, draw_seed, warm_call
+from opwright.torch_internals import in_dual_level, private
+from opwright.trace.body import Body
+from opwright.trace.tracer import ACTIVE, Settings, Trace
+from opwright.trace.trees import flatten, unflatten
+
+P = ParamSpec("P")
+R = TypeVar("R")
+B = TypeVar("B", bound=Callable[..., Any])
+
+_RECENT = 4
+_MOST_WARM_CALLS = 512
+
+
+@dataclass(frozen=True)
+class Call:
+    """Everything that a call comes to, short of running it. A random seed is None among the inputs."""
+
+    snapshot: Snapshot
+    settings: Settings
+    trace: Trace
+    instance: Instance
+    floats: tuple[float, ...]
+    inputs: list[Any]
+
+    def seeded_inputs(self) -> list[torch.Tensor]:
+        return [draw_seed(self.settings.device) if tensor is None else tensor for tensor in self.inputs]
+
+
+class NoBackEnd(Exception):
+    """The tensors are of a kind that no kernel can read."""
+
+
+class Op(Generic[P, R]):
+    """A function of tensors that is compiled to fused kernels, forward and backward. `op` makes one."""
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        if not callable(function):
+            raise TypeError(f"op() takes a function, but got {type(function).__name__}. Use it as a decorator: @op.")
+        functools.update_wrapper(self, function, updated=())
+        self.__name__: str = getattr(function, "__name__", type(function).__name__)
+        self._body = Body(function)
+        self._warned: set[str] = set()
+        self._forget()
+
+    @property
+    def reference(self) -> Callable[P, R]:
+        """The plain function."""
+        return self._body.function
+
+    def register_backward(self, backward: B) -> B:
+        """Use `backward(*output_grads, *args, **kwargs)` in place of the derived gradient. It is compiled too.
+
+        It returns one gradient, or None, for each tensor argument.
+        """
+        if not callable(backward):
+            raise TypeError(f"register_backward() takes a function, but got {type(backward).__name__}.")
+        self._body.backward = backward
+        self._forget()
+        return backward
+
+    def explain(self, *args: Any, **kwargs: Any) -> str:
+        """The kernels of forward and backward for these arguments, their schedules, and what is saved between them."""
+        from opwright.ops.explain import explain
+
+        return explain(self.__name__, self._resolve(args, kwargs))
+
+    def source(self, *args: Any, target: str = "cpu", **kwargs: Any) -> str:
+        """The code generated for these arguments."""
+        from opwright.ops.explain import source
+
+        return source(self._resolve(args, kwargs), target)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if is_dynamo_compiling():
+            from opwright.ops.under_compile import call_in_graph
+
+            return call_in_graph(self, args, kwargs)
+        for warm in self._recent:
+            result = warm(args, kwargs)
+            if result is not MISS:
+                return result
+        return self._call(args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<op {self.__name__}>"
+
+    def __reduce__(self) -> Any:
+        """By name if the op can be imported, as a function is, and otherwise by its function."""
+        name = getattr(self, "__qualname__", "")
+        if (
+            functools.reduce(lambda o, part: getattr(o, part, None), name.split("."), sys.modules.get(self.__module__))
+            is self
+        ):
+            return name
+        return op, (self.reference,), {"backward": self._body.backward}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._body.backward = state["backward"]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Op[P, R]":
+        """An op on a method or a module follows its copy. One on a plain function is shared, as the function is."""
+        function = copy.deepcopy(self.reference, memo)
+        if function is self.reference:
+            return self
+        copied = memo.setdefault(id(self), Op(function))
+        copied._body.backward = copy.deepcopy(self._body.backward, memo)
+        return copied
+
+    def _forget(self) -> None:
+        self._traces = Traces(self._body, self.__name__)
+        self._warm: dict[Any, WarmCall] = {}
+        self._recent: tuple[WarmCall, ...] = ()
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if ACTIVE.tracer is not None:
+            return ACTIVE.tracer.inline(self._body, args, kwargs)
+        if eager.is_requested():
+            return eager.run_eagerly(self._body, args, kwargs)
+        key = _exact_key(args, kwargs)
+        if (warm := self._warm.get(key)) is not None and (result := warm(args, kwargs)) is not MISS:
+            self._recent = (warm, *self._recent[: _RECENT - 1])
+            return result
+        try:
+            call = self._resolve(args, kwargs)
+        except NoBackEnd as reason:
+            return self._without_back_end(str(reason), args, kwargs)
+        inputs = call.seeded_inputs()
+        outputs = apply(call.instance, call.floats, inputs)
+        if key is not None and _can_stay_warm(call):
+            if len(self._warm) >= _MOST_WARM_CALLS:
+                self._warm.clear()
+            state = call.snapshot.state
+            warm = warm_call(self._body, args, kwargs, state, call.trace, call.instance, inputs, call.settings)
+            self._warm[key], self._recent = warm, (warm, *self._recent[: _RECENT - 1])
+        return unflatten(call.trace.result, iter(outputs), iter(()))
+
+    def _resolve(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], state: tuple[Snapshot, Sequence[Any]] | None = None
+    ) -> Call:
+        arguments = Arguments.of(self._body, args, kwargs)
+        snapshot, captured = state or self._traces.snapshot(arguments.structure)
+        device = _device_of(arguments.tensors or captured[:1])
+        autocast = (
+            torch.get_autocast_dtype("cpu") if device.type == "cpu" and torch.is_autocast_enabled("cpu") else None
+        )
+        settings = Settings(device, torch.get_default_dtype(), autocast)
+        trace, instance = self._traces.find(arguments, snapshot, captured, settings)
+        inputs = trace.inputs(arguments.tensors, captured)
+        _device_of([tensor for tensor in inputs if tensor is not None])
+        return Call(snapshot, settings, trace, instance, arguments.floats, inputs)
+
+    def _without_back_end(self, reason: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(
+                f"Opwright has no back end for {reason}, so {self.__name__} runs in PyTorch, unfused.", stacklevel=4
+            )
+        return eager.run_eagerly(self._body, args, kwargs)
+
+
+def op(function: Callable[P, R]) -> Op[P, R]:
+    """Compile a function written in PyTorch to fused kernels, with its gradient derived."""
+    return function if isinstance(function, Op) else Op(function)
+
+
+def _exact_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """None unless the call is on plain tensors, with no mode or transform around it."""
+    tensors: list[torch.Tensor] = []
+    if private("function_mode_enabled")() or private("dispatch_modes")() or private("transforms_active")():
+        return None
+    structure = flatten((args, kwargs), tensors, [])
+    if in_dual_level() or torch.jit.is_tracing() or not all(map(_is_ordinary, tensors)):
+        return None
+    layouts = [(type(t), t.dtype, t.shape, t.stride(), t.requires_grad, t.is_inference()) for t in tensors]
+    return (
+        structure,
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        *layouts,
+    )
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_nested or not is_plain(tensor):
+        return False
+    return not (tensor.is_neg() or private("is_zero_tensor")(tensor) or private("is_transformed")(tensor))
+
+
+def _can_stay_warm(call: Call) -> bool:
+    tensors = [tensor for tensor in call.inputs if tensor is not None]
+    return bool(tensors) and all(map(_is_ordinary, tensors)) and call.snapshot.state.current() is not None
+
+
+def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
+    if torch.jit.is_tracing():
+        raise NoBackEnd("torch.jit.trace")
+    for tensor in tensors:
+        if tensor.device.type not in ("cpu", "meta"):
+            raise NoBackEnd(f"the device {tensor.device.type}")
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise NoBackEnd("sparse or nested tensors")
+        kind = type(tensor)
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not kind.__module__.startswith(
+            ("torch._subclasses", "opwright")
+        ):
+            raise NoBackEnd(f"the tensor subclass {kind.__name__}")
+    devices = {tensor.device.type for tensor in tensors if tensor.ndim or tensor.is_meta}
+    if len(devices) > 1:
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, cpu and meta"
+        )
+    return torch.device(devices.pop() if devices else "cpu")

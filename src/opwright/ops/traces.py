@@ -1,0 +1,122 @@
+"""Finding, or making, the trace that holds for a call."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from opwright.compiler.lock import COMPILING
+from opwright.ops.instance import Instance
+from opwright.trace.body import Body
+from opwright.trace.scan import scan
+from opwright.trace.state import State
+from opwright.trace.tracer import Settings, Trace, kind_of, trace
+from opwright.trace.trees import Structure, flatten, unflatten
+
+_MOST_STRUCTURES = 256
+_MOST_STATES = 8
+_MOST_TRACES = 256
+_MOST_INSTANCES = 512
+_WARN_AFTER = 64  # traces
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """One value of the state that a body reads, and the traces made under it."""
+
+    state: State
+    traces: dict[Any, list[Trace]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A call's arguments, with defaults filled in."""
+
+    structure: Structure
+    tensors: list[torch.Tensor]
+    floats: tuple[float, ...]
+
+    @staticmethod
+    def of(body: Body, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
+        bound = body.bind(args, kwargs)
+        tensors: list[torch.Tensor] = []
+        floats: list[float] = []
+        return Arguments(flatten((bound.args, bound.kwargs), tensors, floats), tensors, tuple(floats))
+
+
+class Traces:
+    def __init__(self, body: Body, name: str) -> None:
+        self._body = body
+        self._name = name
+        self._snapshots: OrderedDict[Structure, list[Snapshot]] = OrderedDict()
+        self._instances: OrderedDict[Any, Instance] = OrderedDict()
+        self._made = 0
+        self._cause = "the shapes or dtypes of its tensors, or a size or float that it uses as a Python number"
+
+    def snapshot(self, structure: Structure) -> tuple[Snapshot, Sequence[torch.Tensor]]:
+        """With the tensors that the state holds now."""
+        with COMPILING:
+            for snapshot in self._snapshots.get(structure, ()):
+                if (captured := snapshot.state.current()) is not None:
+                    return snapshot, captured
+            arguments = self._statics(structure)
+            if structure in self._snapshots:
+                self._cause = f"`{self._snapshots[structure][0].state.first_change()}`, which it reads"
+            elif self._snapshots:
+                before = self._statics(next(reversed(self._snapshots)))
+                changed = [n for n, v in arguments.items() if flatten(v, [], None) != flatten(before[n], [], None)]
+                self._cause = f"the argument `{changed[0]}`" if changed else self._cause
+            snapshot = Snapshot(scan(self._body, arguments))
+            self._snapshots[structure] = [snapshot, *self._snapshots.pop(structure, [])[: _MOST_STATES - 1]]
+            _trim(self._snapshots, _MOST_STRUCTURES)
+            return snapshot, [read.value for read in snapshot.state.tensor_reads]
+
+    def find(
+        self, arguments: Arguments, snapshot: Snapshot, captured: Sequence[torch.Tensor], settings: Settings
+    ) -> tuple[Trace, Instance]:
+        with COMPILING:
+            known = snapshot.traces.setdefault((settings, *map(kind_of, arguments.tensors)), [])
+            for found in known:
+                if (values := found.sizes_for(found.inputs(arguments.tensors, captured), arguments.floats)) is not None:
+                    break
+            else:
+                found = trace(
+                    self._body,
+                    arguments.structure,
+                    arguments.tensors,
+                    arguments.floats,
+                    snapshot.state,
+                    captured,
+                    settings,
+                )
+                values = found.sizes_for(found.inputs(arguments.tensors, captured), arguments.floats)
+                assert values is not None, "a trace does not hold for the call that made it"
+                if snapshot.state.current() is not None:  # else the body changed what it reads, and must run again
+                    known[:] = [found, *known[: _MOST_TRACES - 1]]
+                self._count_trace()
+            if not all(type(value) is int for value in values.values()):
+                return found, Instance(found.program, values)
+            instance = self._instances.setdefault((found.program, *values.items()), Instance(found.program, values))
+            _trim(self._instances, _MOST_INSTANCES)
+            return found, instance
+
+    def _statics(self, structure: Structure) -> Mapping[str, Any]:
+        nothing = iter(lambda: None, 0)
+        return self._body.bind(*unflatten(structure, nothing, nothing)).arguments
+
+    def _count_trace(self) -> None:
+        self._made += 1
+        if self._made == _WARN_AFTER:
+            warnings.warn(
+                f"the op {self._name} has been compiled {_WARN_AFTER} times, most recently because of a change in "
+                f"{self._cause}. Pass values that vary as floats or tensors, and keep them out of Python's own maths.",
+                stacklevel=6,
+            )
+
+
+def _trim(entries: OrderedDict[Any, Any], limit: int) -> None:
+    if len(entries) > limit:
+        entries.popitem(last=False)

@@ -1,0 +1,136 @@
+"""An op inside `torch.compile`. Dynamo itself imports this module, and traces `call_in_graph`.
+
+Dynamo sees the op as one opaque call, which AOTAutograd then traces down to `opwright::run`. It also sees every read
+of the state that the body depends on, so it guards the values and makes the tensors inputs of its graph.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opwright.ops import eager
+from opwright.ops.autograd import apply
+from opwright.ops.op import NoBackEnd, Op
+from opwright.ops.traces import Arguments
+from opwright.trace.state import MISSING
+from opwright.trace.trees import flatten, unflatten
+
+
+class _Site:
+    """One call of an op in a graph."""
+
+    def __init__(self, op: Op[..., Any], layout: Any, statics: Sequence[Any]) -> None:
+        self.op = op
+        self.layout = layout
+        self.statics = statics
+        self.result: Any = None
+        placeholders = iter(lambda: _PLACEHOLDER, None)
+        args, kwargs = _joined(layout, placeholders, iter(lambda: 0.0, None), iter(statics))
+        self.snapshot = op._traces.snapshot(Arguments.of(op._body, args, kwargs).structure)[0]
+        state = self.snapshot.state
+        self.reads = [
+            (read.kind, read.owner, read.key, read in state.tensor_reads, _is_compared(read.value))
+            for read in state.reads
+            if read.kind != "bytes"
+        ]
+
+
+class _Sites:
+    """An object, not a list, because Dynamo would keep the first contents that it saw of a list."""
+
+
+_SITES = _Sites()
+_PLACEHOLDER = torch.empty(0)
+
+
+def call_in_graph(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if _runs_eagerly():
+        return op.reference(*args, **kwargs)
+    tensors: list[torch.Tensor] = []
+    floats: list[float] = []
+    statics: list[Any] = []
+    name = _new_site(op, _split((args, kwargs), tensors, floats, statics), *statics)
+    site = getattr(_SITES, name)
+    captured, compared = [], []
+    for kind, owner, key, is_tensor, is_compared in site.reads:
+        value = _read(kind, owner, key)
+        if is_tensor:
+            captured.append(value)
+        elif is_compared:
+            compared.append(value)
+    outputs = _run(name, tensors, floats, captured, compared)
+    return _joined(site.result[0], iter(outputs), iter(()), iter(site.result[1]))
+
+
+def _is_compared(value: Any) -> bool:
+    return value is None or type(value) in (bool, int, float, str, torch.dtype)
+
+
+def _read(kind: str, owner: Any, key: Any) -> Any:
+    if kind == "attribute":
+        return getattr(owner, key, MISSING)
+    if kind == "length":
+        return len(owner)
+    if kind == "members":
+        return tuple(owner)
+    return owner[key]
+
+
+def _split(tree: Any, tensors: list[Any], floats: list[Any] | None, statics: list[Any]) -> Any:
+    """Like `flatten`, in the Python that Dynamo can follow."""
+    if isinstance(tree, torch.Tensor):
+        tensors.append(tree)
+        return "tensor"
+    if isinstance(tree, float) and floats is not None:
+        floats.append(tree)
+        return "float"
+    if type(tree) is dict:
+        return "dict", tuple(tree), tuple([_split(item, tensors, floats, statics) for item in tree.values()])
+    if isinstance(tree, tuple | list):
+        statics.append(type(tree))
+        return "sequence", (), tuple([_split(item, tensors, floats, statics) for item in tree])
+    statics.append(tree.__index__() if type(tree) is int else tree)
+    return "static"
+
+
+def _joined(layout: Any, tensors: Any, floats: Any, statics: Any) -> Any:
+    if isinstance(layout, str):
+        return next(tensors if layout == "tensor" else floats if layout == "float" else statics)
+    kind = dict if layout[0] == "dict" else next(statics)
+    items = [_joined(item, tensors, floats, statics) for item in layout[2]]
+    if kind is dict:
+        return dict(zip(layout[1], items, strict=True))
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+
+@torch.compiler.assume_constant_result
+def _runs_eagerly() -> bool:
+    return eager.is_requested()
+
+
+@torch.compiler.assume_constant_result
+def _new_site(op: Op[..., Any], layout: Any, *statics: Any) -> str:
+    name = f"site{len(vars(_SITES))}"
+    setattr(_SITES, name, _Site(op, layout, statics))
+    return name
+
+
+@torch.compiler.allow_in_graph
+def _run(name: str, tensors: list[Any], floats: list[Any], captured: list[Any], compared: list[Any]) -> list[Any]:
+    for value in compared:  # a number that Dynamo has made symbolic must be guarded after all
+        flatten(value, [], [])
+    site = getattr(_SITES, name)
+    args, kwargs = _joined(site.layout, iter(tensors), iter(floats), iter(site.statics))
+    try:
+        call = site.op._resolve(args, kwargs, (site.snapshot, captured))
+        outputs = apply(call.instance, call.floats, call.seeded_inputs())
+        result = unflatten(call.trace.result, iter(outputs), iter(()))
+    except NoBackEnd as reason:
+        result = site.op._without_back_end(str(reason), args, kwargs)
+    results: list[torch.Tensor] = []
+    statics: list[Any] = []
+    layout = _split(result, results, None, statics)
+    if site.result is None:
+        site.result = layout, statics
+    return results

@@ -1,0 +1,132 @@
+"""The path of a call that is exactly like an earlier one, as generated straight-line Python.
+
+Values reach the generated function through its globals, so no text of the user's is ever part of it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from opwright.ops.autograd import train
+from opwright.ops.instance import Instance
+from opwright.torch_internals import exact_check, in_dual_level, private
+from opwright.trace.body import Body
+from opwright.trace.context import float_guards_hold
+from opwright.trace.state import State
+from opwright.trace.tracer import Settings, Trace
+from opwright.trace.trees import TENSOR, VALUES, Identity, is_container, leaves_of, unflatten
+
+MISS: Any = object()
+WarmCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # gives MISS for any other kind of call
+
+
+def draw_seed(device: torch.device) -> torch.Tensor:
+    return torch.randint(-(2**63), 2**63 - 1, (), device=device)
+
+
+class _Leaf:
+    def __init__(self, name: str, value: Any) -> None:
+        self.name = name
+        self.value = value
+
+
+class _Source:
+    def __init__(self) -> None:
+        self.names: dict[str, Any] = {"MISS": MISS}
+        self.lines: list[str] = []
+
+    def constant(self, value: Any) -> str:
+        self.names[name := f"c{len(self.names)}"] = value
+        return name
+
+    def require(self, condition: str) -> None:
+        self.lines.append(f"if not ({condition}): return MISS")
+
+    def match(self, name: str, value: Any) -> Any:
+        """Require `name` to be like `value`, and return `value` with the names of its tensors and floats."""
+        if isinstance(value, torch.Tensor):
+            return _Leaf(name, value)
+        kind = f"type({name}) is {self.constant(type(value))}"
+        if is_container(value):
+            is_dict = type(value) is dict
+            keys = list(value) if is_dict else range(len(value))
+            same = f"[*{name}] == {self.constant(keys)}" if is_dict else f"len({name}) == {len(keys)}"
+            self.require(f"{kind} and {same}")
+            self.lines += [f"{name}_{n} = {name}[{self.constant(key)}]" for n, key in enumerate(keys)]
+            items = [self.match(f"{name}_{n}", value[key]) for n, key in enumerate(keys)]
+            return dict(zip(keys, items, strict=True)) if is_dict else items
+        if isinstance(value, float) or (
+            getattr(getattr(value, "dtype", None), "kind", "") == "f" and value.shape == ()
+        ):
+            self.require(kind)
+            return _Leaf(name, float(value))
+        if isinstance(value, VALUES):
+            self.require(f"{kind} and {name} == {self.constant(value)}")
+        else:
+            same = f"{self.constant(Identity)}({name}) == {self.constant(Identity(value))}"
+            self.require(f"{name} is {self.constant(value)} or {same}")
+        return None
+
+
+def warm_call(
+    body: Body,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    state: State,
+    trace: Trace,
+    instance: Instance,
+    inputs: Sequence[torch.Tensor],
+    settings: Settings,
+) -> WarmCall:
+    source = _Source()
+    constant, lines = source.constant, source.lines
+    source.require(
+        f"len(args) == {len(args)} and " + (f"[*kwargs] == {constant([*kwargs])}" if kwargs else "not kwargs")
+    )
+    lines.append(f"[{', '.join(f'a{n}' for n in range(len(args)))}] = args")
+    lines += [f"k{n} = kwargs[{constant(key)}]" for n, key in enumerate(kwargs)]
+    named = [source.match(f"a{n}", value) for n, value in enumerate(args)]
+    bound = body.bind(named, {key: source.match(f"k{n}", value) for n, (key, value) in enumerate(kwargs.items())})
+    leaves = [
+        leaf if isinstance(leaf, _Leaf) else _Leaf(constant(leaf), leaf)
+        for leaf in leaves_of([bound.args, bound.kwargs])
+    ]
+    arguments = [leaf.name for leaf in leaves if isinstance(leaf.value, torch.Tensor)]
+    floats = f"({''.join(f'{leaf.name}, ' for leaf in leaves if isinstance(leaf.value, float))})"
+
+    if state.reads:
+        source.require(f"(captured := {constant(state.current)}()) is not None")
+    names = trace.inputs(arguments, [f"captured[{slot}]" for slot in range(len(state.tensor_reads))], "seed")
+    checked = {name: tensor for name, tensor in zip(names, inputs, strict=True) if name != "seed"}
+    source.require(f"{constant(exact_check(list(checked.values())))}({', '.join(checked)})")
+    source.require(f"not ({constant(private('function_mode_enabled'))}() or {constant(in_dual_level)}())")
+    source.require(f"{constant(torch.get_default_dtype)}() is {constant(settings.default_dtype)}")
+    if settings.autocast:
+        source.require(f"{constant(torch.get_autocast_dtype)}('cpu') is {constant(settings.autocast)}")
+    if trace.float_guards:
+        holds = lru_cache(maxsize=64)(lambda _, floats: float_guards_hold(trace.float_guards, instance.values, floats))
+        source.require(f"{constant(holds)}(repr({floats}), {floats})")  # the text tells 0.0 from -0.0
+
+    wanted = tuple(tensor.requires_grad for tensor in inputs)
+    is_training = any(wanted) and any(instance.differentiable(wanted))
+    if is_training:
+        source.require(f"{constant(torch.is_grad_enabled)}() is {torch.is_grad_enabled()}")
+    if "seed" in names:
+        lines.append(f"seed = {constant(draw_seed)}({constant(settings.device)})")
+    if is_training and torch.is_grad_enabled():
+        call = f"{constant(train)}({constant(instance.training(wanted))}, {floats}, {', '.join(names)})"
+    else:
+        call = f"{constant(instance.launcher(inputs))}({floats}, {', '.join(names)})"
+    if trace.result == TENSOR:
+        lines.append(f"return {call}[0]")
+    else:
+        lines.append(f"return {constant(unflatten)}({constant(trace.result)}, iter({call}), None)")
+    exec(_code("\n    ".join(["def warm(args, kwargs):", *lines])), source.names)
+    return source.names.pop("warm")
+
+
+@lru_cache(maxsize=1024)
+def _code(source: str) -> Any:
+    return compile(source, "<opwright call>", "exec")

@@ -1,0 +1,1 @@
+"""Turning generated code into something that runs, and keeping it on disk."""

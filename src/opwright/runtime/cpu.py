@@ -1,0 +1,121 @@
+"""Compiling LLVM IR for this machine, and linking it to PyTorch's thread pool."""
+
+import ctypes
+import itertools
+import mmap
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from opwright import torch_internals
+from opwright.codegen.llvm import ENTRY, PARALLEL_FOR
+from opwright.errors import OpwrightError
+from opwright.runtime import disk_cache
+from opwright.runtime.counters import COUNTERS
+from opwright.schedule.target import Target
+
+Entry = Callable[[bytes], int]
+
+HUGE_PAGE = 2 << 20
+_OPTIMISATION = "sroa, instcombine, simplifycfg; O2"  # part of the cache key: change it with `_optimised`
+_loaded: dict[str, tuple[Entry, Any]] = {}  # the second item keeps the code mapped
+_library_numbers = itertools.count()
+
+
+@cache
+def _llvm() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@cache
+def host_target() -> Target:
+    """This machine, or the lesser x86 level named by `OPWRIGHT_CPU`."""
+    llvm = _llvm()
+    features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    cpu, level = llvm.get_host_cpu_name(), os.environ.get("OPWRIGHT_CPU", "")
+    if level == "avx2" and "avx2" in features:
+        cpu, features = (
+            "x86-64-v3",
+            frozenset(name for name in features if not name.startswith(("avx512", "avx10", "amx"))),
+        )
+    elif level:
+        raise OpwrightError(f"OPWRIGHT_CPU={level!r}: the only setting is 'avx2', on a CPU that has it. Unset it.")
+    return Target(llvm.get_process_triple(), cpu, features, os.cpu_count() or 1)
+
+
+def load_kernel(source: str, target: Target) -> Entry:
+    """The key is the generated code itself, so no change to an op or to the compiler can find a stale entry."""
+    machine = target.triple, target.cpu, *sorted(target.features)
+    key = disk_cache.key_of(source, *machine, str(_llvm().llvm_version_info), _OPTIMISATION)
+    if key not in _loaded:
+        code = disk_cache.load(key)
+        if code is None:
+            code = _machine(target).emit_object(_optimised(source, target))
+            disk_cache.save(key, code)
+            COUNTERS.compiles += 1
+        else:
+            COUNTERS.disk_hits += 1
+        _loaded[key] = _link(code)
+    return _loaded[key][0]
+
+
+def assembly(source: str, target: Target) -> str:
+    return _machine(target).emit_assembly(_optimised(source, target))
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm = _llvm()
+    if target.is_x86:
+        llvm.initialize_native_asmparser()
+    absent = set(llvm.get_host_cpu_features()) - target.features if target.triple == llvm.get_process_triple() else ()
+    features = ",".join([*(f"+{name}" for name in sorted(target.features)), *(f"-{name}" for name in sorted(absent))])
+    family = llvm.Target.from_triple(target.triple)
+    return family.create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel="small")
+
+
+def _optimised(source: str, target: Target) -> Any:
+    """The lowering has already hoisted, shared and unrolled, so LLVM's full pipeline would only add time."""
+    llvm, machine = _llvm(), _machine(target)
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+@cache
+def _jit() -> Any:
+    return _llvm().create_lljit_compiler(use_jit_link=True)
+
+
+def _link(code: bytes) -> tuple[Entry, Any]:
+    builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+    builder.import_symbol(PARALLEL_FOR, torch_internals.c_function_address(PARALLEL_FOR)).export_symbol(ENTRY)
+    library = builder.link(_jit(), f"kernel{next(_library_numbers)}")
+    return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(library[ENTRY]), library
+
+
+@cache
+def huge_page_advice() -> Callable[[int, int], None] | None:
+    """A function that asks for huge pages under an allocation, whose page faults would cost more than the kernel."""
+    advice = getattr(mmap, "MADV_HUGEPAGE", None)
+    if advice is None or os.environ.get("OPWRIGHT_HUGE_PAGES") == "0":
+        return None
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
+
+    def advise(address: int, size: int) -> None:
+        skipped = -address % mmap.PAGESIZE
+        madvise(address + skipped, size - skipped, advice)
+
+    return advise

@@ -1,0 +1,192 @@
+"""Grouping statements into kernels.
+
+The statements of a group share their outer loops. Once a group holds a reduction, those loops are the reduction's
+free axes, called its rows, and whatever joins later may use the result at its own row. A reduction that is summed in
+parts needs no rows, since nothing in the group reads it: that is how a column sum shares a pass with a row norm.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from opwright.ir.definitions import Definition, Load
+from opwright.ir.expressions import Expr
+from opwright.ir.index import ZERO, Axis, Index, in_order, index, volume
+from opwright.ir.sizes import Sizes
+from opwright.schedule.limits import PARALLEL_WORK, TASKS_PER_CORE
+from opwright.schedule.statements import Statement, is_nested_axis
+from opwright.schedule.target import Target
+
+_MOST_STATEMENTS = 24
+_MOST_CANDIDATES = 16
+
+
+class Role(Enum):
+    PLAIN = auto()
+    PARTIAL = auto()  # a reduction that leaves one result for each part of its range
+    FINISH = auto()  # the reduction of those parts
+    SCATTER = auto()
+
+
+@dataclass(eq=False)
+class Group:
+    role: Role
+    pairwise: bool
+    axes: list[Axis]
+    rows: frozenset[Axis] | None = None
+    summed: frozenset[Axis] = frozenset()  # what its partial reductions run over
+    members: list[tuple[Statement, Role]] = field(default_factory=list)
+    values: dict[Definition, Statement] = field(default_factory=dict)  # what later members may read in place
+    written: set[Definition] = field(default_factory=set)
+    after: "set[Group]" = field(default_factory=set)
+
+
+class Fuser:
+    def __init__(self, sizes: Sizes, target: Target) -> None:
+        self._sizes = sizes
+        self._target = target
+        self._groups: list[Group] = []
+        self._writer: dict[Definition, Group] = {}
+
+    def add(self, statement: Statement, role: Role = Role.PLAIN, pairwise: bool = False) -> Group:
+        sources = [load.source for load in statement.loads] + [statement.target]
+        needed = list(dict.fromkeys(self._writer[source] for source in sources if source in self._writer))
+        recent = self._groups[: -_MOST_CANDIDATES - 1 : -1]
+        for group in dict.fromkeys([*sorted(needed, key=self._groups.index, reverse=True), *recent]):
+            if role is Role.SCATTER or any(group in other.after for other in needed):
+                continue
+            joined = self._joined(group, statement, role, pairwise)
+            if joined is not None:
+                break
+        else:
+            names = _name_axes([], None, statement, {})
+            joined = statement.substituted({axis: index(name) for axis, name in names.items()})
+            group = Group(role, pairwise, [])
+            self._groups.append(group)
+        self._admit(group, joined, role, [other for other in needed if other is not group])
+        return group
+
+    def groups(self) -> list[Group]:
+        """In an order that they can run in."""
+        return sorted(self._groups, key=lambda group: len(group.after))
+
+    def _admit(self, group: Group, statement: Statement, role: Role, needed: list[Group]) -> None:
+        group.members.append((statement, role))
+        group.written.add(statement.target)
+        group.axes += [axis for axis in statement.axes + statement.over if axis not in group.axes]
+        if role is Role.PARTIAL:
+            group.summed = frozenset(statement.over)
+        elif role is Role.SCATTER:  # iterations of a loop that has a dimension to itself never meet
+            owned = [a for a in statement.axes for i in statement.indices if i.axes == {a} and i.stride(a) is not None]
+            group.rows = frozenset(owned)
+        else:
+            group.values[statement.target] = statement
+            if statement.over:
+                group.rows = frozenset(statement.axes) if group.rows is None else group.rows & set(statement.axes)
+        self._writer[statement.target] = group
+        earlier = set(needed).union(*(other.after for other in needed))
+        for later in self._groups:
+            if later is group or group in later.after:
+                later.after |= earlier
+
+    def _joined(self, group: Group, statement: Statement, role: Role, pairwise: bool) -> Statement | None:
+        """The statement in the group's own axes and values, if it can join."""
+        if group.role is Role.SCATTER or len(group.members) >= _MOST_STATEMENTS:
+            return None
+        inside = [load for load in statement.loads if load.source in group.written]
+        if any(load.source not in group.values for load in inside):
+            return None
+        matched: dict[Axis, Axis] = {}
+        for load in inside:
+            if not _match(load, group.values[load.source].indices, matched):
+                return None
+        theirs = {load.source: load for member, _ in group.members for load in member.loads}
+        shared = [load for load in statement.loads if load.source in theirs]
+        for load in sorted(shared, key=lambda load: -len(load.axes)):
+            trial = dict(matched)
+            if _match(load, theirs[load.source].indices, trial, loosely=True):
+                matched = trial
+        names = _name_axes(group.axes, group.rows, statement, matched)
+        renamed = statement.substituted({axis: index(name) for axis, name in names.items()})
+        if not self._fits(group, renamed, role, pairwise, related=bool(inside or shared)):
+            return None
+        values: dict[Load, Expr] = {}
+        for load in renamed.loads:
+            if load.source in group.written:
+                if load.indices != group.values[load.source].indices:
+                    return None
+                values[load] = group.values[load.source].result
+        joined = renamed.substituted(values)
+        # A reduction computed below the rows would hide the axis of a loop around it.
+        loops = set(joined.axes + joined.over)
+        rows = loops if group.rows is None else group.rows & set(joined.axes + joined.over)
+        return None if any(not r.axes <= rows and loops & set(r.over) for r in joined.nested) else joined
+
+    def _fits(self, group: Group, statement: Statement, role: Role, pairwise: bool, related: bool) -> bool:
+        free, over = frozenset(statement.axes), frozenset(statement.over)
+        domain, known, rows = free | over, frozenset(group.axes), group.rows
+        if group.role is Role.FINISH or role is Role.FINISH:
+            return group.role is Role.FINISH and free == rows and (role is Role.FINISH or not over)
+        if group.pairwise or pairwise:
+            return group.pairwise and self._fits_pairwise(group, statement, role, pairwise)
+        if role is Role.PARTIAL and group.summed not in (frozenset(), over):
+            return False
+        if rows is None:
+            return domain == known and (
+                role is Role.PARTIAL or not over or not group.summed or bool(free & group.summed)
+            )
+        if role is Role.PARTIAL:
+            return rows <= domain <= known and bool(over & rows)
+        if not rows <= free or (over and free != rows):
+            return False
+        if domain <= known:
+            return True
+        # New inner loops run on one thread for each row, and want the row that the group has just read.
+        size = volume(domain)
+        enough_rows = self._sizes.at_least(volume(rows), TASKS_PER_CORE * self._target.cores)
+        small = self._sizes.at_least(PARALLEL_WORK, size)
+        return related and (small or (enough_rows and self._sizes.at_least(volume(known) * 4, size)))
+
+    def _fits_pairwise(self, group: Group, statement: Statement, role: Role, pairwise: bool) -> bool:
+        free, rows = frozenset(statement.axes), group.rows
+        if rows is None or role is Role.PARTIAL:
+            return False
+        if not statement.over:  # work after the reductions
+            return any(free == set(member.axes) for member, _ in group.members)
+        if not pairwise or not set(statement.over) <= set(group.axes) - rows:
+            return False
+        theirs = frozenset().union(*(member.nested for member, _ in group.members))
+        if any(is_nested_axis(shared.over[0]) for shared in statement.nested & theirs):
+            return bool(free) and (rows <= free or free <= rows)
+        return free == rows and not statement.nested and sum(bool(m.over) for m, _ in group.members) < 2
+
+
+def _match(load: Load, theirs: tuple[Index, ...], matched: dict[Axis, Axis], loosely: bool = False) -> bool:
+    """Pair each axis of `load` with one that has the same stride and extent in the same dimension of `theirs`."""
+    for mine, other in zip(load.indices, theirs, strict=True):
+        for axis in in_order(mine.axes):
+            stride = mine.stride(axis)
+            twins = [a for a in in_order(other.axes) if a.extent is axis.extent and other.stride(a) is stride]
+            twins = [twin for twin in twins if not is_nested_axis(twin)]
+            if is_nested_axis(axis) or not twins or stride in (None, ZERO):
+                if loosely:
+                    continue
+                return False
+            if matched.setdefault(axis, twins[0]) is not twins[0]:
+                return False
+    return len(set(matched.values())) == len(matched)
+
+
+def _name_axes(
+    known: list[Axis], rows: frozenset[Axis] | None, statement: Statement, matched: dict[Axis, Axis]
+) -> dict[Axis, Axis]:
+    """Give each of a statement's axes a name in the group. Equal extents almost always mean the same axis."""
+    names = dict(matched)
+    added = 0
+    for axis in statement.axes + statement.over:
+        if axis not in names:
+            unused = [other for other in known if other.extent is axis.extent and other not in names.values()]
+            unused.sort(key=lambda other: (other in (rows or ())) == (axis in statement.over))
+            if not unused:
+                unused, added = [Axis(f"a{len(known) + added}", axis.extent)], added + 1
+            names[axis] = unused[0]
+    return names

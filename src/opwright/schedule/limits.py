@@ -1,0 +1,7 @@
+"""The size buckets that the planner and the strategies share. Crossing one may compile another kernel."""
+
+TINY = 4  # an inner extent up to this is unrolled away
+PARALLEL_WORK = 1 << 15  # elements, below which a kernel is not worth sharing between threads
+SUM_BLOCK = 128  # terms added in one accumulator before it is emptied into another
+REUSE = 8  # a reduction that reads each operand this many times over is tiled
+TASKS_PER_CORE = 4

@@ -1,0 +1,151 @@
+"""Rewrites of a kernel's loops that every strategy wants: fewer axes, no tiny ones, no tests on an index."""
+
+from dataclasses import replace
+from functools import reduce
+from itertools import pairwise, permutations
+
+from opwright.ir.definitions import is_local, local_nodes
+from opwright.ir.dtypes import INT64
+from opwright.ir.expressions import FALSE, TRUE, Expr, NotNegative, const, operands_of
+from opwright.ir.index import ONE, ZERO, Axis, Index, Size, index, substitute, volume
+from opwright.ir.node import Node, rewrite
+from opwright.ir.primitives import eq, fma, is_nan, mul, select
+from opwright.ir.reductions import ARGMAX, SUM, Reduce, Reducer
+from opwright.ir.sizes import Sizes
+from opwright.schedule.kernel import Kernel, Write
+from opwright.schedule.limits import TASKS_PER_CORE, TINY
+from opwright.schedule.target import Target
+
+_MOST_NODES = 2000  # unrolling and cutting stop before a kernel grows past this
+_MOST_WRITES = 64
+
+
+def normalise(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
+    while (merged := _merge_two_axes(kernel)) is not None:
+        kernel = merged
+    while (axis := _find_tiny_axis(kernel, sizes)) is not None:
+        kernel = _unroll(kernel, axis, sizes, target)
+    if not (kernel.reductions or kernel.scatters) and len(set(map(frozenset, kernel.binders))) == 1:
+        kernel = replace(kernel, rows=None)
+    for axis in kernel.axes:
+        kernel = _cut_into_pieces(kernel, axis, sizes, target)
+    return kernel
+
+
+def _merge_two_axes(kernel: Kernel) -> Kernel | None:
+    """Two axes are one if every index moves along the outer by a whole run of the inner."""
+    fixed = {axis for r in kernel.reductions if r.reducer.finds_position for axis in r.over}
+    indices = [node for node in kernel.nodes if isinstance(node, Index) and node.axes]
+    sets = [*kernel.binders, kernel.rows or (), kernel.summed]
+    for outer, inner in permutations([axis for axis in kernel.axes if axis not in fixed], 2):
+        if all((outer in axes) == (inner in axes) for axes in sets) and all(
+            (stride := position.stride(inner)) is not None and position.stride(outer) is stride * inner.extent
+            for position in indices
+        ):
+            return kernel.rewritten({outer: ZERO, inner: index(Axis(inner.name, outer.extent * inner.extent))})
+    return None
+
+
+def _find_tiny_axis(kernel: Kernel, sizes: Sizes) -> Axis | None:
+    """One that would otherwise be an inner loop, or the vector axis."""
+    if len(kernel.axes) < 2:
+        return None
+    reduced = {axis for reduction in kernel.reductions for axis in reduction.over}
+    for axis in reversed(kernel.axes):
+        if kernel.summed == {axis} or (kernel.scatters and axis not in kernel.outer):
+            continue
+        inner = axis in reduced or kernel.pairwise or any(offset.stride(axis) is ONE for offset in kernel.offsets)
+        copied = sum(axis in node.axes for node in kernel.nodes)
+        affordable = len(kernel.writes) * TINY <= _MOST_WRITES and copied * TINY <= _MOST_NODES
+        if inner and affordable and sizes.at_least(TINY, axis.extent):
+            return axis
+    return None
+
+
+def _unroll(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -> Kernel:
+    count = sizes.fix(axis.extent)
+
+    def copies(expr: Expr) -> list[Expr]:
+        return [substitute(expr, {axis: index(position)}) for position in range(count)]
+
+    def unroll_reduction(original: Node, node: Node) -> Node:
+        if not isinstance(node, Reduce) or axis not in node.over:
+            return node
+        others = tuple(other for other in node.over if other is not axis)
+        return Reduce.build(node.reducer, others, _combine(node.reducer, copies(node.body), target))
+
+    writes = []
+    for write in kernel.rewritten(rule=unroll_reduction).writes:
+        loops = tuple(other for other in write.loops if other is not axis)
+        if axis not in write.loops:
+            writes.append(write)
+        elif write.reducer is not None and axis in kernel.summed:
+            writes.append(write.changed(loops=loops, value=_combine(write.reducer, copies(write.value), target)))
+        else:
+            writes += [_substituted(write, axis, index(position), loops) for position in range(count)]
+    rows = None if kernel.rows is None else kernel.rows - {axis}
+    kernel = replace(kernel, writes=tuple(writes), rows=rows, summed=kernel.summed - {axis})
+    return kernel.rewritten({axis.extent.atom: index(count)}) if isinstance(axis.extent.atom, Size) else kernel
+
+
+def _combine(reducer: Reducer, terms: list[Expr], target: Target) -> Expr:
+    if reducer.finds_position:
+        best, place = terms[0], const(0, INT64)
+        for position, term in enumerate(terms[1:], 1):
+            wins = (term > best if reducer is ARGMAX else term < best) | (is_nan(term) & eq(best, best))
+            best, place = select(wins, term, best), select(wins, position, place)  # type: ignore[assignment]
+        return place
+
+    def step(result: Expr, term: Expr) -> Expr:
+        factors = operands_of(term, mul)
+        fused = reducer is SUM and factors and term.dtype.is_float and target.has_fma
+        return fma(*factors, result) if fused else reducer.combine(result, term)
+
+    return reduce(step, terms)
+
+
+def _substituted(write: Write, axis: Axis, value: Index, loops: tuple[Axis, ...]) -> Write:
+    parts = {name: substitute(getattr(write, name), {axis: value}) for name in ("offset", "value", "mask")}
+    return write.changed(loops=loops, **parts)
+
+
+def _cut_into_pieces(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -> Kernel:
+    """Give each part of a concatenation its own range of the loop, in which it computes nothing of the others.
+
+    Pieces of one length share a loop, and so share their common subexpressions.
+    """
+    if kernel.scatters or kernel.summed or axis in (kernel.rows or ()):
+        return kernel
+    cut = [write for write in kernel.writes if axis in write.loops]
+    tests = {}  # each test on this axis alone: where its answer changes, and its answer from there on
+    for node in local_nodes(cut):
+        if isinstance(node, NotNegative) and node.axes == {axis} and node.index.stride(axis) in (ONE, -ONE):
+            rest = substitute(node.index, {axis: ZERO})
+            tests[node] = (-rest, True) if node.index.stride(axis) is ONE else (rest + 1, False)
+    edges = {edge for edge, _ in tests.values() if sizes.at_least(edge, 1) and sizes.at_least(axis.extent - 1, edge)}
+    bounds = [ZERO, *sorted(edges, key=lambda edge: (sizes.hint(edge), edge.digest)), axis.extent]
+    if not edges or len(kernel.writes) * len(bounds) > _MOST_WRITES or len(kernel.nodes) > _MOST_NODES:
+        return kernel
+    ranges = [(start, stop - start) for start, stop in pairwise(bounds) if sizes.at_least(stop - start, 1)]
+    if len(ranges) < len(bounds) - 1:
+        return kernel
+    uneven = len({length for _, length in ranges}) > 1 or len(cut) < len(kernel.writes)
+    if uneven and kernel.rows is None:  # only the loops outside this one can be shared between threads
+        outside = [other for other in kernel.outer if other is not axis and _is_outside(other, axis, cut[0], sizes)]
+        if not sizes.at_least(volume(outside), TASKS_PER_CORE * target.cores):
+            return kernel
+
+    writes = [write for write in kernel.writes if axis not in write.loops]
+    for start, length in ranges:
+        piece = Axis(f"{axis.name}p", length)
+        answers = {t: TRUE if sizes.at_least(start, edge) == then else FALSE for t, (edge, then) in tests.items()}
+        for write in cut:
+            # A reduction over the same axis is a loop of its own, in which the tests are still open.
+            value = rewrite([write.value], given=answers, enter=lambda n: is_local(n) and axis in n.axes)[write.value]
+            loops = tuple(piece if other is axis else other for other in write.loops)
+            writes.append(_substituted(write.changed(value=value), axis, start + piece, loops))
+    return replace(kernel, writes=tuple(writes))
+
+
+def _is_outside(axis: Axis, other: Axis, write: Write, sizes: Sizes) -> bool:
+    return sizes.at_least(write.offset.stride(axis) or ZERO, write.offset.stride(other) or ZERO)

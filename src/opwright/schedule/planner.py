@@ -1,0 +1,206 @@
+"""From a program and the strides of its inputs to kernels and the buffers between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from opwright.ir.definitions import Definition, Input, Load, Program, Scatter, is_local
+from opwright.ir.dtypes import DType
+from opwright.ir.expressions import FALSE, TRUE
+from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, Size, index, indices_of, total, volume
+from opwright.ir.node import Node, rewrite
+from opwright.ir.reductions import bound_axes
+from opwright.ir.sizes import Sizes
+from opwright.schedule.fusion import Fuser, Group, Role
+from opwright.schedule.kernel import PART, Buffer, Kernel, Write
+from opwright.schedule.layout import Orders, StrideClass, dense_strides, input_strides
+from opwright.schedule.limits import PARALLEL_WORK, REUSE, SUM_BLOCK, TASKS_PER_CORE, TINY
+from opwright.schedule.statements import Inliner, Statement
+from opwright.schedule.storage import choose_stored
+from opwright.schedule.target import Target
+
+_LONGEST_STRIP = 1024  # rows of a column reduction that stay in cache for a second pass
+_LONGEST_PANEL = 4096  # terms of a tiled reduction whose packed operand stays in cache
+
+
+class _Copy(Definition):
+    """An output that repeats an input or another output."""
+
+    position: int
+    shape: Shape
+    dtype: DType
+
+
+class _Partials(Definition):
+    """The results of a reduction over each part of its range, indexed by part first."""
+
+    of: Definition
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Allocation:
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Buffers are numbered inputs first, then outputs, then temporaries."""
+
+    outputs: tuple[Allocation, ...]
+    temporaries: tuple[Allocation, ...]
+    # Each kernel, and the size that stands for its number of parts in the shapes and the kernels after it.
+    kernels: tuple[tuple[Kernel, Size], ...]
+
+
+def plan(program: Program, classes: Sequence[StrideClass], sizes: Sizes, target: Target) -> Plan:
+    return _Planner(program, classes, sizes, target).plan()
+
+
+class _Planner:
+    def __init__(self, program: Program, classes: Sequence[StrideClass], sizes: Sizes, target: Target) -> None:
+        self.program = program
+        self.sizes = sizes
+        self.target = target
+        self.orders = Orders(program, classes)
+        self.fuser = Fuser(sizes, target)
+        self.part_counts: dict[Group, Size] = {}
+        self.memory: dict[Definition, Allocation] = {}
+        for tensor in program.inputs:
+            self._allocate(tensor, tensor.shape, input_strides(tensor, classes[tensor.slot]))
+
+    def plan(self) -> Plan:
+        program = self.program
+        stored = choose_stored(program, self.sizes)
+        inliner = Inliner(program.definitions, stored)
+        statements = []
+        for tensor in stored:
+            if isinstance(tensor, Scatter):
+                statements.append(inliner.whole(tensor, tensor.initial))
+            statements.append(inliner.statement(tensor))
+        results = []
+        for position, (output, strides) in enumerate(zip(program.outputs, self.orders.output_strides(), strict=True)):
+            results.append(_Copy(position, output.shape, output.dtype) if output in self.memory else output)
+            if output in self.memory:
+                statements.append(inliner.whole(results[-1], output))
+            self._allocate(results[-1], output.shape, strides)
+
+        statements = _needed(statements, results)
+        spread = {load.source for s in statements for load in s.loads if load.axes < set(s.axes + s.over)}
+        for statement in statements:
+            self._fuse(statement, statement.target in spread)
+
+        groups = self.fuser.groups()
+        read = {load.source for group in groups for member, _ in group.members for load in member.loads}
+        kernels = [(self._kernel(group, read), self._part_count(group)) for group in groups]
+        allocations = list(self.memory.values())[len(program.inputs) :]
+        outputs, temporaries = allocations[: len(results)], allocations[len(results) :]
+        return Plan(tuple(outputs), tuple(temporaries), tuple(entry for entry in kernels if entry[0].writes))
+
+    def _fuse(self, statement: Statement, is_broadcast: bool) -> None:
+        if statement.reducer is None or not statement.over:
+            self.fuser.add(statement, Role.SCATTER if statement.reducer else Role.PLAIN)
+            return
+        pairwise = self._is_pairwise(statement)
+        if statement.reducer.finds_position or not self._wants_parts(statement, pairwise, is_broadcast):
+            self.fuser.add(statement, pairwise=pairwise)
+            return
+        tensor = statement.target
+        partials = _Partials(tensor, (index(PART), *tensor.shape), tensor.dtype)
+        partial = replace(statement, target=partials, indices=(index(PART), *statement.indices))
+        parts = index(self._part_count(self.fuser.add(partial, Role.PARTIAL, pairwise)))
+        inner = self._strides(tensor)
+        self._allocate(partials, (parts, *tensor.shape), (tensor.numel, *inner))
+        part, indices = Axis("p", parts), indices_of(tensor.shape)
+        value = partials.at((index(part), *indices))
+        finish = Statement(tensor, indices, bound_axes(indices), value, statement.reducer, (part,))
+        self.fuser.add(finish, Role.FINISH)
+
+    def _is_pairwise(self, statement: Statement) -> bool:
+        if not statement.axes or not statement.loads or self.sizes.at_least(TINY, volume(statement.over)):
+            return False
+        domain = statement.axes + statement.over
+        for load in statement.loads:
+            if load.axes >= set(domain) and not self.sizes.at_least(volume(domain), load.source.numel * REUSE * 8):
+                return False
+        if statement.nested:
+            return True
+        return all(
+            load.axes >= set(domain) or self.sizes.at_least(volume(set(domain) - load.axes), REUSE)
+            for load in statement.loads
+        )
+
+    def _wants_parts(self, statement: Statement, pairwise: bool, is_broadcast: bool) -> bool:
+        """Parts give threads work when results are few, and let a column sum read its rows in order."""
+        at_least = self.sizes.at_least
+        results, terms = volume(statement.axes), volume(statement.over)
+        tasks = TASKS_PER_CORE * self.target.cores
+        if not at_least(results * terms, 2 * PARALLEL_WORK) or not at_least(terms, SUM_BLOCK):
+            return False
+        if pairwise:
+            long = [axis for axis in statement.axes if not at_least(TINY, axis.extent)]
+            if not at_least(results, tasks * (16 if len(long) < 2 else 256)):
+                return at_least(terms, _LONGEST_PANEL)
+            packed = len(long) > 1 and not statement.nested and not at_least(_LONGEST_PANEL, terms)
+            return packed and at_least(self.program.budget * (_LONGEST_PANEL // 4), results * terms)
+        if not at_least(results, tasks):
+            return True
+        widest = max(statement.loads, key=lambda load: len(load.axes), default=None)
+        if widest is None:
+            return False
+        offset = self._offset(widest.source, widest.indices)
+        if any(offset.stride(axis) is ONE for axis in statement.over) or not any(
+            offset.stride(axis) is ONE for axis in statement.axes
+        ):
+            return False
+        return not is_broadcast or not at_least(_LONGEST_STRIP, terms)
+
+    def _kernel(self, group: Group, read: set[Definition]) -> Kernel:
+        writes = []
+        for statement, role in group.members:
+            tensor = statement.target
+            if tensor not in self.memory and tensor in read:
+                self._allocate(tensor, tensor.shape, self._strides(tensor))
+            if tensor in self.memory:
+                place = self.memory[tensor].buffer, self._offset(tensor, statement.indices)
+                if role in (Role.PARTIAL, Role.SCATTER):
+                    loops = statement.axes + statement.over
+                    writes.append(Write(*place, loops, statement.value, statement.mask, statement.reducer, FALSE))
+                else:
+                    writes.append(Write(*place, statement.axes, statement.result, TRUE, None, FALSE))
+
+        def flatten(original: Node, node: Node) -> Node:
+            if not isinstance(node, Load) or isinstance(node.source, Buffer):
+                return node
+            return self.memory[node.source].buffer.at([self._offset(node.source, node.indices)], node.mask)
+
+        flat = rewrite(writes, flatten, enter=is_local)
+        scatters = group.role is Role.SCATTER
+        return Kernel(tuple(flat[write] for write in writes), group.rows, group.summed, group.pairwise, scatters)
+
+    def _part_count(self, group: Group) -> Size:
+        return self.part_counts.setdefault(group, Size(f"parts{len(self.part_counts)}"))
+
+    def _allocate(self, tensor: Definition, shape: Shape, strides: Shape) -> None:
+        self.memory[tensor] = Allocation(Buffer(len(self.memory), tensor.dtype), shape, strides)
+
+    def _strides(self, tensor: Definition) -> Shape:
+        if tensor in self.memory:
+            return self.memory[tensor].strides
+        return dense_strides(tensor.shape, self.orders.of(tensor))
+
+    def _offset(self, tensor: Definition, indices: Shape) -> Index:
+        return total(position * stride for position, stride in zip(indices, self._strides(tensor), strict=True))
+
+
+def _needed(statements: list[Statement], results: Sequence[Definition]) -> list[Statement]:
+    """Without those that are empty, and those that only a gradient would have read."""
+    wanted = set(results)
+    kept = []
+    for statement in reversed(statements):
+        if statement.target in wanted and volume(statement.axes) is not ZERO and statement.target.numel is not ZERO:
+            kept.append(statement)
+            wanted.update(load.source for load in statement.loads if not isinstance(load.source, Input))
+    return kept[::-1]

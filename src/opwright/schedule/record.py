@@ -1,0 +1,34 @@
+"""A schedule: plain data that says how a kernel's loops are ordered, shared, vectorised and unrolled."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from opwright.ir.index import ONE, Axis, Index
+
+
+@dataclass(frozen=True)
+class SumBlock:
+    """Sums along an axis are emptied into a second accumulator every `trips` iterations."""
+
+    trips: Index
+    wide: bool  # the second accumulator is float64
+
+
+@dataclass(frozen=True)
+class Schedule:
+    strategy: str  # "Map", "Row", "Tile" or "Scatter"
+    order: tuple[Axis, ...]  # every axis, outermost first
+    grid: tuple[Axis, ...]  # the leading loops, whose iterations the threads share
+    vector: frozenset[Axis]  # a loop over one of these is vectorised unless one around it is
+    lanes: int
+    unroll: Mapping[Axis, int] = field(default_factory=dict)  # in vectors for a vector axis
+    blocks: Mapping[Axis, SumBlock] = field(default_factory=dict)
+    parts: Index = ONE  # of a reduction that is summed in parts
+    wide_positions: bool = False  # an arg-max may pass 2**31
+
+    def sorted(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
+        return tuple(sorted(axes, key=self.order.index))
+
+    def step(self, axis: Axis) -> int:
+        """How many elements one iteration of a grid loop covers."""
+        return self.unroll.get(axis, 1) * (self.lanes if axis in self.vector else 1)

@@ -1,0 +1,80 @@
+"""The Map, Row and Scatter strategies: walk memory in order, in vectors along the contiguous axis."""
+
+from opwright.ir.index import ONE, Axis
+from opwright.ir.sizes import Sizes
+from opwright.schedule.kernel import Kernel
+from opwright.schedule.record import Schedule
+from opwright.schedule.statements import is_nested_axis
+from opwright.schedule.target import Target
+from opwright.schedule.traits import best_vector_axis, contiguity, cost, is_gathered, lanes, memory_order
+
+
+def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
+    # A nested reduction stays serial, so that it gives the same bits in every kernel that computes it again.
+    nested = [axis for axis in kernel.axes if is_nested_axis(axis)]
+    own = memory_order(kernel, [axis for axis in kernel.axes if axis not in nested], sizes)
+    outer = [axis for axis in own if axis in kernel.outer] if kernel.rows is not None else []
+    inner = [axis for axis in own if axis not in outer]
+    best = best_vector_axis(kernel, own, sizes)
+    vector = {best} if best in outer else _inner_vector_axes(kernel, inner, sizes)
+    order = _vectors_last(outer, vector) + _vectors_last(inner, vector) + nested
+
+    width = lanes(kernel, target)
+    unroll = {axis: _unroll_for(cost(kernel.nodes, axis), axis in outer, kernel, target) for axis in vector}
+    if len(vector) == 1 and best is not None and best not in outer:
+        across = _transposed_axis(kernel, best, [axis for axis in order if axis in kernel.outer])
+        if across is not None and not kernel.reductions and not kernel.summed:
+            unroll = {across: min(width, 16 if cost(kernel.nodes) <= 12 else 8 if cost(kernel.nodes) <= 60 else 4)}
+            order.insert(order.index(best) - 1, order.pop(order.index(across)))
+        elif kernel.summed and best not in kernel.summed and not kernel.reductions and cost(kernel.nodes) <= 16:
+            # Several rows at a time, so that the sums in memory are read and written less often.
+            unroll = {best: 2, [axis for axis in order if axis in kernel.summed][-1]: 4}
+
+    grid = []
+    for axis in order:
+        if axis not in kernel.outer:
+            break
+        grid.append(axis)
+    strategy = "Row" if kernel.reductions or kernel.summed else "Map"
+    return Schedule(strategy, tuple(order), tuple(grid), frozenset(vector), width, unroll)
+
+
+def scatter_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
+    """Each thread owns whole places and applies their updates in order, so no atomics are needed."""
+    owned = memory_order(kernel, kernel.outer, sizes)
+    best = best_vector_axis(kernel, owned, sizes)
+    vector = {best} if best is not None and contiguity(kernel, best) > 0 else set()
+    grid = _vectors_last(owned, vector)
+    order = grid + [axis for axis in kernel.axes if axis not in owned]
+    unroll = dict.fromkeys(vector, 4 if cost(kernel.nodes) <= 16 else 1)
+    return Schedule("Scatter", tuple(order), tuple(grid), frozenset(vector), lanes(kernel, target), unroll)
+
+
+def _inner_vector_axes(kernel: Kernel, inner: list[Axis], sizes: Sizes) -> set[Axis]:
+    chosen: set[Axis] = set()
+    for binder in kernel.binders:
+        best = best_vector_axis(kernel, [axis for axis in inner if axis in binder], sizes)
+        if best is not None and chosen.isdisjoint(binder):
+            chosen.add(best)
+    return chosen
+
+
+def _vectors_last(axes: list[Axis], vector: set[Axis]) -> list[Axis]:
+    return sorted(axes, key=lambda axis: axis in vector)
+
+
+def _unroll_for(body_cost: int, is_outer: bool, kernel: Kernel, target: Target) -> int:
+    """Short bodies need several vectors in flight to hide latency. Long ones would only spill and compile slowly."""
+    accumulators = len(kernel.reductions) if is_outer else 1
+    most = 4 if body_cost <= 30 else 2 if body_cost <= 120 else 1
+    return max(1, min(most, target.registers // 2 // max(1, accumulators)))
+
+
+def _transposed_axis(kernel: Kernel, vector: Axis, others: list[Axis]) -> Axis | None:
+    """The axis along which an operand is contiguous, if the vector axis cuts across it."""
+    for offset in kernel.offsets[len(kernel.writes) :]:
+        if offset.stride(vector) is not None and is_gathered(offset, vector):
+            for axis in others:
+                if offset.stride(axis) is ONE:
+                    return axis
+    return None

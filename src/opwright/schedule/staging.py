@@ -1,0 +1,150 @@
+"""Deciding what a thread keeps in scratch memory instead of computing or gathering it again."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from opwright.ir.definitions import Load, is_local, loads_in
+from opwright.ir.dtypes import BOOL
+from opwright.ir.expressions import Apply, Expr
+from opwright.ir.index import ONE, ZERO, Axis, Index, Least, index, product, substitute
+from opwright.ir.node import Node, Steps, run_steps
+from opwright.ir.reductions import Reduce
+from opwright.ir.sizes import Sizes
+from opwright.schedule.kernel import Kernel, Stage, Staged, Write
+from opwright.schedule.limits import SUM_BLOCK
+from opwright.schedule.record import Schedule
+from opwright.schedule.statements import is_nested_axis
+from opwright.schedule.traits import is_gathered
+
+_WORTH_KEEPING = 10  # operations
+_NESTED = 1000
+
+
+def capacity(axis: Axis) -> Index:
+    """The greatest extent that an axis has anywhere in a kernel."""
+    return axis.extent.atom.limit if isinstance(axis.extent.atom, Least) else axis.extent
+
+
+def stage_between_passes(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> Kernel:
+    """Keep a costly value that several passes over a row need, as softmax needs its exponentials twice."""
+    if kernel.rows is None:
+        return kernel
+    rows, depth = kernel.rows, _pass_depths(kernel)
+    passes: dict[Node, set[object]] = defaultdict(set)
+    frontier = set()
+    for node in reversed(kernel.nodes):
+        own = passes[node]
+        if isinstance(node, Write):
+            own = {"last"}
+        elif isinstance(node, Reduce) and not is_nested_axis(node.over[0]):
+            own = {(depth[node], node.axes - rows)}
+        for child in node.children:
+            if isinstance(child, Expr):
+                if passes[child] and passes[child] != own:
+                    frontier.add(child)
+                passes[child] |= own
+
+    costs: dict[Node, int] = {}
+
+    def keep(original: Node, node: Node) -> Node:
+        over = schedule.sorted(original.axes - rows)
+        if not isinstance(node, Expr) or not over:
+            return node
+        below = sum(costs.get(child, 0) for child in original.children)
+        costs[original] = min(below + _own_cost(original, schedule), 10 * _NESTED)
+        if original not in frontier or costs[original] < _WORTH_KEEPING or any(map(is_nested_axis, over)):
+            return node
+        length = product(map(capacity, over))
+        short = SUM_BLOCK * (64 if schedule.vector.intersection(over) else 2)
+        if node.dtype is BOOL or (costs[original] < _NESTED and not sizes.at_least(short, length)):
+            return node
+        costs[original] = 0
+        return Staged(Stage(over, node), tuple(map(index, over)))
+
+    return kernel.rewritten(rule=keep)
+
+
+def _own_cost(node: Node, schedule: Schedule) -> int:
+    if isinstance(node, Load):
+        return _WORTH_KEEPING * any(is_gathered(node.indices[0], axis) for axis in schedule.vector & node.axes)
+    return node.primitive.cost if isinstance(node, Apply) else _NESTED * isinstance(node, Reduce)
+
+
+def _pass_depths(kernel: Kernel) -> dict[Node, int]:
+    depths: dict[Node, int] = {}
+    for node in kernel.nodes:
+        below = max((depths.get(child, 0) for child in node.children), default=0)
+        depths[node] = below + (isinstance(node, Reduce) and not is_nested_axis(node.over[0]))
+    return depths
+
+
+def stage_across_loops(kernel: Kernel, schedule: Schedule, budget: Index, sizes: Sizes) -> tuple[Kernel, Schedule]:
+    """Keep what does not depend on some loop around it: a tile's panel, or a nested reduction."""
+    stager = _LoopStager(schedule, budget, sizes)
+    writes = tuple(run_steps(stager.visit(write, ())) for write in kernel.writes)
+    return replace(kernel, writes=writes), stager.schedule
+
+
+class _LoopStager:
+    def __init__(self, schedule: Schedule, budget: Index, sizes: Sizes) -> None:
+        self.schedule = schedule
+        self.budget = budget
+        self.sizes = sizes
+        self.done: dict[tuple[Node, tuple[Axis, ...]], Node] = {}
+
+    def visit(self, node: Node, loops: tuple[Axis, ...]) -> Steps[Write]:
+        """`loops` are the loops around the node's user. The node itself is computed in the last that it needs."""
+        loops = loops[: max((place + 1 for place, axis in enumerate(loops) if axis in node.axes), default=0)]
+        if (node, loops) not in self.done:
+            over = self._axes_to_stage(node, loops)
+            if over:
+                assert isinstance(node, Expr)
+                stage = yield self.visit(self._stage(node, over), loops)
+                self.done[node, loops] = Staged(stage, tuple(map(index, over)))
+            else:
+                own = node.loops if isinstance(node, Write) else node.over if isinstance(node, Reduce | Stage) else ()
+                inside = loops + self.schedule.sorted(own)
+                changed = {}
+                for child in node.children:
+                    if is_local(child):
+                        changed[child] = yield self.visit(child, inside)
+                self.done[node, loops] = node.rebuilt(changed)
+        return self.done[node, loops]  # type: ignore[return-value]
+
+    def _axes_to_stage(self, node: Node, loops: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        skipped = [place for place, axis in enumerate(loops) if axis not in node.axes]
+        if not skipped or not isinstance(node, Load | Apply | Reduce) or node.dtype is BOOL:
+            return ()
+        vector = next((place for place, axis in enumerate(loops) if axis in self.schedule.vector & node.axes), None)
+        if self.schedule.strategy == "Tile" and vector is not None and skipped[-1] > vector:
+            first = next(place for place in skipped if place > vector)
+            over = tuple(axis for axis in loops[first:] if axis in node.axes)
+            if loops[-1] not in self.schedule.grid and self._fits(over) and loads_in([node]):
+                return over
+        if isinstance(node, Reduce):
+            for first in skipped:
+                over = tuple(axis for axis in loops[first:] if axis in node.axes)
+                if self._fits(over):
+                    return over
+        return ()
+
+    def _fits(self, over: tuple[Axis, ...]) -> bool:
+        return len(over) == 1 or self.sizes.at_least(self.budget, product(map(capacity, over)) * 16)
+
+    def _stage(self, node: Expr, over: tuple[Axis, ...]) -> Stage:
+        """The loops that fill a stage have axes of their own, so they can be unrolled in their own way."""
+        schedule = self.schedule
+        own = tuple(Axis(f"s{axis.name}", axis.extent) for axis in over)
+        order, unroll = list(schedule.order), dict(schedule.unroll)
+        for axis, twin in zip(over, own, strict=True):
+            if twin not in order:
+                order.insert(order.index(axis), twin)
+        body = substitute(node, dict(zip(over, map(index, own), strict=True)))
+        for load in loads_in([body]):
+            offset = load.indices[0]
+            crossed = any(offset.stride(axis) is not ZERO and is_gathered(offset, axis) for axis in schedule.vector)
+            if crossed and offset.stride(own[-1]) is ONE:
+                unroll[own[-1]] = min(8, schedule.lanes)  # loaded along its rows, and transposed in registers
+        vector = schedule.vector | {twin for axis, twin in zip(over, own, strict=True) if axis in schedule.vector}
+        self.schedule = replace(schedule, order=tuple(order), unroll=unroll, vector=vector)
+        return Stage(own, body)

@@ -1,0 +1,148 @@
+"""A stored definition as a statement: one expression that reads only inputs and other stored definitions."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from opwright.ir.definitions import Define, Definition, Input, Load, Scatter, is_local, local_nodes
+from opwright.ir.expressions import TRUE, Apply, Expr
+from opwright.ir.index import ONE, ZERO, Axis, Index, Quotient, Shape, axes_of, in_order, index, indices_of
+from opwright.ir.inlining import open_load
+from opwright.ir.node import Node, postorder, rewrite
+from opwright.ir.primitives import detach, row_major, select, where, with_gradient_of
+from opwright.ir.reductions import Reduce, Reducer, bound_axes
+
+
+@dataclass(frozen=True)
+class Statement:
+    """`target[indices] = value` at each point of `axes`, reduced over `over` if there is a reducer."""
+
+    target: Definition
+    indices: Shape
+    axes: tuple[Axis, ...]
+    value: Expr
+    reducer: Reducer | None = None
+    over: tuple[Axis, ...] = ()
+    mask: Expr = TRUE  # for a scatter
+
+    @property
+    def result(self) -> Expr:
+        return Reduce.build(self.reducer, self.over, self.value) if self.reducer else self.value
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return local_nodes([self.value, self.mask, *self.indices])
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [node for node in self.nodes if isinstance(node, Load)]
+
+    @cached_property
+    def nested(self) -> frozenset[Reduce]:
+        return frozenset(node for node in self.nodes if isinstance(node, Reduce))
+
+    def substituted(self, given: Mapping[Any, Any]) -> "Statement":
+        """With axes replaced by indices, or loads by their values."""
+        new = rewrite([self.value, self.mask, *self.indices], given=given, enter=is_local)
+        return replace(
+            self,
+            indices=tuple(new[position] for position in self.indices),
+            axes=bound_axes(given.get(axis, axis) for axis in self.axes),
+            over=bound_axes(given.get(axis, axis) for axis in self.over),
+            value=new[self.value],
+            mask=new[self.mask],
+        )
+
+
+def is_nested_axis(axis: Axis) -> bool:
+    """Whether it is the axis of a reduction too large to store, which is computed inside its consumer's loops."""
+    return axis.name.startswith("k")
+
+
+class Inliner:
+    def __init__(self, definitions: Sequence[Definition], stored: Iterable[Definition]) -> None:
+        self._stored = set(stored)
+        self._done: dict[Node, Node] = {}
+        self._opened: dict[Load, Expr] = {}
+        # Nested reductions name their axes by depth, so that one never captures the axis of another around it.
+        self._depths: dict[Definition, int] = {}
+        for tensor in definitions:
+            below = max((self._depths[s] for s in tensor.sources if s not in self._stored), default=0)
+            self._depths[tensor] = below + (isinstance(tensor, Define) and tensor.is_reduction)
+
+    def whole(self, target: Definition, source: Definition) -> Statement:
+        """The statement that fills `target` with the elements of `source`."""
+        value = self._inline(source.element)
+        return _split_divided_axes(Statement(target, indices_of(target.shape), _looped(target.shape), value))
+
+    def statement(self, tensor: Definition) -> Statement:
+        """For a scatter, this is the update that follows `whole(tensor, tensor.initial)`."""
+        if isinstance(tensor, Scatter):
+            indices = tuple(map(self._inline, tensor.indices))
+            value, mask = self._inline(tensor.value), self._inline(tensor.mask)
+            return Statement(tensor, indices, _looped(tensor.domain), value, tensor.reducer, mask=mask)
+        if not isinstance(tensor, Define):
+            return self.whole(tensor, tensor.sources[0])
+        body, place = tensor.body, (tensor, indices_of(tensor.shape), _looped(tensor.shape))
+        if isinstance(body, Reduce):
+            return _split_divided_axes(Statement(*place, self._inline(body.body), body.reducer, body.over))
+        return _split_divided_axes(Statement(*place, self._inline(body)))
+
+    def _inline(self, root: Any) -> Any:
+        for node in postorder([] if root in self._done else [root], self._parts):
+            self._done[node] = self._done[self._opened[node]] if node in self._opened else self._rebuilt(node)
+        return self._done[root]
+
+    def _parts(self, node: Node) -> list[Node]:
+        parts: Sequence[Node] = node.children
+        if isinstance(node, Load) and not isinstance(node.source, Input) and node.source not in self._stored:
+            parts = [self._open(node)]
+        elif isinstance(node, Apply) and node.primitive is with_gradient_of:
+            parts = node.operands[:1]
+        return [part for part in parts if is_local(part) and part not in self._done]
+
+    def _open(self, load: Load) -> Expr:
+        source, over = load.source, []
+        if isinstance(source, Define) and isinstance(source.body, Reduce):
+            over = [Axis(f"k{self._depths[source]}_{n}", axis.extent) for n, axis in enumerate(source.body.over)]
+        self._opened[load] = open_load(load, over)
+        return self._opened[load]
+
+    def _rebuilt(self, node: Node) -> Node:
+        """Gradients have been taken, so the primitives that only steer them go."""
+        if isinstance(node, Apply) and node.primitive in (detach, row_major, with_gradient_of):
+            return self._done[node.operands[0]]
+        if isinstance(node, Apply) and node.primitive is where:
+            return Apply.build(select, tuple(self._done[operand] for operand in node.operands), node.dtype)
+        return node.rebuilt(self._done)
+
+
+def _looped(shape: Shape) -> tuple[Axis, ...]:
+    return bound_axes(axes_of(shape))
+
+
+def _split_divided_axes(statement: Statement) -> Statement:
+    """Where `i // d` occurs and `d` divides the extent of `i`, loop over the quotient and the remainder instead."""
+    while (split := _find_split(statement)) is not None:
+        axis, inner = split
+        high, low = Axis(f"{axis.name}h", axis.extent.divided(inner)[0]), Axis(f"{axis.name}l", inner)
+        statement = statement.substituted({axis: index(high) * inner + low})
+    return statement
+
+
+def _find_split(statement: Statement) -> tuple[Axis, Index] | None:
+    by_position = statement.reducer is not None and statement.reducer.finds_position
+    splittable = set(statement.axes) | set(() if by_position else statement.over)
+    for node in statement.nodes:
+        if isinstance(node, Quotient):
+            for axis in in_order(node.dividend.axes & splittable):
+                stride = node.dividend.stride(axis)
+                if stride is None or stride is ZERO:
+                    continue
+                inner, inexact = node.divisor.divided(stride)
+                if inexact is ZERO and inner is not ONE and (inner.constant or 1) > 0:
+                    outer, inexact = axis.extent.divided(inner)
+                    if inexact is ZERO and outer is not ONE:
+                        return axis, inner
+    return None

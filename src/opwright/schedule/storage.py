@@ -1,0 +1,105 @@
+"""Which definitions get statements of their own. The others are computed inside their consumers."""
+
+from collections import defaultdict
+
+from opwright.ir.definitions import Define, Definition, Input, Load, Program, RuleResult, Scatter, local_nodes
+from opwright.ir.expressions import TRUE, Apply
+from opwright.ir.index import ONE, ZERO, Axis, Index, axes_of, volume
+from opwright.ir.reductions import Reduce
+from opwright.ir.sizes import Sizes
+from opwright.schedule.limits import TINY
+
+_COSTLY = 12  # operations that outweigh a store and a load
+_LONG_CHAIN = 80
+_MOST_COPIES = 12  # of one expression at different indices in the code; chains of stencils would multiply them
+_MOST_CONSUMERS = 4
+_MUCH_WORK = 1 << 18  # elements, below which another kernel costs more than it saves
+
+
+def choose_stored(program: Program, sizes: Sizes) -> list[Definition]:
+    """In order of computation. Nothing over the program's budget is stored unless it is an output or a scatter."""
+    costs = _inlined_costs(program)
+    outputs = set(program.outputs)
+    # Where each definition would be inlined: the statement, and a fingerprint of the views on the way to it.
+    uses: dict[Definition, set[tuple[Definition, int]]] = defaultdict(set)
+    evaluations: dict[Definition, Index] = {}  # how often it would be computed, if more than once for each element
+    stored = []
+    for tensor in reversed(program.definitions):
+        if tensor in outputs or isinstance(tensor, Scatter):
+            store = not isinstance(tensor, Input)
+        elif isinstance(tensor, Define) and not isinstance(tensor.body, Load):
+            useful = tensor.is_reduction or _saves_work(tensor, costs[tensor], uses[tensor], evaluations, sizes)
+            store = useful and sizes.at_least(program.budget, tensor.numel)
+        else:
+            store = False
+        if store:
+            stored.append(tensor)
+            uses[tensor] = {(tensor, 0)}
+            evaluations.pop(tensor, None)
+        _pass_to_sources(tensor, uses, evaluations, sizes)
+    return stored[::-1]
+
+
+def _saves_work(
+    tensor: Define, cost: int, uses: set[tuple[Definition, int]], evaluations: dict[Definition, Index], sizes: Sizes
+) -> bool:
+    if tensor.numel is ONE:
+        return False
+    copies, consumers = len({path for _, path in uses}), len({root for root, _ in uses})
+    if cost and (copies > _MOST_COPIES or (cost >= _LONG_CHAIN and max(copies, consumers) > _MOST_CONSUMERS)):
+        return True
+    padded = any(load.mask is not TRUE for load in tensor.loads)
+    if tensor not in evaluations or not (cost >= _COSTLY or padded):
+        return False
+    work = evaluations[tensor]
+    return sizes.at_least(work, _MUCH_WORK) and sizes.at_least(work, tensor.numel * (3 if cost >= _COSTLY else 32))
+
+
+def _pass_to_sources(
+    tensor: Definition,
+    uses: dict[Definition, set[tuple[Definition, int]]],
+    evaluations: dict[Definition, Index],
+    sizes: Sizes,
+) -> None:
+    mine = uses[tensor] if len(uses[tensor]) < 64 else set(sorted(uses[tensor], key=_fingerprint)[:64])
+    if isinstance(tensor, Scatter | RuleResult):
+        uses[tensor.sources[0]] |= mine
+    domain = _domain(tensor)
+    work = volume(domain)
+    if tensor in evaluations and sizes.at_least(evaluations[tensor], work):
+        work = evaluations[tensor]
+    for load in tensor.loads:
+        source = load.source
+        if source.shape == tensor.shape and load is source.element:
+            uses[source] |= mine
+        else:
+            view = hash(tuple(position.digest for position in load.indices))
+            uses[source] |= {(root, hash((path, view))) for root, path in mine}
+        if work is not source.numel and not isinstance(source, Input):
+            # What does not vary along the innermost loop is hoisted out of it, and so costs little.
+            innermost = next((axis for axis in reversed(domain) if not sizes.at_least(TINY, axis.extent)), None)
+            if innermost in load.axes and sizes.at_least(work, evaluations.get(source, ZERO)):
+                evaluations[source] = work
+
+
+def _fingerprint(use: tuple[Definition, int]) -> tuple[int, int]:
+    return use[1], use[0].digest
+
+
+def _domain(tensor: Definition) -> tuple[Axis, ...]:
+    if isinstance(tensor, Scatter):
+        return axes_of(tensor.domain)
+    over = tensor.body.over if isinstance(tensor, Define) and isinstance(tensor.body, Reduce) else ()
+    return axes_of(tensor.shape) + over
+
+
+def _inlined_costs(program: Program) -> dict[Definition, int]:
+    """The operations on the costliest path from memory to each element."""
+    costs: dict[Definition, int] = {}
+    for tensor in program.definitions:
+        above = max((costs[source] for source in tensor.sources), default=0)
+        if isinstance(tensor, Define) and not tensor.is_reduction:
+            costs[tensor] = above + sum(n.primitive.cost for n in local_nodes([tensor.body]) if isinstance(n, Apply))
+        else:
+            costs[tensor] = above if isinstance(tensor, RuleResult) else 0
+    return costs

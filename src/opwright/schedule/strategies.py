@@ -1,0 +1,89 @@
+"""Choosing a kernel's schedule from its strides and its reuse."""
+
+from collections import Counter
+from dataclasses import replace
+
+from opwright.ir.definitions import Load
+from opwright.ir.expressions import Apply
+from opwright.ir.index import ONE, Axis, Index, ceil_div, product, total
+from opwright.ir.reductions import SUM, Reduce
+from opwright.ir.sizes import Sizes
+from opwright.schedule.kernel import Kernel, Write
+from opwright.schedule.limits import SUM_BLOCK
+from opwright.schedule.normalise import normalise
+from opwright.schedule.parts import cut_into_parts
+from opwright.schedule.record import Schedule, SumBlock
+from opwright.schedule.rows import scatter_schedule, streaming_schedule
+from opwright.schedule.staging import capacity, stage_across_loops, stage_between_passes
+from opwright.schedule.statements import is_nested_axis
+from opwright.schedule.target import Target
+from opwright.schedule.tiles import nested_rows, tile_schedule
+
+
+def schedule_kernel(kernel: Kernel, budget: Index, sizes: Sizes, target: Target) -> tuple[Kernel, Schedule]:
+    """The schedule, and the kernel rewritten to have the loops and the stages that it speaks of."""
+    kernel = normalise(kernel, sizes, target)
+    if kernel.scatters:
+        schedule = scatter_schedule(kernel, sizes, target)
+    else:
+        tiled = (
+            tile_schedule(kernel, sizes, target) if kernel.pairwise and (kernel.reductions or kernel.summed) else None
+        )
+        schedule = tiled or streaming_schedule(kernel, sizes, target)
+    if kernel.summed:
+        kernel, schedule = cut_into_parts(kernel, schedule, sizes)
+    if kernel.reductions:
+        kernel = stage_between_passes(kernel, schedule, sizes)
+        kernel, schedule = stage_across_loops(kernel, schedule, budget, sizes)
+    if schedule.strategy == "Tile":
+        schedule = _tile_nested_reductions(kernel, schedule, target)
+    searched = [r.over[0] for r in kernel.reductions if r.reducer.finds_position]
+    wide_positions = any(sizes.at_least(axis.extent, 2**31) for axis in searched)
+    return kernel, replace(schedule, blocks=_sum_blocks(kernel, schedule, sizes), wide_positions=wide_positions)
+
+
+def work_of(kernel: Kernel) -> Index:
+    """Roughly how many operations on single elements the kernel does. A memory access counts as several."""
+    counts: Counter[frozenset[Axis]] = Counter()
+    for node in kernel.nodes:
+        if isinstance(node, Write):
+            counts[frozenset(node.loops)] += 4
+        elif isinstance(node, Reduce):
+            counts[node.axes.union(node.over)] += 1
+        elif isinstance(node, Apply | Load):
+            counts[node.axes] += node.primitive.cost if isinstance(node, Apply) else 2
+    return total(product(map(capacity, axes)) * count for axes, count in counts.items())
+
+
+def _tile_nested_reductions(kernel: Kernel, schedule: Schedule, target: Target) -> Schedule:
+    unroll = dict(schedule.unroll)
+    for reduction in kernel.reductions:
+        if is_nested_axis(reduction.over[0]) and reduction.axes:
+            home = schedule.sorted(reduction.axes)[-1]
+            if home not in schedule.grid and all(
+                unroll.get(a, 1) == 1 for a in reduction.axes - schedule.vector - {home}
+            ):
+                siblings = sum(home in other.axes for other in kernel.reductions if other.over == reduction.over)
+                unroll[home] = max(1, nested_rows(schedule, target) // siblings)
+    return replace(schedule, unroll=unroll)
+
+
+def _sum_blocks(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> dict[Axis, SumBlock]:
+    """The error of a running sum grows with its length, so a long one is taken in two levels."""
+    blocks = {}
+    for reduction in kernel.reductions:
+        if reduction.reducer is not SUM or not reduction.dtype.is_float:
+            continue
+        over = schedule.sorted(reduction.over)
+        vectorised = schedule.vector.isdisjoint(reduction.axes)
+        steps = {axis: schedule.step(axis) if vectorised and axis in schedule.vector else 1 for axis in over}
+        trips = [ceil_div(capacity(axis), steps[axis]) for axis in over]
+        longest = SUM_BLOCK if max(steps.values()) > 1 else 2 * SUM_BLOCK
+        for place in reversed(range(len(over))):
+            if not sizes.at_least(longest, product(trips[place:])):
+                inner = product(trips[place + 1 :])
+                wide = schedule.strategy != "Tile" or not sizes.at_least(longest * SUM_BLOCK, product(trips))
+                unrolled = schedule.unroll.get(over[place], 1) if steps[over[place]] == 1 and inner is ONE else 1
+                blocks[over[place]] = SumBlock(ceil_div(longest // unrolled, inner), wide)
+                break
+    return blocks

@@ -1,0 +1,93 @@
+"""The Tile strategy, for reductions that read their operands many times over.
+
+A block of results stays in registers while the reduction runs: some vectors along one axis, times some rows along
+another. What varies along the vectors is packed into a panel, and what varies along the rows is broadcast.
+"""
+
+from opwright.ir.definitions import Load, local_nodes
+from opwright.ir.expressions import Expr
+from opwright.ir.index import ONE, Axis
+from opwright.ir.reductions import Reduce
+from opwright.ir.sizes import Sizes
+from opwright.schedule.kernel import Kernel
+from opwright.schedule.record import Schedule
+from opwright.schedule.statements import is_nested_axis
+from opwright.schedule.target import Target
+from opwright.schedule.traits import cost, is_gathered, lanes, memory_order
+
+# Rows by vectors, best first.
+_SHAPES = [(6, 4), (8, 3), (4, 4), (8, 2), (4, 3), (6, 2), (3, 3), (4, 2), (12, 1), (3, 2), (8, 1), (2, 2), (4, 1)]
+
+
+def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | None:
+    """None if no axis of the results is long enough for vectors."""
+    width = lanes(kernel, target)
+    outer = memory_order(kernel, [axis for axis in kernel.outer if axis not in kernel.summed], sizes)
+    candidates = [axis for axis in outer if sizes.at_least(axis.extent * 2, width + 1)]
+    if not candidates:
+        return None
+    looped = {axis for write in kernel.writes for axis in write.loops} - kernel.summed
+    reduced = {axis for reduction in kernel.reductions for axis in reduction.over} | kernel.summed
+    nested = [reduction for reduction in kernel.reductions if is_nested_axis(reduction.over[0])]
+    operands = [node for node in kernel.nodes if isinstance(node, Load) and not node.axes.isdisjoint(reduced)]
+
+    def reusing(vector: Axis) -> list[Axis]:
+        """The loops across which what is loaded along `vector` stays the same."""
+        along = [load for load in operands if vector in load.axes]
+        return [a for a in kernel.axes if a in looped and a is not vector and any(a not in o.axes for o in along)]
+
+    def merit(vector: Axis) -> tuple[int, ...]:
+        others = looped - {vector} if not nested else set()
+        unshared = [o for o in operands if vector in o.axes and others and others <= o.axes]
+        return (
+            all(vector in reduction.axes for reduction in nested),
+            not any(is_gathered(load.indices[0], vector) for load in unshared),
+            bool(reusing(vector)),
+            sizes.at_least(vector.extent, width),
+            all(write.offset.stride(vector) is ONE for write in kernel.writes),
+            sizes.at_least(vector.extent, 4 * width),
+        )
+
+    vector = max(reversed(candidates), key=merit)
+    reuse = memory_order(kernel, reusing(vector), sizes)
+    inside = [axis for axis in outer if axis in reuse]
+    row = next((axis for axis in reversed(reuse) if sizes.at_least(axis.extent, 4)), None)
+    grid = [axis for axis in outer if axis not in reuse and axis is not vector] + [vector]
+    grid += sorted(inside, key=lambda axis: axis is row)
+    wide = sorted((axis for axis in kernel.axes if axis in looped and axis not in outer), key=lambda axis: axis is row)
+    serial = memory_order(kernel, [a for a in kernel.axes if a not in looped and not is_nested_axis(a)], sizes)
+    order = grid + wide + serial + [axis for axis in kernel.axes if is_nested_axis(axis)]
+
+    rows, vectors = _tile_shape(kernel, vector, row, reduced, width, sizes, target)
+    unroll = {vector: vectors, **{axis: rows for axis in ([row] if row else []) + wide[-1:]}}
+    return Schedule("Tile", tuple(order), tuple(grid), frozenset([vector]), width, unroll)
+
+
+def nested_rows(schedule: Schedule, target: Target) -> int:
+    """How many nested reductions to compute side by side, along the loop that they are computed in."""
+    (vector,) = schedule.vector
+    return min(6, (target.registers - 4) // schedule.unroll[vector] - 1)
+
+
+def _tile_shape(
+    kernel: Kernel, vector: Axis, row: Axis | None, reduced: set[Axis], width: int, sizes: Sizes, target: Target
+) -> tuple[int, int]:
+    terms: list[Expr] = [r.body for r in kernel.reductions if row is None or row in r.axes]
+    terms += [write.value for write in kernel.writes if write.reducer]
+    nodes = local_nodes(terms)
+    inner = [node for node in nodes if not node.axes.isdisjoint(reduced)]
+    # Each result holds a register, and so does each operand that the loop needs but does not change.
+    held = {child for node in inner for child in node.children if isinstance(child, Expr) and vector in child.axes}
+    held = {child for child in held if child.axes.isdisjoint(reduced) and (row is None or row in child.axes)}
+    positions = sum(reduction.reducer.finds_position for reduction in kernel.reductions)
+    live = len(terms) + positions + len(held)
+    per_term = cost([n for n in inner if (row is None or row in n.axes) and not isinstance(n, Reduce)], vector)
+    spare = 1 if per_term <= 1 else 2 if per_term <= 4 else 6
+    most_vectors = next(count for count in (4, 2, 1) if count == 1 or sizes.at_least(vector.extent, count * width))
+    if row is None:
+        return 1, next(n for n in (4, 2, 1) if n == 1 or (n <= most_vectors and n * live + spare <= target.registers))
+    for rows, vectors in _SHAPES:
+        fits = rows * vectors * live + vectors + spare <= target.registers and rows * vectors * per_term <= 400
+        if fits and vectors <= most_vectors and sizes.at_least(row.extent, rows):
+            return rows, vectors
+    return 2, 1

@@ -1,0 +1,77 @@
+"""What the strategies read off a kernel: its strides, its cost and its widths."""
+
+from collections.abc import Iterable
+from functools import cmp_to_key
+
+from opwright.ir.definitions import Load
+from opwright.ir.dtypes import BOOL
+from opwright.ir.expressions import Apply
+from opwright.ir.index import ONE, ZERO, Axis, Index, never_negative
+from opwright.ir.node import Node
+from opwright.ir.primitives import CAST
+from opwright.ir.sizes import Sizes
+from opwright.schedule.kernel import Kernel
+from opwright.schedule.limits import TINY
+from opwright.schedule.target import Target
+
+
+def is_gathered(offset: Index, axis: Axis) -> bool:
+    """Whether a vector along `axis` has to be put together lane by lane."""
+    stride = offset.stride(axis)
+    return stride is None or stride.constant is None or not -1 <= stride.constant <= TINY
+
+
+def contiguity(kernel: Kernel, axis: Axis) -> int:
+    """Higher for a better vector axis. Accesses count by their rank, since small ones are hoisted or cached."""
+    score = 0
+    for position, offset in enumerate(kernel.offsets):
+        weight = 4 ** len(offset.axes) + (position < len(kernel.writes))
+        if axis in offset.axes:
+            score += -2 * weight if is_gathered(offset, axis) else 2 * weight if offset.stride(axis) is ONE else weight
+    return score
+
+
+def best_vector_axis(kernel: Kernel, axes: Iterable[Axis], sizes: Sizes) -> Axis | None:
+    best = None
+    for axis in axes:
+        lead = 1 if best is None else contiguity(kernel, axis) - contiguity(kernel, best)
+        if best is not None and contiguity(kernel, best) > 0 < contiguity(kernel, axis):  # a window and its position
+            lead = sizes.at_least(axis.extent, 16) - sizes.at_least(best.extent, 16) or lead
+        if lead >= 0:
+            best = axis
+    return best
+
+
+def memory_order(kernel: Kernel, axes: Iterable[Axis], sizes: Sizes) -> list[Axis]:
+    """Outermost first, by the widest access that tells two axes apart."""
+    offsets = sorted(kernel.offsets, key=lambda offset: -len(offset.axes))
+
+    def compare(a: Axis, b: Axis) -> int:
+        for offset in offsets:
+            first, second = offset.stride(a) or ZERO, offset.stride(b) or ZERO
+            if ZERO not in (first, second) and first is not second:
+                return -1 if sizes.at_least(_magnitude(first), _magnitude(second)) else 1
+        return 0
+
+    return sorted(axes, key=cmp_to_key(compare))
+
+
+def _magnitude(stride: Index) -> Index:
+    return -stride if never_negative(-stride) else stride
+
+
+def cost(nodes: Iterable[Node], axis: Axis | None = None) -> int:
+    """Roughly the instructions for one element, or those of them that vary along `axis`."""
+    varying = [node for node in nodes if node.axes and (axis is None or axis in node.axes)]
+    return sum(node.primitive.cost if isinstance(node, Apply) else isinstance(node, Load) for node in varying)
+
+
+def lanes(kernel: Kernel, target: Target) -> int:
+    """Enough to fill a register with the narrowest arithmetic, if the widest then takes no more than two."""
+    widths = [
+        node.dtype.compute.size
+        for node in kernel.nodes
+        if isinstance(node, Apply | Load) and node.axes and node.dtype is not BOOL
+        if not (isinstance(node, Apply) and node.primitive is CAST and node.dtype.is_integer)
+    ] or [4]
+    return target.vector_bytes // max(min(widths), max(widths) // 2)

@@ -1,0 +1,105 @@
+"""Every private PyTorch name that the compiler uses, so that a new release can break only this file."""
+
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opwright.errors import OpwrightError
+
+NAMES = {
+    "empty_strided": "_C._dynamo.guards._empty_strided_cpu",
+    "tensor_guards": "_C._dynamo.guards.TensorGuards",
+    "wrapper_subclass": "Tensor._make_wrapper_subclass",
+    "function_base": "_C._FunctionBase",
+    "function_mode_enabled": "_C._is_torch_function_mode_enabled",
+    "dispatch_modes": "_C._len_torch_dispatch_stack",
+    "transforms_active": "_C._are_functorch_transforms_active",
+    "is_transformed": "_C._functorch.is_functorch_wrapped_tensor",
+    "unwrap_if_dead": "_C._functorch.unwrap_if_dead",
+    "is_legacy_batched": "_C._functorch.is_legacy_batchedtensor",
+    "enter_legacy_vmap": "_C._vmapmode_increment_nesting",
+    "leave_legacy_vmap": "_C._vmapmode_decrement_nesting",
+    "add_batch_dim": "_add_batch_dim",
+    "remove_batch_dim": "_remove_batch_dim",
+    "is_functional": "_is_functional_tensor",
+    "forward_grad_enabled": "_C._is_fwd_grad_enabled",
+    "set_forward_grad": "autograd.forward_ad._set_fwd_grad_enabled",
+    "dual_level": "autograd.forward_ad._current_level",
+    "is_zero_tensor": "Tensor._is_zerotensor",
+    "without_dispatch_modes": "utils._python_dispatch._disable_current_modes",
+    "without_functions": "_C.DisableTorchFunction",
+    "without_subclass_functions": "_C.DisableTorchFunctionSubclass",
+    "function_modes": "_C._len_torch_function_stack",
+    "pop_function_mode": "_C._pop_torch_function_stack",
+    "push_function_mode": "_C._push_on_torch_function_stack",
+    "enable_functions": "_C._EnableTorchFunction",
+    "without_transforms": "_C._DisableFuncTorch",
+}
+
+
+@cache
+def private(key: str) -> Any:
+    try:
+        return reduce(getattr, NAMES[key].split("."), torch)
+    except AttributeError:
+        message = f"PyTorch {torch.__version__} has no torch.{NAMES[key]}. Use a release that Opwright supports."
+        raise OpwrightError(message) from None
+
+
+@contextmanager
+def plain_pytorch() -> Iterator[None]:
+    """Set aside the caller's modes and transforms, with gradients on."""
+    modes = [private("pop_function_mode")() for _ in range(private("function_modes")())]
+    try:
+        with (
+            private("without_dispatch_modes")(),
+            private("without_transforms")(),
+            private("enable_functions")(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            private("set_forward_grad")(True),
+        ):
+            yield
+    finally:
+        for mode in reversed(modes):
+            private("push_function_mode")(mode)
+
+
+def in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def exact_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A fast test that tensors match these in class, dtype, device, shape, strides and `requires_grad`.
+
+    It covers the dispatch keys too, so it fails under a transform, a dispatch mode or a change of autocast.
+    """
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return private("tensor_guards")(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which only `torch.func` transforms need."""
+    return private("function_base").__dict__["apply"].__get__(None, function)
+
+
+def size_hint(size: Any) -> int:
+    """The value of a size in the example that PyTorch is tracing, without specialising on it."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    if size.node.hint is None:
+        raise OpwrightError(
+            "an op was given a tensor whose shape depends on data. Call it outside the compiled region."
+        )
+    return size.node.hint
+
+
+@cache
+def c_function_address(name: str) -> int:
+    library = next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"))
+    return ctypes.cast(getattr(ctypes.CDLL(str(library)), name), ctypes.c_void_p).value or 0

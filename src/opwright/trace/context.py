@@ -1,0 +1,136 @@
+"""What one trace knows and has assumed about sizes and floats."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opwright.ir.definitions import Definition, Input
+from opwright.ir.dtypes import INT64, DType
+from opwright.ir.expressions import Const, Expr, Scalar
+from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, Size, index, never_negative
+from opwright.ir.interpreter import evaluate
+from opwright.ir.node import Node, rewrite
+from opwright.ir.primitives import bitcast, eq
+from opwright.ir.sizes import Sizes, SizeValues
+
+
+class Unsupported(Exception):
+    """The body cannot be compiled. The tracer adds the user's file and line, and raises `TraceError`."""
+
+
+class Context(Sizes):
+    """Every dimension starts with a size of its own. Sizes that the body needs to be equal become one."""
+
+    def __init__(self, floats: Sequence[float], default_dtype: DType) -> None:
+        super().__init__({})
+        self.floats = floats
+        self.default_dtype = default_dtype
+        self.inputs: list[Input] = []
+        self.factors: dict[Size, Index] = {}  # sizes made by an exact division, and how to compute them
+        self.float_guards: dict[Expr, bool] = {}
+        self.seed: Definition | None = None
+        self.random_draws = 0
+        self._replaced: dict[Node, Index] = {}
+
+    def add_input(self, shape: Iterable[int], dtype: DType) -> Input:
+        slot, extents = len(self.inputs), []
+        for dim, extent in enumerate(shape):
+            self.values[size_symbol(slot, dim)] = extent
+            extents.append(index(size_symbol(slot, dim) if extent > 1 else extent))
+        self.inputs.append(Input(slot, tuple(extents), dtype))
+        return self.inputs[-1]
+
+    def canonical(self, size: IndexLike) -> Index:
+        size = index(size)
+        return self.resolved([size])[size] if self._replaced and size.constant is None else size
+
+    def resolved(self, nodes: Iterable[Node]) -> dict[Any, Any]:
+        return rewrite(nodes, given=self._replaced)
+
+    def extent(self, size: IndexLike) -> Index:
+        """A size for a new dimension. Like those of inputs, it is a constant if it is 0 or 1."""
+        size = self.canonical(size)
+        if never_negative(size - 2) or self.at_least(size, 2):
+            return size
+        value = self.hint(size)
+        self.same(size, value)
+        return index(value)
+
+    def shape(self, sizes: Iterable[IndexLike]) -> Shape:
+        shape = tuple(map(self.extent, sizes))
+        if any((extent.constant or 0) < 0 for extent in shape):
+            raise RuntimeError(f"Trying to create a tensor with a negative dimension: {self.hints(shape)}")
+        return shape
+
+    def hints(self, shape: Iterable[IndexLike]) -> list[int]:
+        return [self.hint(extent) for extent in shape]
+
+    def same(self, a: IndexLike, b: IndexLike) -> bool:
+        a, b = self.canonical(a), self.canonical(b)
+        if a is b or not self.equal(a, b):
+            return a is b
+        # Later sizes give way to earlier ones, so that the result does not depend on which side is which.
+        lone = [(size.atom, other) for size, other in ((a, b), (b, a)) if isinstance(size.atom, Size)]
+        for size, other in sorted(lone, key=lambda pair: -list(self.values).index(pair[0])):
+            if self.hint(other) > 0 and size not in rewrite([other]):
+                self._replace(size, other)
+                break
+        return True
+
+    def same_shape(self, a: Sequence[IndexLike], b: Sequence[IndexLike]) -> bool:
+        return len(a) == len(b) and all(map(self.same, a, b))
+
+    def floor_div(self, dividend: IndexLike, divisor: IndexLike, prefer_last: bool = False) -> Index:
+        """An exact division by `d` rewrites one size as `d` times a new one, so the quotient stays a polynomial."""
+        dividend, divisor = self.canonical(dividend), self.canonical(divisor)
+        if not self.at_least(divisor, 1):
+            return index(self.fix(dividend) // self.fix(divisor))
+        if dividend.divided(divisor)[1] is not ZERO and len(dividend.terms) == len(divisor.terms) == 1:
+            (atoms, _), (below, scale) = dividend.terms[0], divisor.terms[0]
+            factor = Index.build((([atom for atom in below if atom not in atoms], scale),))
+            known = list(self.values)
+            sizes = sorted((a for a in atoms if isinstance(a, Size) and a not in below), key=known.index)
+            for size in reversed(sizes) if prefer_last else sizes:
+                if factor is not ONE and self.equal(index(size) % factor, 0):
+                    part = Size(f"factor{len(self.factors)}")
+                    self.factors[part] = index(size) // factor
+                    self.values[part] = self.hint(self.factors[part])
+                    self._replace(size, factor * part)
+                    return self.canonical(dividend) // divisor
+        return dividend // divisor
+
+    def number(self, expr: Expr) -> Any:
+        """The value of a scalar expression in this call, unguarded."""
+        return expr.value if isinstance(expr, Const) else _evaluate(expr, self.values, self.floats)
+
+    def holds(self, condition: Expr | bool) -> bool:
+        if isinstance(condition, Expr) and not isinstance(condition, Const):
+            return self.float_guards.setdefault(condition, bool(self.number(condition)))
+        return bool(condition.value if isinstance(condition, Const) else condition)
+
+    def static(self, value: Any) -> Any:
+        """A symbolic number as a Python one, which the trace then holds for alone."""
+        if isinstance(value, Index):
+            return self.fix(value)
+        if not isinstance(value, Expr):
+            return value
+        number = self.number(value)
+        self.holds(eq(bitcast(value, INT64), int(np.float64(number).view(np.int64))))
+        return number
+
+    def _replace(self, size: Node, value: Index) -> None:
+        updated = rewrite(self._replaced.values(), given={size: value})
+        self._replaced = {**{old: updated[new] for old, new in self._replaced.items()}, size: value}
+
+
+def size_symbol(slot: int, dim: int) -> Size:
+    return Size(f"n{slot}_{dim}")
+
+
+def float_guards_hold(guards: dict[Expr, bool], values: SizeValues, floats: Sequence[float]) -> bool:
+    return all(bool(_evaluate(condition, values, floats)) == answer for condition, answer in guards.items())
+
+
+def _evaluate(expr: Expr, values: SizeValues, floats: Sequence[float]) -> Any:
+    return evaluate(expr, {**values, **{Scalar(slot): np.float64(value) for slot, value in enumerate(floats)}}).item()

@@ -1,0 +1,202 @@
+"""Catching each call that a body makes to PyTorch, and answering it from the operator table."""
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from opwright.ir.dtypes import FLOAT32, FLOAT64, DType
+from opwright.ir.primitives import with_gradient_of
+from opwright.torch_internals import private
+from opwright.trace import lowerings  # noqa: F401  (fills the table)
+from opwright.trace.context import Context, Unsupported
+from opwright.trace.lowerings.casts import convert, detach, labelled
+from opwright.trace.lowerings.subscripts import is_basic
+from opwright.trace.numbers import SymbolicNumber, wrap
+from opwright.trace.symbolic import Cell, Symbolic
+from opwright.trace.table import OPERATORS, Aliasing, Autocast, Lowering
+from opwright.trace.trees import tree_map
+from opwright.trace.value import Value, elementwise, normalise_dim, to_torch
+
+MOST_OPERATIONS = 50_000
+
+# Facts that are part of a trace's key, which the symbolic tensor can answer itself.
+_STATIC = frozenset(
+    "dtype device layout ndim dim ndimension is_floating_point is_complex is_signed element_size itemsize is_cpu "
+    "is_cuda is_meta is_mps is_xpu is_sparse is_nested is_quantized is_mkldnn result_type promote_types can_cast "
+    "_set_grad_enabled __hash__ __dir__".split()
+)
+_BRANCHES = "this branches on a tensor's values, which are not known while compiling. Use torch.where(condition, a, b)."
+_READS = "this turns a tensor's values, which are not known while compiling, into Python's. Keep them in a tensor."
+_DATA_SHAPED = "has a shape that depends on data. Use torch.where and a mask, or call it outside the op."
+_REFUSED = {
+    **dict.fromkeys("__bool__ is_nonzero __contains__ equal allclose".split(), _BRANCHES),
+    **dict.fromkeys("item tolist numpy __array__ __float__ __int__ __index__ __complex__".split(), _READS),
+    **{name: f"`{name}` {_DATA_SHAPED}" for name in "nonzero argwhere masked_select unique bincount".split()},
+    **dict.fromkeys(
+        "backward grad grad_fn requires_grad requires_grad_ register_hook retain_grad".split(),
+        "autograd cannot be used inside an op, whose gradient is derived. Use .detach() or register_backward.",
+    ),
+    **dict.fromkeys(
+        "stride storage_offset data_ptr untyped_storage as_strided".split(),
+        "one body serves every memory layout, so it cannot ask about or set one. Use views such as unfold.",
+    ),
+}
+_AUGMENTED = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor__": "bitwise_xor"}
+_AUGMENTED |= {"__ilshift__": "__lshift__", "__irshift__": "__rshift__", "__setitem__": "__setitem__"}
+_AUGMENTED |= {"__ifloordiv__": "floor_divide", "__imod__": "remainder", "__idiv__": "div"}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+
+
+class Dispatcher(TorchFunctionMode):
+    """`capture` gives the symbolic tensor for a real one that the body has reached."""
+
+    def __init__(
+        self, context: Context, device: torch.device, autocast: DType | None, capture: Callable[[Any], Symbolic]
+    ) -> None:
+        super().__init__()
+        self.context = context
+        self.device = device
+        self._autocast = autocast
+        self._capture = capture
+        self._operations = 0
+
+    def symbolic(self, value: Value, is_argument: bool = False) -> Symbolic:
+        return Symbolic.of(Cell(value, is_argument), self.device)
+
+    def lifted(self, item: Any) -> Any:
+        return self._capture(item) if isinstance(item, torch.Tensor) and not isinstance(item, Symbolic) else item
+
+    def __torch_function__(self, func: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.partition(".")[0]
+        if func.__name__ == "__set__":
+            raise Unsupported(f"a tensor's `{func.__self__.__name__}` cannot be set inside an op. Set it outside.")
+        args, kwargs = tree_map(self.lifted, (tuple(args), kwargs or {}))
+        if name in _REFUSED:
+            raise Unsupported(_REFUSED[name])
+        if name in _STATIC or (name == "type" and len(args) + len(kwargs) == 1):
+            with private("without_subclass_functions")():
+                return func(*args, **kwargs)
+        if name in ("shape", "size", "numel", "nelement", "__len__", "is_contiguous"):
+            return self._measure(name, args[0].cell.read(), *args[1:], **kwargs)
+        if isinstance(func, types.FunctionType):  # written in Python, in terms of the operators in the table
+            with self:
+                return redispatch_function(func, kinds, args, kwargs)
+        return self._operate(func, name.removeprefix("special_"), list(args), kwargs)
+
+    def _measure(self, name: str, x: Value, dim: int | None = None, **options: Any) -> Any:
+        if name == "is_contiguous":
+            return True
+        if name in ("numel", "nelement"):
+            return wrap(self.context, x.numel)
+        if name == "__len__" or dim is not None:
+            if not x.ndim:
+                raise (IndexError if dim is not None else TypeError)("a 0-d tensor has no dimensions, and no len()")
+            return wrap(self.context, x.shape[normalise_dim(dim or 0, x.ndim)])
+        return torch.Size([wrap(self.context, extent) for extent in x.shape])
+
+    def _operate(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        self._operations += 1
+        if self._operations > MOST_OPERATIONS:
+            raise Unsupported(f"the body has more than {MOST_OPERATIONS:,} operations. Call the op in a loop instead.")
+        in_place = name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
+        base = _AUGMENTED.get(name, name[:-1] if in_place else name)
+        lowering = OPERATORS.get(base)
+        if lowering is None:
+            raise Unsupported(
+                f"`{name}` is not supported inside an op. Write it with supported operators, or call it outside the op."
+            )
+        target = kwargs.pop("out", None)
+        if lowering.is_pointwise:  # PyTorch itself judges the types and settings, on tensors of one element
+            func(*tree_map(_miniature, args), **tree_map(_miniature, kwargs))
+        for first in ("input", "self", "tensor"):
+            if not args and first in kwargs and "condition" not in kwargs:
+                args.append(kwargs.pop(first))
+        if name == "where" and isinstance(func, types.MethodDescriptorType):
+            args = [args[1] if len(args) > 1 else kwargs.pop("condition"), args[0], *args[2:]]
+        kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+        values, options = tree_map(self._unwrapped, (args, kwargs))
+        result = self._lower(name, lowering, values, options)
+
+        if in_place and lowering.aliasing in (Aliasing.VIEW, Aliasing.MAYBE):
+            raise Unsupported(f"`{name}` changes a tensor's shape or history in place. Assign the result of `{base}`.")
+        if in_place or target is not None:
+            return self._write(args[0] if in_place else target, result)
+        aliasing = Aliasing.VIEW if name == "__getitem__" and is_basic(values[1]) else lowering.aliasing
+        if aliasing is Aliasing.SELF and result is values[0]:
+            return args[0]
+        if not torch.is_grad_enabled():
+            result = tree_map(self._without_gradient, result)
+
+        def wrapped(value: Value, position: int | None = None) -> Symbolic:
+            def view(whole: Value) -> Value:
+                again = lowering.function(whole, *values[1:], **options)
+                return again if position is None else again[position]
+
+            if aliasing in (Aliasing.VIEW, Aliasing.MAYBE):
+                return Symbolic.of(args[0].cell.child(value, view if aliasing is Aliasing.VIEW else None), self.device)
+            return self.symbolic(value)
+
+        if isinstance(result, dict):
+            return getattr(torch.return_types, base)(list(map(wrapped, result.values())))
+        return wrapped(result) if isinstance(result, Value) else tuple(map(wrapped, result, range(len(result))))
+
+    def _lower(self, name: str, lowering: Lowering, values: list[Any], options: dict[str, Any]) -> Any:
+        if self._autocast and lowering.autocast is not Autocast.KEEP:
+            dtype = self._autocast if lowering.autocast is Autocast.LOW else FLOAT32
+
+            def autocast(item: Any) -> Any:
+                is_eligible = isinstance(item, Value) and item.dtype.is_float and item.dtype is not FLOAT64
+                return convert(item, dtype) if is_eligible else item
+
+            values, options = tree_map(autocast, (values, options))
+        if lowering.wants_context:
+            values = [self.context, *values]
+        elif lowering.is_pointwise and not any(isinstance(value, Value) for value in (*values, *options.values())):
+            values = [OPERATORS["tensor"].function(self.context, values[0]), *values[1:]]
+        try:
+            lowering.signature.bind(*values, **options)
+        except TypeError as error:
+            raise Unsupported(f"`{name}` is not supported with these arguments ({error}). Leave them out.") from None
+        return lowering.function(*values, **options)
+
+    def _unwrapped(self, item: Any) -> Any:
+        if isinstance(item, Symbolic):
+            value = item.cell.read()
+            if value.context is not self.context:
+                raise Unsupported(
+                    "this tensor was kept from an earlier run of an op's body. Pass real tensors instead."
+                )
+            return value
+        if isinstance(item, SymbolicNumber):
+            return item.symbol
+        return item.item() if isinstance(item, np.generic) else item
+
+    def _without_gradient(self, value: Value) -> Value:
+        if not private("forward_grad_enabled")() and not torch.is_inference_mode_enabled():
+            raise Unsupported(
+                "the backward of a torch.autograd.Function cannot be compiled. "
+                "Make its forward an op, and give that op the backward with register_backward."
+            )
+        return detach(value)
+
+    def _write(self, target: Symbolic, result: Value) -> Symbolic:
+        old = target.cell.read()
+        if not self.context.same_shape(old.shape, result.shape):
+            shapes = [self.context.hints(value.shape) for value in (old, result)]
+            raise RuntimeError(f"output with shape {shapes[0]} doesn't match the broadcast shape {shapes[1]}")
+        result = labelled(result, old.dtype)
+        if not torch.is_grad_enabled() and old.dtype.is_float:
+            result = elementwise(with_gradient_of, self._without_gradient(result), old)
+        target.cell.write(result)
+        return target
+
+
+def _miniature(item: Any) -> Any:
+    if isinstance(item, Symbolic):
+        value = item.cell.read()
+        return torch.ones((1,) * value.ndim, dtype=to_torch(value.dtype), device="cpu")
+    return item.example() if isinstance(item, SymbolicNumber) else item

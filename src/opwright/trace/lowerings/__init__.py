@@ -1,0 +1,43 @@
+"""Importing this package fills the operator table."""
+
+from opwright.trace.lowerings import (
+    activations,
+    casts,
+    constructors,
+    contractions,
+    gathers,
+    joins,
+    logic,
+    losses,
+    normalisations,
+    pointwise,
+    powers,
+    random,
+    reductions,
+    scatters,
+    special,
+    subscripts,
+    views,
+    windows,
+)
+
+__all__ = [
+    "activations",
+    "casts",
+    "constructors",
+    "contractions",
+    "gathers",
+    "joins",
+    "logic",
+    "losses",
+    "normalisations",
+    "pointwise",
+    "powers",
+    "random",
+    "reductions",
+    "scatters",
+    "special",
+    "subscripts",
+    "views",
+    "windows",
+]

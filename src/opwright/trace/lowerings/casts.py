@@ -1,0 +1,68 @@
+"""Changes of type, and operators that only copy."""
+
+from typing import Any
+
+import torch
+
+from opwright.ir import primitives as p
+from opwright.ir.dtypes import DTYPES, DType
+from opwright.trace.table import Aliasing, lowers
+from opwright.trace.value import Value, from_torch
+
+_METHODS = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16", "bool": "bool"}
+_METHODS |= {"long": "int64", "int": "int32", "short": "int16", "char": "int8", "byte": "uint8"}
+
+
+def convert(x: Value, dtype: DType) -> Value:
+    """A cast that the body asks for rounds at once, even to a 16-bit float."""
+    return x if x.dtype is dtype else x.map(lambda a: p.cast(a, dtype), dtype)
+
+
+def widened(x: Value) -> Value:
+    """The same numbers under the name of the type that they are computed in."""
+    return convert(x, x.dtype.compute)
+
+
+def labelled(x: Value, dtype: DType) -> Value:
+    """As `dtype`, but a 16-bit float is not rounded until it leaves the op."""
+    return Value(x.context, convert(x, dtype.compute).definition, dtype)
+
+
+def _cast_method(dtype: DType) -> Any:
+    return lambda x, memory_format=None: convert(x, dtype)
+
+
+for _method, _name in _METHODS.items():
+    lowers(_method, aliasing=Aliasing.SELF)(_cast_method(DTYPES[_name]))
+lowers("type_as", aliasing=Aliasing.SELF)(lambda x, other: convert(x, other.dtype))
+lowers("cpu", aliasing=Aliasing.SELF)(lambda x: x)
+
+
+@lowers("to type _to_copy", aliasing=Aliasing.SELF)
+def to(x: Value, *args: Any, **kwargs: Any) -> Value:
+    """The device is the op's own, whatever the body names."""
+    for argument in (*args, *kwargs.values()):
+        if isinstance(argument, torch.dtype | type | Value):
+            x = convert(x, argument.dtype if isinstance(argument, Value) else from_torch(argument))
+        elif isinstance(argument, str) and argument.startswith("torch."):
+            x = convert(x, from_torch(torch.empty(0).type(argument).dtype))
+    return clone(x) if kwargs.get("copy") else x
+
+
+@lowers("clone")
+def clone(x: Value, memory_format: torch.memory_format | None = None) -> Value:
+    return contiguous(x) if memory_format is torch.contiguous_format else Value(x.context, x.definition, x.dtype)
+
+
+@lowers("contiguous", aliasing=Aliasing.MAYBE)
+def contiguous(x: Value, memory_format: torch.memory_format = torch.contiguous_format) -> Value:
+    return x.map(p.row_major) if memory_format is torch.contiguous_format else clone(x)
+
+
+@lowers("detach data", aliasing=Aliasing.MAYBE)
+def detach(x: Value) -> Value:
+    return x.map(p.detach) if x.dtype.is_float else x
+
+
+def reinterpret(x: Value, dtype: DType) -> Value:
+    return x if dtype is x.dtype else x.map(lambda a: p.bitcast(p.cast(a, x.dtype), dtype), dtype)

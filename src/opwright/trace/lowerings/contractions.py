@@ -1,0 +1,190 @@
+"""Matrix products and their relatives. All are a sum of products, which the Tile strategy makes fast."""
+
+import string
+from collections.abc import Sequence
+from typing import Any
+
+from opwright.ir import elementary as el
+from opwright.ir.definitions import define_reduction
+from opwright.ir.dtypes import BOOL
+from opwright.ir.expressions import Expr
+from opwright.ir.index import ONE, ZERO, Index, Shape
+from opwright.ir.primitives import eq, is_infinite, select, sqrt
+from opwright.ir.reductions import MAX, SUM
+from opwright.trace.lowerings.casts import detach
+from opwright.trace.lowerings.constructors import filled
+from opwright.trace.lowerings.joins import repeat_interleave, stack, tril
+from opwright.trace.lowerings.logic import where
+from opwright.trace.lowerings.random import dropout
+from opwright.trace.lowerings.reductions import reduce, sum_over, vector_norm
+from opwright.trace.lowerings.views import diagonal, expand, transpose, unbind, unsqueeze
+from opwright.trace.table import Autocast, lowers
+from opwright.trace.value import Number, Value, broadcast_shape, listed, normalise_dim, scalar
+
+LOW = {"autocast": Autocast.LOW}
+Labelled = tuple[Value, Sequence[Any]]  # a tensor, and a label for each of its dimensions
+
+
+def contract(operands: Sequence[Labelled], result: Sequence[Any]) -> Value:
+    """The product of the operands, summed over the labels that `result` lacks. Extents of 1 broadcast."""
+    first = operands[0][0]
+    if any(value.dtype is not first.dtype for value, _ in operands):
+        raise RuntimeError(f"expected operands of one dtype, but got {[value.dtype for value, _ in operands]}")
+    extents: dict[Any, Index] = {}
+    for value, labels in operands:
+        for label, extent in zip(labels, value.shape, strict=True):
+            extents[label] = broadcast_shape(first.context, [(extents.get(label, ONE),), (extent,)])[0]
+    summed = [label for label in extents if label not in result]
+
+    def term(free: Shape, bound: Shape) -> Expr:
+        places = dict(zip([*result, *summed], (*free, *bound), strict=True))
+        factors = [
+            v.at(ZERO if n is ONE else places[k] for k, n in zip(ls, v.shape, strict=True)) for v, ls in operands
+        ]
+        return factors[0] * factors[1] if len(factors) > 1 else factors[0]
+
+    shape, over = (tuple(first.context.canonical(extents[label]) for label in labels) for labels in (result, summed))
+    return Value(first.context, define_reduction(SUM, shape, over, term), first.dtype)
+
+
+@lowers("einsum", **LOW)
+def einsum(equation: str, *tensors: Any, path: Any = None) -> Value:
+    values: list[Value] = listed(tensors)
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(values):
+        raise RuntimeError(f"einsum(): the equation has {len(terms)} operands, but {len(values)} were given")
+    operands = [(value, _labels(term, value.ndim)) for term, value in zip(terms, values, strict=True)]
+    seen = [label for _, labels in operands for label in labels]
+    batch = sorted({label for label in seen if isinstance(label, int)})
+    if arrow:
+        result = _labels(right, len(right.replace("...", "")) + len(batch) * ("..." in right))
+    else:
+        result = [*batch, *sorted(label for label in seen if isinstance(label, str) and seen.count(label) == 1)]
+    if len(set(result)) < len(result) or not set(result) <= set(seen):
+        raise RuntimeError(f"einsum(): each output subscript of {equation!r} must appear once there, and in an input")
+    while len(operands) > 2:
+        needed = set(result).union(*(labels for _, labels in operands[2:]))
+        kept = [label for label in dict.fromkeys(operands[0][1] + operands[1][1]) if label in needed]
+        operands[:2] = [(contract(operands[:2], kept), kept)]
+    return contract(operands, result)
+
+
+def _labels(term: str, ndim: int) -> list[Any]:
+    """The dimensions under an ellipsis are labelled by their distance from its end."""
+    before, ellipsis, after = term.partition("...")
+    hidden = ndim - len(before) - len(after)
+    if hidden < 0 or (hidden and not ellipsis) or not set(before + after) <= set(string.ascii_letters):
+        raise RuntimeError(f"einsum(): the subscripts {term!r} do not fit an operand of {ndim} dimensions")
+    return [*before, *range(-hidden, 0), *after]
+
+
+@lowers("matmul linalg_matmul", **LOW)
+def matmul(x: Value, other: Value) -> Value:
+    context = x.context
+    if not x.ndim or not other.ndim or not context.same(x.shape[-1], other.shape[-min(2, other.ndim)]):
+        raise RuntimeError(f"shapes {context.hints(x.shape)} and {context.hints(other.shape)} cannot be multiplied")
+    rows, columns = ["i"] * (x.ndim > 1), ["j"] * (other.ndim > 1)
+    left, right = [*range(2 - x.ndim, 0), *rows, "k"], [*range(2 - other.ndim, 0), "k", *columns]
+    return contract([(x, left), (other, right)], [*range(2 - max(x.ndim, other.ndim), 0), *rows, *columns])
+
+
+def _of_ranks(name: str, *ranks: int) -> Any:
+    def lowering(x: Value, mat2: Value) -> Value:
+        if (x.ndim, mat2.ndim) != ranks or not x.context.same_shape(x.shape[:-2], mat2.shape[:-2]):
+            raise RuntimeError(f"{name}: expected tensors of {ranks[0]} and {ranks[1]} dimensions with equal batches")
+        return matmul(x, mat2)
+
+    return lowers(name, **LOW)(lowering)
+
+
+def _added(product: Any) -> Any:
+    def lowering(x: Value, mat1: Value, mat2: Value, *, beta: Number = 1, alpha: Number = 1) -> Value:
+        result = product(mat1, mat2) * alpha
+        return result if beta == 0 else result + expand(x, result.shape) * beta
+
+    return lowering
+
+
+lowers("addmm", **LOW)(_added(_of_ranks("mm", 2, 2)))
+lowers("baddbmm", **LOW)(_added(_of_ranks("bmm", 3, 3)))
+lowers("addmv")(_added(_of_ranks("mv", 2, 1)))
+lowers("vdot")(_of_ranks("dot", 1, 1))
+lowers("outer ger")(lambda x, vec2: unsqueeze(x, 1) * vec2)
+lowers("linalg_vecdot", **LOW)(lambda x, y, *, dim=-1: reduce(SUM, x * y, dim, False))
+lowers("trace", autocast=Autocast.FLOAT32)(lambda x: sum_over(diagonal(x)))
+
+
+@lowers("linear", **LOW)
+def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    result = matmul(x, transpose(weight, 0, -1))
+    if bias is not None and bias.dtype is not x.dtype:
+        raise RuntimeError(f"linear: the bias is {bias.dtype}, but the input is {x.dtype}")
+    return result if bias is None else result + expand(bias, result.shape)
+
+
+@lowers("bilinear")
+def bilinear(x: Value, input2: Value, weight: Value, bias: Value | None = None) -> Value:
+    result = einsum("...i,oij,...j->...o", x, weight, input2)
+    return result if bias is None else result + bias
+
+
+@lowers("tensordot", **LOW)
+def tensordot(x: Value, other: Value, dims_self: Sequence[int], dims_other: Sequence[int]) -> Value:
+    pairs = zip(dims_self, dims_other, strict=True)
+    paired = {normalise_dim(theirs, other.ndim): normalise_dim(ours, x.ndim) for ours, theirs in pairs}
+    left, right = list(range(x.ndim)), [paired.get(dim, x.ndim + dim) for dim in range(other.ndim)]
+    return contract([(x, left), (other, right)], [label for label in left + right if label not in paired.values()])
+
+
+lowers("inner")(lambda x, other: tensordot(x, other, [-1], [-1]) if x.ndim and other.ndim else x * other)
+
+
+@lowers("cross")
+def cross(x: Value, other: Value, dim: int | None = None) -> Value:
+    dim = next((d for d, extent in enumerate(x.shape) if x.context.equal(extent, 3)), -1) if dim is None else dim
+    a, b = unbind(x, dim), unbind(other, dim)
+    if len(a) != 3 or len(b) != 3:
+        raise RuntimeError(f"cross: dimension {dim} must have length 3, but has {len(a)} and {len(b)}")
+    return stack([a[n - 2] * b[n - 1] - a[n - 1] * b[n - 2] for n in range(3)], dim)
+
+
+lowers("linalg_cross")(lambda x, other, *, dim=-1: cross(x, other, dim))
+
+
+@lowers("cdist", autocast=Autocast.FLOAT32)
+def cdist(x1: Value, x2: Value, p: Any = 2.0, compute_mode: Any = None) -> Value:
+    """Always exact, whatever the mode."""
+    context = x1.context
+    if min(x1.ndim, x2.ndim) < 2 or not context.same(x1.shape[-1], x2.shape[-1]) or context.holds(p < 0):
+        shapes = f"{context.hints(x1.shape)} and {context.hints(x2.shape)}"
+        raise RuntimeError(f"cdist needs shapes (..., M, K) and (..., N, K) and p >= 0, but got {shapes}")
+    return vector_norm(unsqueeze(x1, -2) - unsqueeze(x2, -3), 1 if x1.shape[-1] is ZERO else p, -1)
+
+
+@lowers("scaled_dot_product_attention", **LOW)
+def attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: Number = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: Number | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    """A row that is masked out altogether gives zeros."""
+    context = query.context
+    if enable_gqa:
+        key, value = (repeat_interleave(x, context.floor_div(query.shape[-3], x.shape[-3]), -3) for x in (key, value))
+    scale = 1 / sqrt(scalar(query.shape[-1], query.dtype)) if scale is None else scale
+    scores = matmul(query, transpose(key, -2, -1)) * scale
+    if is_causal:
+        attn_mask = tril(filled(context, scores.shape[-2:], True, BOOL))
+    if attn_mask is not None:
+        scores = where(attn_mask, scores, float("-inf")) if attn_mask.dtype is BOOL else scores + attn_mask
+    shift = reduce(MAX, detach(scores), -1, True).map(lambda top: select(is_infinite(top), 0, top))
+    weights = (scores - shift).map(el.exp)
+    total = reduce(SUM, weights, -1, True).map(lambda a: select(eq(a, 0), 1, a))
+    return matmul(dropout(weights, dropout_p, True), value) / total

@@ -1,0 +1,139 @@
+"""Softmax and the normalising layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opwright.ir import elementary as el
+from opwright.ir.index import IndexLike
+from opwright.ir.primitives import sqrt
+from opwright.ir.reductions import MAX, SUM
+from opwright.trace.context import Unsupported
+from opwright.trace.lowerings.casts import contiguous, convert, detach, labelled
+from opwright.trace.lowerings.constructors import chosen_dtype
+from opwright.trace.lowerings.pointwise import clamp
+from opwright.trace.lowerings.reductions import mean, reduce, require_float, vector_norm
+from opwright.trace.lowerings.views import broadcast_tensors, reshape, unflatten
+from opwright.trace.table import lowers
+from opwright.trace.value import Dims, Number, Value, listed, to_torch
+
+
+def _below_maximum(x: Value, dim: int, dtype: Any) -> Value:
+    x = convert(x, chosen_dtype(dtype, x.dtype))
+    require_float("softmax", x, NotImplementedError)
+    return x - reduce(MAX, detach(x), dim, True)
+
+
+@lowers("softmax")
+def softmax(x: Value, dim: int, dtype: Any = None) -> Value:
+    weights = _below_maximum(x, dim, dtype).map(el.exp)
+    return contiguous(weights * reduce(SUM, weights, dim, True).map(lambda total: 1 / total))
+
+
+@lowers("log_softmax")
+def log_softmax(x: Value, dim: int, dtype: Any = None) -> Value:
+    shifted = _below_maximum(x, dim, dtype)
+    return contiguous(shifted - reduce(SUM, shifted.map(el.exp), dim, True).map(el.log))
+
+
+def _scaled_to_unit(x: Value, dims: Dims, eps: Number) -> Value:
+    return x * (mean(x * x, dims, True) + eps).map(lambda square: 1 / sqrt(square))
+
+
+def _standardised(x: Value, dims: Dims, eps: Number) -> Value:
+    require_float("a normalisation", x, NotImplementedError)
+    return _scaled_to_unit(x - mean(x, dims, True), dims, eps)
+
+
+def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    result = x if weight is None else x * weight
+    return labelled(result if bias is None else result + bias, x.dtype)
+
+
+def _per_channel(x: Value, parameter: Value | None) -> Value | None:
+    if parameter is not None and not x.context.same_shape(parameter.shape, x.shape[1:2]):
+        raise RuntimeError(f"expected one value for each of {x.context.hint(x.shape[1])} channels")
+    return parameter and reshape(parameter, [x.shape[1]] + [1] * (x.ndim - 2))
+
+
+def _trailing_dims(x: Value, normalized_shape: Any, *parameters: Value | None) -> list[int]:
+    context, shape = x.context, listed([normalized_shape])
+    for own in [x.shape[-len(shape) :], *(parameter.shape for parameter in parameters if parameter)]:
+        if not shape or not context.same_shape(own, shape):
+            raise RuntimeError(f"Given normalized_shape={context.hints(shape)}, got a shape of {context.hints(own)}")
+    return list(range(-len(shape), 0))
+
+
+@lowers("layer_norm")
+def layer_norm(
+    x: Value,
+    normalized_shape: Sequence[IndexLike],
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: Number = 1e-5,
+    cudnn_enable: bool = True,
+) -> Value:
+    return contiguous(_affine(_standardised(x, _trailing_dims(x, normalized_shape, weight, bias), eps), weight, bias))
+
+
+@lowers("rms_norm")
+def rms_norm(
+    x: Value, normalized_shape: Sequence[IndexLike], weight: Value | None = None, eps: Number | None = None
+) -> Value:
+    require_float("rms_norm", x, NotImplementedError)
+    eps = torch.finfo(to_torch(x.dtype.compute)).eps if eps is None else eps
+    return _affine(_scaled_to_unit(x, _trailing_dims(x, normalized_shape, weight), eps), weight, None)
+
+
+@lowers("group_norm")
+def group_norm(
+    x: Value,
+    num_groups: IndexLike,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: Number = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Value:
+    groups = unflatten(x, 1, [num_groups, -1])
+    normalised = reshape(_standardised(groups, list(range(2, groups.ndim)), eps), x.shape)
+    return _affine(normalised, _per_channel(x, weight), _per_channel(x, bias))
+
+
+def _channel_norm(across_batch: bool) -> Any:
+    def lowering(
+        x: Value,
+        weight: Value | None,
+        bias: Value | None,
+        running_mean: Value | None,
+        running_var: Value | None,
+        training: bool,
+        momentum: Number,
+        eps: Number,
+        cudnn_enabled: bool = True,
+    ) -> Value:
+        centre, variance = _per_channel(x, running_mean), _per_channel(x, running_var)
+        if training and centre is None and variance is None:
+            normalised = _standardised(x, [0] * across_batch + list(range(2, x.ndim)), eps)
+        elif not training and centre is not None and variance is not None:
+            normalised = labelled((x - centre) * (variance + eps).map(lambda v: 1 / sqrt(v)), x.dtype)
+        else:
+            raise Unsupported("an op cannot update running statistics. Pass None for them, or use evaluation mode.")
+        return _affine(normalised, _per_channel(x, weight), _per_channel(x, bias))
+
+    return lowering
+
+
+lowers("batch_norm")(_channel_norm(across_batch=True))
+lowers("instance_norm")(_channel_norm(across_batch=False))
+
+
+@lowers("cosine_similarity")
+def cosine_similarity(x1: Value, x2: Value, dim: int = 1, eps: Number = 1e-8) -> Value:
+    a, b = (x / clamp(vector_norm(x, 2, dim, True), eps) for x in broadcast_tensors(x1, x2))
+    return reduce(SUM, a * b, dim, False)
+
+
+@lowers("pairwise_distance")
+def pairwise_distance(x1: Value, x2: Value, p: Any = 2.0, eps: Number = 1e-6, keepdim: bool = False) -> Value:
+    return vector_norm(x1 - x2 + eps, p, -1, keepdim)

@@ -1,0 +1,164 @@
+"""What a body sees in place of a size or a float argument.
+
+Arithmetic on them stays symbolic. Anything that needs the number itself gets it, and the trace records a guard.
+They derive from PyTorch's symbolic numbers only so that its argument parser lets them through untouched.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from opwright.ir import elementary as el
+from opwright.ir import primitives as p
+from opwright.ir.dtypes import FLOAT64
+from opwright.ir.expressions import Expr
+from opwright.ir.index import Index, index, product
+from opwright.trace.context import Context, Unsupported
+from opwright.trace.value import scalar
+
+
+class SymbolicNumber:
+    context: Context
+    symbol: Any
+
+    def __init__(self, context: Context, symbol: Index | Expr) -> None:
+        self.context = context
+        self.symbol = symbol
+
+    @property
+    def node(self) -> Any:
+        raise Unsupported("this function needs plain Python numbers. Wrap sizes in int() and floats in float().")
+
+    def plain(self) -> Any:
+        return self.context.static(self.symbol)
+
+    def example(self) -> Any:
+        """The number in this call, unguarded."""
+        return self.context.hint(self.symbol) if isinstance(self.symbol, Index) else self.context.number(self.symbol)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __repr__(self) -> str:
+        return repr(self.plain())
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        return np.asarray(self.plain())
+
+
+class SymbolicInt(SymbolicNumber, torch.SymInt):
+    @property
+    def __class__(self) -> type:
+        return int  # so that isinstance(size, int) holds
+
+
+class SymbolicFloat(SymbolicNumber, torch.SymFloat):
+    @property
+    def __class__(self) -> type:
+        return float
+
+
+def wrap(context: Context, symbol: Index | Expr) -> Any:
+    if isinstance(symbol, Expr):
+        return SymbolicFloat(context, symbol)
+    symbol = context.canonical(symbol)
+    return SymbolicInt(context, symbol) if symbol.constant is None else symbol.constant
+
+
+def _int_power(context: Context, a: Index, b: Index) -> Any:
+    return product([a] * b.constant) if b.constant is not None and 0 <= b.constant <= 8 else None
+
+
+_ON_INTS: dict[str, Callable[[Context, Index, Index], Any]] = {
+    "add": lambda c, a, b: a + b,
+    "sub": lambda c, a, b: a - b,
+    "mul": lambda c, a, b: a * b,
+    "floordiv": lambda c, a, b: c.floor_div(a, b),
+    "mod": lambda c, a, b: a - c.floor_div(a, b) * b,
+    "pow": _int_power,
+    "eq": lambda c, a, b: c.same(a, b),
+    "ne": lambda c, a, b: not c.same(a, b),
+    "lt": lambda c, a, b: not c.at_least(a, b),
+    "le": lambda c, a, b: c.at_least(b, a),
+    "gt": lambda c, a, b: not c.at_least(b, a),
+    "ge": lambda c, a, b: c.at_least(a, b),
+}
+_ON_FLOATS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "lt", "le", "gt", "ge")},
+    **{"eq": p.eq, "ne": p.ne, "pow": el.power},
+}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def _binary(name: str, reflected: bool) -> Callable[[SymbolicNumber, Any], Any]:
+    python: Any = getattr(operator, f"__{name}__", divmod)
+
+    def method(self: SymbolicNumber, other: Any) -> Any:
+        other = other.item() if isinstance(other, np.generic) else other
+        if not isinstance(other, int | float):
+            is_sequence = name == "mul" and isinstance(other, list | tuple | str)
+            return other * self.plain() if is_sequence else NotImplemented
+        context, pair = self.context, (other, self) if reflected else (self, other)
+        example = python(*(n.example() if isinstance(n, SymbolicNumber) else n for n in pair))  # raises as Python does
+        a: Any
+        b: Any
+        a, b = (n.symbol if isinstance(n, SymbolicNumber) else n for n in pair)
+        on_ints = isinstance(a, int | Index) and isinstance(b, int | Index) and isinstance(example, int)
+        result = None
+        if on_ints and name in _ON_INTS:
+            result = _ON_INTS[name](context, index(a), index(b))
+        elif not on_ints and name in _ON_FLOATS and not isinstance(example, complex):
+            result = _ON_FLOATS[name](scalar(a, FLOAT64), scalar(b, FLOAT64))
+        if result is None:
+            return python(context.static(a), context.static(b))
+        return context.holds(result) if name in _COMPARISONS else wrap(context, result)
+
+    return method
+
+
+def _on_plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *arguments: function(self.plain(), *arguments)
+
+
+def _method_of_plain(name: str) -> Callable[..., Any]:
+    return lambda self, *arguments: getattr(self.plain(), name)(*arguments)
+
+
+_METHODS: dict[str, Any] = {f"__{name}__": _binary(name, False) for name in _COMPARISONS}
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "divmod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+):
+    _METHODS |= {f"__{_name}__": _binary(_name, False), f"__r{_name}__": _binary(_name, True)}
+for _function in (int, float, complex, hash, round, format, math.floor, math.ceil, math.trunc, operator.index):
+    _METHODS[f"__{_function.__name__}__"] = _on_plain(_function)
+_METHODS |= {name: _method_of_plain(name) for name in ("as_integer_ratio", "bit_length", "is_integer", "hex")}
+_METHODS |= {
+    "__neg__": lambda self: wrap(self.context, -self.symbol),
+    "__pos__": lambda self: self,
+    "__abs__": lambda self: wrap(self.context, abs(self.symbol)) if type(self) is SymbolicFloat else max(self, -self),
+    "__invert__": lambda self: -1 - self,
+    "__sym_float__": lambda self: self * 1.0,
+    "__sym_max__": max,
+    "__sym_min__": min,
+    "__sym_sqrt__": lambda self: self**0.5,
+}
+del _METHODS["__index__"]
+for _name, _method in _METHODS.items():
+    setattr(SymbolicNumber, _name, _method)
+SymbolicInt.__index__ = _on_plain(operator.index)  # type: ignore[method-assign]

@@ -1,0 +1,94 @@
+"""What a body sees in place of a tensor. In-place updates become new values, which the tensor's views see too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opwright.errors import TraceError
+from opwright.torch_internals import private
+from opwright.trace.context import Unsupported
+from opwright.trace.lowerings.subscripts import written_through
+from opwright.trace.value import Value, to_torch
+
+View = Callable[[Value], Value]
+
+_AMBIGUOUS = (
+    "an in-place update passes through reshape, flatten, contiguous or detach, where it may or may not be seen by "
+    "the other side. Use .view() to share memory, or .clone() not to."
+)
+
+
+@dataclass(eq=False)
+class _Memory:
+    is_argument: bool = False
+    version: int = 0
+    is_unknown: bool = False  # it may have been written through a tensor that is only sometimes its view
+
+
+class Cell:
+    """The current value of one tensor."""
+
+    def __init__(self, value: Value, is_argument: bool = False) -> None:
+        self._value = value
+        self._memory = _Memory(is_argument)
+        self._seen = 0
+        self._parent: Cell | None = None
+        self._view: View | None = None  # None with a parent: it shares the parent's memory for some strides only
+
+    def child(self, value: Value, view: View | None) -> "Cell":
+        cell = Cell(value)
+        cell._memory, cell._seen, cell._parent, cell._view = self._memory, self._memory.version, self, view
+        return cell
+
+    def read(self) -> Value:
+        if self._memory.is_unknown:
+            raise Unsupported(_AMBIGUOUS)
+        if self._seen != self._memory.version and self._parent is not None:
+            if self._view is None:
+                raise Unsupported(_AMBIGUOUS)
+            self._value = self._view(self._parent.read())
+        self._seen = self._memory.version
+        return self._value
+
+    def write(self, value: Value) -> None:
+        if self._memory.is_argument:
+            raise Unsupported(
+                "an op cannot write to its arguments or to captured tensors. "
+                "Write `x = x + 1` for `x += 1`, or update a `.clone()`."
+            )
+        if self._parent is not None and self._view is not None:
+            self._parent.write(written_through(self._parent.read(), self._view, value))
+            self._memory = self._parent._memory
+        elif self._parent is not None:
+            self._memory.is_unknown = True
+            self._memory, self._parent = _Memory(), None
+        else:
+            self._memory.version += 1
+        self._value, self._seen = value, self._memory.version
+
+
+class Symbolic(torch.Tensor):
+    """It has a dtype, a device and an example's shape, and no data. The tracer intercepts everything done to it."""
+
+    cell: Cell
+
+    @staticmethod
+    def of(cell: Cell, device: torch.device) -> "Symbolic":
+        value = cell.read()
+        shape = value.context.hints(value.definition.shape)
+        tensor = private("wrapper_subclass")(Symbolic, shape, dtype=to_torch(value.dtype), device=device)
+        tensor.cell = cell
+        return tensor
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        value = self.cell.read()
+        return f"<symbolic {value.dtype} tensor of shape {value.context.hints(value.shape)}>"
+
+    def __format__(self, specification: str) -> str:
+        return repr(self)
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise TraceError("a tensor from inside an op's body was used outside it. Return it from the op instead.")

@@ -1,0 +1,242 @@
+"""Running a body on symbolic tensors, to get a program and the conditions under which it holds."""
+
+import linecache
+import os
+import threading
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opwright.errors import TraceError
+from opwright.ir.definitions import Cotangent, Definition, GradientRule, Program, RuleResult, defined, program
+from opwright.ir.dtypes import DType
+from opwright.ir.expressions import Expr, Scalar
+from opwright.ir.index import ONE, Index, Size
+from opwright.ir.primitives import cast
+from opwright.ir.reductions import SUM
+from opwright.ir.sizes import Sizes, SizeValues
+from opwright.torch_internals import plain_pytorch, private, size_hint
+from opwright.trace.body import Body
+from opwright.trace.context import Context, Unsupported, float_guards_hold, size_symbol
+from opwright.trace.dispatch import Dispatcher
+from opwright.trace.lowerings.casts import detach
+from opwright.trace.lowerings.reductions import reduce
+from opwright.trace.lowerings.views import reshape
+from opwright.trace.numbers import SymbolicFloat, SymbolicNumber
+from opwright.trace.state import State
+from opwright.trace.symbolic import Symbolic
+from opwright.trace.trees import VALUES, Structure, flatten, tensors_of, tree_map, unflatten
+from opwright.trace.value import MOST_DIMENSIONS, Value, from_torch
+
+_INTERNAL = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a body's meaning depends on besides its arguments and the state that it reads."""
+
+    device: torch.device
+    default_dtype: torch.dtype
+    autocast: torch.dtype | None
+
+
+Kind = tuple[torch.dtype, tuple[int, ...]]  # a dtype, and for each dimension 0, 1 or 2 for "more"
+
+
+def kind_of(tensor: torch.Tensor) -> Kind:
+    return tensor.dtype, tuple([min(size_hint(extent), 2) for extent in tensor.shape])
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: Program
+    result: Structure
+    extras: tuple[int | None, ...]  # the inputs after the arguments: a tensor of the state, or None for a random seed
+    kinds: tuple[Kind | None, ...]
+    guards: Sizes
+    factors: Mapping[Size, Index]
+    float_guards: dict[Expr, bool]
+
+    def inputs(self, arguments: Sequence[Any], captured: Sequence[Any], seed: Any = None) -> list[Any]:
+        return [*arguments, *(seed if slot is None else captured[slot] for slot in self.extras)]
+
+    def sizes_for(self, inputs: Sequence[torch.Tensor | None], floats: Sequence[float]) -> SizeValues | None:
+        """None if the trace does not hold for this call."""
+        values: dict[Size, Any] = {}
+        for slot, (tensor, kind) in enumerate(zip(inputs, self.kinds, strict=True)):
+            if tensor is not None:
+                if kind_of(tensor) != kind:
+                    return None
+                values.update((size_symbol(slot, dim), extent) for dim, extent in enumerate(tensor.shape))
+        try:
+            for factor, formula in self.factors.items():
+                values[factor] = formula.evaluate(values)
+            if not self.guards.hold_for(values):
+                return None
+        except ZeroDivisionError:  # a factor is zero only where an earlier guard fails
+            return None
+        plain = {size: int(value) for size, value in values.items()} if self.float_guards else values
+        return values if float_guards_hold(self.float_guards, plain, floats) else None
+
+
+class _Active(threading.local):
+    tracer: "Tracer | None" = None
+
+
+ACTIVE = _Active()
+
+
+def trace(
+    body: Body,
+    structure: Structure,
+    tensors: Sequence[torch.Tensor],
+    floats: Sequence[float],
+    state: State,
+    captured: Sequence[torch.Tensor],
+    settings: Settings,
+) -> Trace:
+    """`structure` is that of `(args, kwargs)`, and `captured` stand for the state's tensors."""
+    try:
+        with plain_pytorch():  # the trace serves every caller, so it must not see this one's modes
+            return Tracer(floats, state, captured, settings).run(body, structure, tensors)
+    except Unsupported as error:
+        raise TraceError(f"{_location(error, body)}{error}") from None
+
+
+def _location(error: BaseException, body: Body) -> str:
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    own = [(code, line) for code, line in frames if not code.co_filename.startswith((*_INTERNAL, "<frozen"))]
+    if not own and (code := getattr(body.function, "__code__", None)):
+        own = [(code, code.co_firstlineno)]
+    if not own:
+        return ""
+    code, line = own[-1]
+    source = linecache.getline(code.co_filename, line).strip()
+    return f"{code.co_filename}:{line}, in {code.co_name}: " + (f"`{source}`: " if source else "")
+
+
+class Tracer:
+    def __init__(
+        self, floats: Sequence[float], state: State, captured: Sequence[torch.Tensor], settings: Settings
+    ) -> None:
+        self._context = Context(floats, from_torch(settings.default_dtype))
+        autocast = from_torch(settings.autocast) if settings.autocast else None
+        self._dispatcher = Dispatcher(self._context, settings.device, autocast, self._capture)
+        self._slots = {id(tensor): slot for slot, tensor in enumerate(state.current() or ())}
+        self._captured = captured
+        self._lifted: dict[int, Symbolic] = {}
+        self._kinds: dict[Definition, Kind] = {}
+        self._cotangents = 0
+
+    def run(self, body: Body, structure: Structure, tensors: Sequence[torch.Tensor]) -> Trace:
+        context = self._context
+        scalars = (SymbolicFloat(context, Scalar(slot)) for slot in range(len(context.floats)))
+        args, kwargs = unflatten(structure, iter([self._input(tensor) for tensor in tensors]), scalars)
+        outer, ACTIVE.tracer = ACTIVE.tracer, self
+        try:
+            with self._dispatcher:
+                result = self.inline(body, args, kwargs)
+        finally:
+            ACTIVE.tracer = outer
+        results: list[Symbolic] = []
+        layout = flatten(tree_map(self._result, result), results, None)
+        outputs = [_stored(tensor.cell.read()) for tensor in results]
+        resolved = context.resolved([*context.inputs, *outputs])
+        slots = {symbolic.cell.read().definition: slot for slot, symbolic in self._lifted.items()}
+        return Trace(
+            program((resolved[tensor] for tensor in context.inputs), (resolved[output] for output in outputs)),
+            layout,
+            tuple(slots.get(tensor) for tensor in context.inputs[len(tensors) :]),
+            tuple(self._kinds.get(tensor) for tensor in context.inputs),
+            context,
+            context.factors,
+            context.float_guards,
+        )
+
+    def inline(self, body: Body, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Make an op's body part of this trace, with its registered backward if it has one."""
+        if body.backward is None:
+            return body.function(*args, **kwargs)
+        dispatcher = self._dispatcher
+
+        def each_tensor(function: Any, tree: Any) -> Any:
+            with private("without_functions")():
+                return tree_map(lambda x: function(dispatcher.lifted(x)) if isinstance(x, torch.Tensor) else x, tree)
+
+        def values_of(tree: Any) -> list[Value]:
+            return [tensor.cell.read() for tensor in tensors_of(each_tensor(lambda x: x, tree))]
+
+        bound = body.bind(*each_tensor(lambda x: dispatcher.symbolic(x.cell.read(), True), (args, kwargs)))
+        cut = each_tensor(lambda x: dispatcher.symbolic(detach(x.cell.read()), True), (bound.args, bound.kwargs))
+        result = body.function(*cut[0], **cut[1])
+        arguments, results = values_of([bound.args, bound.kwargs]), values_of(result)
+        cotangents = [self._cotangent(value) for value in results]
+        given = [
+            dispatcher.symbolic(Value(self._context, c, r.dtype), True)
+            for c, r in zip(cotangents, results, strict=True)
+        ]
+        with torch.enable_grad():
+            gradients = [next(iter(values_of(gradient)), None) for gradient in body.given_gradients(given, bound)]
+        rule = GradientRule(
+            tuple(value.definition for value in arguments),
+            tuple(value.definition for value in results),
+            tuple(cotangents),
+            tuple(
+                _summed_to(gradient, like) if gradient else None
+                for gradient, like in zip(gradients, arguments, strict=True)
+            ),
+        )
+        ruled = (Value(self._context, RuleResult(rule, n), value.dtype) for n, value in enumerate(results))
+        return each_tensor(lambda _: dispatcher.symbolic(next(ruled)), result)
+
+    def _cotangent(self, value: Value) -> Cotangent:
+        self._cotangents += 1
+        return Cotangent(self._cotangents, value.shape, value.dtype.compute)
+
+    def _input(self, tensor: torch.Tensor) -> Symbolic:
+        if tensor.ndim > MOST_DIMENSIONS:
+            raise Unsupported(
+                f"a tensor has {tensor.ndim} dimensions, and the limit is {MOST_DIMENSIONS}. Flatten some."
+            )
+        dtype: DType = from_torch(tensor.dtype)
+        definition = self._context.add_input(map(size_hint, tensor.shape), dtype)
+        self._kinds[definition] = kind_of(tensor)
+        return self._dispatcher.symbolic(Value(self._context, definition, dtype), is_argument=True)
+
+    def _capture(self, tensor: torch.Tensor) -> Symbolic:
+        slot = self._slots.get(id(tensor))
+        if slot is None:
+            raise Unsupported(
+                "this uses a tensor that is not an argument, and that no global, closure or attribute held "
+                "when the call began. Pass it as an argument."
+            )
+        if slot not in self._lifted:
+            self._lifted[slot] = self._input(self._captured[slot])
+        return self._lifted[slot]
+
+    def _result(self, item: Any) -> Any:
+        if isinstance(item, SymbolicNumber):
+            return item.plain()
+        if not isinstance(item, (*VALUES, float, torch.Tensor)):
+            raise Unsupported(f"an op cannot return a {type(item).__name__}. Return tensors in a tuple, list or dict.")
+        return self._dispatcher.lifted(item)
+
+
+def _stored(value: Value) -> Definition:
+    return defined(value.definition.shape, cast(value.definition.element, value.dtype))
+
+
+def _summed_to(gradient: Value, like: Value) -> Definition:
+    """As in autograd, a gradient may have the shape that its argument was broadcast to."""
+    extra = gradient.ndim - like.ndim
+    dims = [dim for dim in range(gradient.ndim) if dim < extra or (extra >= 0 and like.shape[dim - extra] is ONE)]
+    summed = reduce(SUM, gradient, dims, True) if dims else gradient
+    if extra < 0 or not like.context.same_shape(summed.shape[extra:], like.shape):
+        shapes = [like.context.hints(value.shape) for value in (gradient, like)]
+        raise RuntimeError(
+            f"the registered backward gave a gradient of shape {shapes[0]} for an argument of {shapes[1]}"
+        )
+    return reshape(summed, like.shape).definition

@@ -1,0 +1,93 @@
+"""Nested arguments and results: tuples, lists and dicts, with tensors and floats at the leaves."""
+
+import enum
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+# Hashable. A leaf is "tensor" or "float"; anything else is (kind, type, contents).
+Structure = Any
+TENSOR, FLOAT = "tensor", "float"
+VALUES = (type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.memory_format, enum.Enum)
+_DEEPEST = 32
+
+
+class Identity:
+    """An object that is the same argument only if it is the same object, or the same method of it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        is_method = isinstance(value, types.MethodType)
+        self._key = (id(value.__self__), id(value.__func__)) if is_method else id(value)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self._key == other._key
+
+
+def is_container(value: Any) -> bool:
+    kind = type(value)
+    is_record = isinstance(value, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_fields"))
+    return kind in (tuple, list, dict, torch.Size) or is_record
+
+
+def rebuild(kind: type, items: list[Any]) -> Any:
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if type(tree) is dict:
+        return {key: tree_map(function, item) for key, item in tree.items()}
+    if type(tree) is slice:
+        return slice(function(tree.start), function(tree.stop), function(tree.step))
+    if is_container(tree):
+        return rebuild(tuple if type(tree) is torch.Size else type(tree), [tree_map(function, item) for item in tree])
+    return function(tree)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    tree_map(leaves.append, tree)
+    return leaves
+
+
+def tensors_of(tree: Any) -> list[Any]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def flatten(tree: Any, tensors: list[Any], floats: list[Any] | None, depth: int = 0) -> Structure:
+    """Append the leaves to the lists. Without a list for them, floats are constants."""
+    if isinstance(tree, torch.Tensor):
+        tensors.append(tree)
+        return TENSOR
+    if isinstance(tree, np.generic):
+        tree = tree.item()
+    if isinstance(tree, torch.SymInt):  # PyTorch is tracing the caller, and an int argument is static
+        tree = int(tree)
+    if isinstance(tree, float | torch.SymFloat) and floats is not None:
+        floats.append(float(tree))
+        return FLOAT
+    if isinstance(tree, (*VALUES, float)):
+        return "value", type(tree), tree
+    if not is_container(tree):
+        return "object", None, Identity(tree)
+    if depth > _DEEPEST:
+        raise ValueError(f"an op's arguments and results may be nested {_DEEPEST} deep at most. Flatten them.")
+    if type(tree) is dict:
+        return "dict", tuple(tree), tuple([flatten(item, tensors, floats, depth + 1) for item in tree.values()])
+    return "sequence", type(tree), tuple([flatten(item, tensors, floats, depth + 1) for item in tree])
+
+
+def unflatten(structure: Structure, tensors: Iterator[Any], floats: Iterator[Any]) -> Any:
+    if isinstance(structure, str):
+        return next(tensors if structure == TENSOR else floats)
+    kind, detail, contents = structure
+    if kind in ("value", "object"):
+        return contents if kind == "value" else contents.value
+    items = [unflatten(item, tensors, floats) for item in contents]
+    return dict(zip(detail, items, strict=True)) if kind == "dict" else rebuild(detail, items)
