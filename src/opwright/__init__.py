@@ -4,12 +4,37 @@ import importlib
 from types import ModuleType
 
 from opwright.errors import CheckError, OpwrightError, TraceError
-from opwright.library.activations import cube, leaky_relu
+from opwright.library.activations import cube, leaky_relu, swiglu
+from opwright.library.losses import cross_entropy
+from opwright.library.normalisation import rms_norm
+from opwright.library.pairwise import chamfer_distance, distance_matrix, gaussian_kernel_product, nearest_neighbour
+from opwright.library.proxy import autograd_proxy
+from opwright.library.quantisation import quantise_fpx, quantise_fpx_grad, quantise_fpx_ste
 from opwright.ops.check import check
 from opwright.ops.op import op
 from opwright.runtime.counters import cache_info
 
-__all__ = ["CheckError", "OpwrightError", "TraceError", "cache_info", "check", "cube", "leaky_relu", "op"]
+__all__ = [
+    "CheckError",
+    "OpwrightError",
+    "TraceError",
+    "autograd_proxy",
+    "cache_info",
+    "chamfer_distance",
+    "check",
+    "cross_entropy",
+    "cube",
+    "distance_matrix",
+    "gaussian_kernel_product",
+    "leaky_relu",
+    "nearest_neighbour",
+    "op",
+    "quantise_fpx",
+    "quantise_fpx_grad",
+    "quantise_fpx_ste",
+    "rms_norm",
+    "swiglu",
+]
 
 
 def __getattr__(name: str) -> ModuleType:
