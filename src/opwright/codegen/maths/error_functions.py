@@ -4,7 +4,7 @@ import math
 
 from opwright.codegen.maths.arithmetic import at_most, exact_product, from_bits, polynomial, round_product
 from opwright.codegen.maths.coefficients import ERF, ERF_PIECES, ERFC_EXPONENT, ERFCX
-from opwright.codegen.maths.exponentials import exp, exp_of_sum
+from opwright.codegen.maths.exponentials import exp_in_range, exp_of_sum
 from opwright.codegen.maths.logarithms import log, log1p
 from opwright.codegen.maths.machine import table_lookup
 from opwright.codegen.maths.special_coefficients import ERFINV, ERFINV_TAIL
@@ -28,9 +28,13 @@ def _upper_tail(a: Expr, target: Target) -> Expr:
     return exp_of_sum(*exact_product(a, -a), target, _scaled_erfc(a))
 
 
+def _erf_near_zero(x: Expr) -> Expr:
+    return fma(polynomial(x * x, ERF[x.dtype]), x, x)
+
+
 def erfc(x: Expr, target: Target) -> Expr:
     tail = _upper_tail(abs(x), target)
-    return select(x < 0, 2 - tail, tail)
+    return select(abs(x) < 0.5, 1 - _erf_near_zero(x), select(x < 0, 2 - tail, tail))
 
 
 def _erf_from_tables(a: Expr) -> Expr:
@@ -44,12 +48,12 @@ def erf(x: Expr, target: Target) -> Expr:
     # erf has rounded to 1 by the bound.
     a = at_most(abs(x), 4 if x.dtype is FLOAT32 else 6)
     if x.dtype is not FLOAT32:
-        tail = exp(a * -a, target) * _scaled_erfc(a)
+        tail = exp_in_range(a * -a) * _scaled_erfc(a)
     elif target.has_avx512:
         return copysign(_erf_from_tables(a), x)
     else:
-        tail = exp(polynomial(a - 1, ERFC_EXPONENT[FLOAT32]) - fma(a, a, a), target)
-    return copysign(select(a < 1, fma(polynomial(a * a, ERF[x.dtype]), a, a), 1 - tail), x)
+        tail = exp_in_range(polynomial(a - 1, ERFC_EXPONENT[FLOAT32]) - fma(a, a, a))
+    return copysign(select(a < 1, _erf_near_zero(a), 1 - tail), x)
 
 
 def erfcx(x: Expr, target: Target) -> Expr:

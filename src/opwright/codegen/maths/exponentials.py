@@ -25,8 +25,8 @@ from opwright.schedule.target import Target
 
 _LOG2_E = 1 / math.log(2)
 # Beyond these, e^x rounds to zero, overflows, and drowns 1.
-UNDERFLOW = {FLOAT32: -104.0, FLOAT64: -745.2}
-OVERFLOW = {FLOAT32: 89.0, FLOAT64: 710.0}
+_UNDERFLOW = {FLOAT32: -104.0, FLOAT64: -745.2}
+_OVERFLOW = {FLOAT32: 89.0, FLOAT64: 710.0}
 _SATURATION = {FLOAT32: 20.0, FLOAT64: 40.0}
 
 
@@ -62,13 +62,15 @@ def _bounded_below(x: Expr, limit: float, target: Target) -> Expr:
     return x if target.has_avx512 else at_least(x, limit)
 
 
-def _exp_without_overflow(x: Expr, target: Target) -> Expr:
-    n, r = _reduce(_bounded_below(x, UNDERFLOW[x.dtype], target), 2 * BIAS[x.dtype])
-    return _scale(_exp_near_zero(r), n, x < UNDERFLOW[x.dtype], target)
-
-
 def exp(x: Expr, target: Target) -> Expr:
-    return _exp_without_overflow(at_most(x, OVERFLOW[x.dtype]), target)
+    n, r = _reduce(_bounded_below(at_most(x, _OVERFLOW[x.dtype]), _UNDERFLOW[x.dtype], target), 2 * BIAS[x.dtype])
+    return _scale(_exp_near_zero(r), n, x < _UNDERFLOW[x.dtype], target)
+
+
+def exp_in_range(x: Expr, shift: int = 0) -> Expr:
+    """2^shift e^x, where that is known to be a normal number."""
+    n, r = _reduce(x, BIAS[x.dtype] + shift)
+    return _exp_near_zero(r) * power_of_two(n.bits)
 
 
 def exp2(x: Expr, target: Target) -> Expr:
@@ -85,29 +87,30 @@ def exp_of_sum(high: Expr, low: Expr, target: Target, factor: Expr | None = None
     The error before the last rounding is under half a place, so a result that the type can hold is exact.
     """
     dtype = high.dtype
-    bounded = _bounded_below(at_most(high, OVERFLOW[dtype]), UNDERFLOW[dtype], target)
+    bounded = _bounded_below(at_most(high, _OVERFLOW[dtype]), _UNDERFLOW[dtype], target)
     n = round_product(bounded, _LOG2_E, 2 * BIAS[dtype])
     ln2_high, ln2_low = pieces(LN2, dtype)
     r_high = fma(n.value, -ln2_high, bounded)
-    r_low = fma(n.value, -ln2_low, select(abs(high) < -UNDERFLOW[dtype], low, 0))
+    r_low = fma(n.value, -ln2_low, select(abs(high) < -_UNDERFLOW[dtype], low, 0))
     r = r_high + r_low
     excess = r_high + fma(r * polynomial(r, EXP[dtype]), r, r_low)
     near_one = 1 + excess if factor is None else fma(factor, excess, factor)
-    return _scale(near_one, n, high < UNDERFLOW[dtype], target)
+    return _scale(near_one, n, high < _UNDERFLOW[dtype], target)
 
 
 def expm1(x: Expr, target: Target) -> Expr:
     """2^n (e^r - 1) + (2^n - 1), at half size so that 2^n cannot overflow."""
-    n, r = _reduce(at_least(at_most(x, OVERFLOW[x.dtype]), -_SATURATION[x.dtype]), BIAS[x.dtype] - 1)
+    n, r = _reduce(at_least(at_most(x, _OVERFLOW[x.dtype]), -_SATURATION[x.dtype]), BIAS[x.dtype] - 1)
     half_scale, excess = power_of_two(n.bits), _expm1_near_zero(r)
     half = fma(half_scale, excess, half_scale - 0.5)
     return select(eq(n.value, 0), copysign(excess, x), half + half)
 
 
 def sigmoid(x: Expr, target: Target) -> Expr:
-    """e^-|x| cannot overflow, so the lower tail keeps its digits down to the subnormals."""
-    decay = _exp_without_overflow(-abs(x), target)
-    return select(x < 0, decay, 1) / (1 + decay)
+    """e^-|x| cannot overflow. Both sides of the quotient are scaled up, so that it cannot be subnormal either."""
+    lowest, unit = _UNDERFLOW[x.dtype], 2.0**64
+    decay = exp_in_range(at_least(-abs(x), lowest), 64)
+    return select(x < lowest, 0, select(x < 0, decay, unit)) / (unit + decay)
 
 
 def tanh(x: Expr, target: Target) -> Expr:
@@ -122,7 +125,7 @@ def tanh(x: Expr, target: Target) -> Expr:
 def _hyperbolic(x: Expr) -> tuple[Expr, Expr]:
     """sinh|x| and cosh x by the addition formulas on n ln 2 and r, at half size so that 2^n cannot overflow."""
     dtype = x.dtype
-    n, r = _reduce(at_most(abs(x), OVERFLOW[dtype] + 0.6), BIAS[dtype] - 2)
+    n, r = _reduce(at_most(abs(x), _OVERFLOW[dtype] + 0.6), BIAS[dtype] - 2)
     rising = power_of_two(n.bits)
     # 2^(-n - 2), by subtracting exponent fields; it stops falling once it no longer matters.
     falling = from_bits((2 * BIAS[dtype] - 4 << FRACTION_BITS[dtype]) - to_bits(at_most(rising, 2.0**60)))
