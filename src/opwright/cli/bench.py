@@ -1,0 +1,99 @@
+"""`opwright bench`."""
+
+import contextlib
+import functools
+import statistics
+import time
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from opwright.cli.columns import aligned
+from opwright.cli.errors import UsageError
+from opwright.cli.loading import load
+from opwright.cli.tensors import dtype_name, random_tensors
+from opwright.ops import eager
+from opwright.trace.trees import tensors_of
+
+_SECONDS_A_TURN = 0.01  # long enough that the clock's own cost does not show
+
+
+@dataclass(frozen=True)
+class _Contender:
+    name: str
+    call: Callable[[], Any]
+    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+    def seconds(self, calls: int) -> float:
+        with self.context():
+            start = time.perf_counter()
+            for _ in range(calls):
+                self.call()
+            return (time.perf_counter() - start) / calls
+
+
+def command(options: Namespace) -> str:
+    """Time an op beside the same code in PyTorch."""
+    if eager.is_requested():
+        raise UsageError("OPWRIGHT_EAGER is set, so there would be no kernels to time. Unset it.")
+    named = load(options.op)
+    with named.reporting_errors():
+        tensors = random_tensors(options.shape, options.dtype, options.device)
+        args, kwargs = named.arguments(tensors, options.settings, "Each --shape makes one tensor")
+        contenders = [
+            _Contender("Opwright", functools.partial(named.op, *args, **kwargs)),
+            # Forced, so that the ops which the body calls run in PyTorch too.
+            _Contender("eager", functools.partial(eager.run_eagerly, named.op._body, args, kwargs), eager.forced),
+        ]
+        if options.compile:
+            compiled = torch.compile(named.op.reference)
+            contenders.append(_Contender("torch.compile", functools.partial(compiled, *args, **kwargs)))
+        with torch.no_grad():
+            results = {"forward": _medians(contenders, options.rounds)}
+        leaves = [tensor for tensor in tensors if tensor.requires_grad]
+        if leaves and (training := _with_backward(contenders, leaves)):
+            results["forward + backward"] = _medians(training, options.rounds)
+
+    inputs = ", ".join(f"{dtype_name(tensor.dtype)}{list(tensor.shape)}" for tensor in tensors)
+    threads = torch.get_num_threads()
+    rows = [["", "Opwright", *(cell for rival in contenders[1:] for cell in (rival.name, "speed-up"))]]
+    for title, (ours, *rivals) in results.items():
+        rows.append([title, _time(ours), *(cell for t in rivals for cell in (_time(t), f"{t / ours:.2f}x"))])
+    return (
+        f"{named.name}({inputs}) on {options.device}, {threads} thread{'s' * (threads != 1)}, "
+        f"median of {options.rounds} round{'s' * (options.rounds != 1)}\n\n{aligned(rows)}"
+    )
+
+
+def _with_backward(contenders: Sequence[_Contender], leaves: Sequence[torch.Tensor]) -> list[_Contender]:
+    """Empty if the op has no gradient."""
+    upstream = [torch.randn_like(out) if out.requires_grad else None for out in tensors_of(contenders[0].call())]
+
+    def step(forward: Callable[[], Any]) -> None:
+        pairs = zip(tensors_of(forward()), upstream, strict=True)
+        live = {out: grad for out, grad in pairs if out.requires_grad and grad is not None}
+        torch.autograd.grad(list(live), leaves, list(live.values()), allow_unused=True)
+
+    if all(grad is None for grad in upstream):
+        return []
+    try:
+        step(contenders[0].call)
+    except NotImplementedError:
+        return []
+    return [replace(contender, call=functools.partial(step, contender.call)) for contender in contenders]
+
+
+def _medians(contenders: Sequence[_Contender], rounds: int) -> list[float]:
+    """The contenders take turns, so a change in the machine's load or clock falls on all alike."""
+    for contender in contenders:
+        contender.seconds(2)  # compiles
+    turns = [(contender, max(1, int(_SECONDS_A_TURN / contender.seconds(2)))) for contender in contenders]
+    times = [[contender.seconds(calls) for contender, calls in turns] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"

@@ -1,0 +1,10 @@
+"""Plain aligned text, which reads the same in a terminal, a pipe and a bug report."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left, and the others right. Rows may differ in length."""
+    first, *widths = (max(map(len, column)) for column in zip_longest(*rows, fillvalue=""))
+    return "\n".join("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for label, *cells in rows)

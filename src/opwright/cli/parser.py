@@ -1,0 +1,113 @@
+"""The grammar of the command line."""
+
+import argparse
+import ast
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from opwright.cli import bench, devices, explain, run
+from opwright.cli.errors import UsageError
+from opwright.cli.tensors import parse_dtype, parse_shape
+
+_OP_HELP = (
+    "OP is a library op, such as leaky_relu, or file.py:name. "
+    "--NAME VALUE sets any other argument of the op, as in --alpha 0.1."
+)
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Besides the declared options, the result has `command`, and `op`, `numbers` and `settings` if it takes an op.
+
+    argparse sees none of the last three: it cannot know an op's arguments, and takes -1e3 and -inf for options.
+    """
+    options, rest = _parser().parse_known_args(argv)
+    words, options.settings = _words_and_settings(rest)
+    if options.command is devices.command:
+        extra = rest
+    elif not words:
+        raise UsageError(f"name an op. {_OP_HELP}")
+    else:
+        options.op, *extra = words
+    if options.command is run.command:
+        options.numbers = [_number(word) for word in extra]
+    elif extra:
+        hint = " Give each tensor a --shape of its own, as in --shape 64,128." if "shape" in options else ""
+        raise UsageError(f"unexpected argument {extra[0]!r}.{hint}")
+    return options
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="opwright", description="Run, inspect and time fused PyTorch operators.", allow_abbrev=False)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def add(name: str, command: Callable[[argparse.Namespace], str], usage: str = "") -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        own.set_defaults(command=command)
+        if usage:
+            own.usage, own.epilog = f"%(prog)s {usage} [--NAME VALUE ...] [options]", _OP_HELP
+            own.add_argument("--device", type=devices.parse_device, default="cpu", help="where to run (default: cpu)")
+            own.add_argument("--dtype", type=parse_dtype, default="float32", help="of the tensors (default: float32)")
+        return own
+
+    add("run", run.command, "OP NUMBER [NUMBER ...]")
+    add("devices", devices.command)
+    explaining = add("explain", explain.command, "OP --shape SHAPE [--shape SHAPE ...]")
+    timing = add("bench", bench.command, "OP --shape SHAPE [--shape SHAPE ...]")
+    for own in explaining, timing:
+        own.add_argument(
+            "--shape",
+            type=parse_shape,
+            action="append",
+            default=[],
+            help="one for each tensor, in order: 64,128 or 64x128; () for a scalar; 64:int64 for a dtype of its own",
+        )
+    explaining.add_argument("--source", choices=("cpu", "asm"), help="print LLVM IR (cpu) or assembly (asm) instead")
+    timing.add_argument("--compile", action="store_true", help="time torch.compile too; it needs a C++ compiler")
+    timing.add_argument("--rounds", type=_count, default=15, help="turns that each contender takes (default: 15)")
+    return parser
+
+
+def _words_and_settings(tokens: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    words, settings, remaining = [], {}, (token for token in tokens if token != "--")
+    for token in remaining:
+        if token.startswith("--"):
+            name, equals, attached = token[2:].partition("=")
+            text = attached if equals else next(remaining, None)
+            if text is None or text.startswith("--"):
+                raise UsageError(f"--{name} is not an option of this command. If it is the op's, give it a value.")
+            settings[name.replace("-", "_")] = _value(text)
+        else:
+            words.append(token)
+    return words, settings
+
+
+def _value(text: str) -> Any:
+    """A Python literal, or inf or nan, or else the text itself."""
+    for read in ast.literal_eval, float:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return read(text)
+    return _WORDS.get(text.lower(), text)
+
+
+def _number(text: str) -> int | float:
+    """A comma may follow, and the minus may be typographic, as in a list that was pasted."""
+    plain = text.removesuffix(",").replace("\N{MINUS SIGN}", "-")
+    with contextlib.suppress(ValueError):
+        return int(plain) or float(plain)  # -0 keeps its sign
+    try:
+        return float(plain)
+    except ValueError:
+        raise UsageError(f"{text!r} is not a number. Separate numbers with spaces, as in 0.3 -2.7 1e-3.") from None
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
