@@ -5,7 +5,7 @@ from collections.abc import Callable
 from opwright.codegen.builder import lane_numbers, literal
 from opwright.codegen.loop_ir import Function, Value
 from opwright.codegen.scopes import Bundle, Copy, Scopes, across, restrict
-from opwright.ir.definitions import local_nodes
+from opwright.ir.definitions import reads_data
 from opwright.ir.dtypes import INT32, INT64
 from opwright.ir.expressions import Expr, Lookup, NotNegative
 from opwright.ir.index import Axis, Index, Least, Quotient, index, never_negative
@@ -49,7 +49,7 @@ class Indices:
         per_lane = per_lane and self._scopes.vector_of(position.axes) is not None
         key = (position, copy, per_lane)
         if key not in scope.values:
-            if not position.axes and not any(isinstance(node, Lookup) for node in local_nodes([position])):
+            if not position.axes and not reads_data(position):
                 # Computed by the caller, so kernels that differ only in how their sizes arise are one kernel.
                 scope.values[key] = (self._function.integers.setdefault(position, Value(INT64)),)
             else:
@@ -60,7 +60,7 @@ class Indices:
         """`slope * atom + rest` for an innermost atom, so that the slope and the rest are hoisted."""
         scopes = self._scopes
         atoms = [atom for monomial, _ in position.terms for atom in monomial]
-        atom = max(atoms, key=lambda a: (scopes.home(a).depth, any(isinstance(n, Lookup) for n in local_nodes([a]))))
+        atom = max(atoms, key=lambda a: (scopes.home(a).depth, reads_data(index(a))))
         if position.atom is atom:
             return self._atom(atom, copy, per_lane)
         build = scopes.home(position).builder

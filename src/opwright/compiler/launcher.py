@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from opwright import torch_internals
-from opwright.codegen.llvm import OUT_OF_MEMORY
+from opwright.codegen.llvm import NO_STORAGE, OUT_OF_MEMORY
 from opwright.compiler.executable import CompiledKernel, Executable, executable_for
 from opwright.ir.definitions import Program
 from opwright.ir.primitives import CHECKS
@@ -25,6 +25,7 @@ from opwright.schedule.layout import stride_class, stride_symbol
 # Takes the floats, then the input tensors.
 Launcher = Callable[..., tuple[torch.Tensor, ...]]
 
+FREED_STORAGE = "an op was given a tensor whose storage has been freed or shrunk. Restore it first."
 _THREAD_WORK = 1 << 18  # operations on single elements that repay waking a thread
 
 
@@ -96,5 +97,7 @@ def _fail(status: int) -> NoReturn:
         raise torch.OutOfMemoryError(
             "an op could not allocate its scratch memory. Use smaller inputs or fewer threads."
         )
+    if status == NO_STORAGE:
+        raise RuntimeError(FREED_STORAGE)
     error = list(CHECKS.values())[status - 1]
     raise type(error)(*error.args)

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from opwright.ir.dtypes import DType
-from opwright.ir.expressions import FALSE, TRUE, Expr, const
+from opwright.ir.expressions import FALSE, TRUE, Expr, Lookup, const
 from opwright.ir.index import ZERO, Axis, Index, Shape, axes_of, index, indices_of, product
 from opwright.ir.node import NO_AXES, Node, postorder
 from opwright.ir.reductions import Reduce, Reducer
@@ -190,6 +190,10 @@ def local_nodes(roots: Iterable[Node]) -> list[Any]:
 
 def is_local(node: Node) -> bool:
     return not isinstance(node, Definition | Axis)
+
+
+def reads_data(position: Index) -> bool:
+    return any(isinstance(node, Lookup) for node in local_nodes([position]))
 
 
 def loads_in(roots: Iterable[Node]) -> list[Load]:

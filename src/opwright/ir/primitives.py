@@ -127,7 +127,7 @@ with_gradient_of = Primitive("with_gradient_of", lambda value, proxy: value, lam
 row_major = Primitive("row_major", lambda x: x, lambda g, y, x: (g,), cost=0)
 
 
-def _check(name: str, error: Exception) -> Primitive:
+def new_check(name: str, error: Exception) -> Primitive:
     def reference(holds: np.ndarray, value: np.ndarray) -> np.ndarray:
         if not holds.all():
             raise type(error)(*error.args)
@@ -147,9 +147,16 @@ def _check(name: str, error: Exception) -> Primitive:
 
 # `check(holds, value)` is `value`, and makes the call raise if `holds` is false anywhere.
 CHECKS: dict[Primitive, Exception] = {}
-check_index = _check("check_index", IndexError("an index is out of range for the dimension that it selects from"))
-check_divisor = _check("check_divisor", RuntimeError("ZeroDivisionError: an integer was divided by zero"))
-check_probability = _check("check_probability", RuntimeError("all elements of input should be between 0 and 1"))
+check_index = new_check("check_index", IndexError("an index is out of range for the dimension that it selects from"))
+check_divisor = new_check("check_divisor", RuntimeError("ZeroDivisionError: an integer was divided by zero"))
+check_gradient = new_check(
+    "check_gradient",
+    NotImplementedError(
+        "an op in this graph has no gradient, because its registered backward raises NotImplementedError. "
+        "Run with OPWRIGHT_EAGER=1 to see its message, or detach the op's result."
+    ),
+)
+check_probability = new_check("check_probability", RuntimeError("all elements of input should be between 0 and 1"))
 
 
 def _reinterpret(x: np.ndarray, source: DType, target: DType) -> Any:

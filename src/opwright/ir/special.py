@@ -13,7 +13,7 @@ import numpy as np
 
 from opwright.ir.elementary import exp, log
 from opwright.ir.expressions import FALSE, Expr, Primitive
-from opwright.ir.primitives import _check, sign, where
+from opwright.ir.primitives import new_check, sign, where
 
 _ROOT_PI, _ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
 
@@ -73,7 +73,7 @@ igammac = _special(
     "igammac", lambda a, x: 1 - _igamma(a, x), lambda g, y, a, x: _second_only(g, -_gamma_density(a, x)), cost=400
 )
 
-_check_differentiable = _check(
+_check_differentiable = new_check(
     "check_differentiable",
     NotImplementedError("zeta, igamma and igammac have no derivative in their first argument. Detach it."),
 )

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from opwright.compiler.launcher import FREED_STORAGE
 from opwright.compiler.lock import COMPILING
 from opwright.ir import serialise
 from opwright.ir.definitions import Program
@@ -51,7 +52,7 @@ def _launch(instance: Instance, floats: Sequence[float], tensors: Tensors) -> Te
             (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
         )
         if tensor.numel() and (reach + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
-            raise RuntimeError("an op was given a tensor whose storage has been freed or shrunk. Restore it first.")
+            raise RuntimeError(FREED_STORAGE)
     return instance.launcher(tensors)(floats, *tensors)
 
 

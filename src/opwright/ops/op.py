@@ -101,7 +101,9 @@ class Op(Generic[P, R]):
         return self._call(args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        if instance is None:
+            return self
+        return functools.partial(self, instance) if is_dynamo_compiling() else types.MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"<op {self.__name__}>"

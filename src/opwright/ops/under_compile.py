@@ -74,7 +74,7 @@ def _read(kind: str, owner: Any, key: Any) -> Any:
         return len(owner)
     if kind == "members":
         return tuple(owner)
-    return owner[key]
+    return owner.get(key) if kind == "entry" else owner[key]
 
 
 def _split(tree: Any, tensors: list[Any], floats: list[Any] | None, statics: list[Any]) -> Any:

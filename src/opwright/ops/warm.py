@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from opwright.ops.autograd import train
@@ -57,12 +58,10 @@ class _Source:
             self.lines += [f"{name}_{n} = {name}[{self.constant(key)}]" for n, key in enumerate(keys)]
             items = [self.match(f"{name}_{n}", value[key]) for n, key in enumerate(keys)]
             return dict(zip(keys, items, strict=True)) if is_dict else items
-        if isinstance(value, float) or (
-            getattr(getattr(value, "dtype", None), "kind", "") == "f" and value.shape == ()
-        ):
+        if isinstance(value, float | np.floating):
             self.require(kind)
             return _Leaf(name, float(value))
-        if isinstance(value, VALUES):
+        if isinstance(value, (*VALUES, np.generic)):
             self.require(f"{kind} and {name} == {self.constant(value)}")
         else:
             same = f"{self.constant(Identity)}({name}) == {self.constant(Identity(value))}"

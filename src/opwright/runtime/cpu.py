@@ -106,13 +106,18 @@ def _link(code: bytes) -> tuple[Entry, Any]:
 
 
 @cache
+def _madvise() -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
+
+
 def huge_page_advice() -> Callable[[int, int], None] | None:
     """A function that asks for huge pages under an allocation, whose page faults would cost more than the kernel."""
     advice = getattr(mmap, "MADV_HUGEPAGE", None)
     if advice is None or os.environ.get("OPWRIGHT_HUGE_PAGES") == "0":
         return None
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
+    madvise = _madvise()
 
     def advise(address: int, size: int) -> None:
         skipped = -address % mmap.PAGESIZE

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import reduce
 from itertools import pairwise, permutations
 
-from opwright.ir.definitions import is_local, local_nodes
+from opwright.ir.definitions import is_local, local_nodes, reads_data
 from opwright.ir.dtypes import INT64
 from opwright.ir.expressions import FALSE, TRUE, Expr, NotNegative, const, operands_of
 from opwright.ir.index import ONE, ZERO, Axis, Index, Size, index, substitute, volume
@@ -72,7 +72,8 @@ def _unroll(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -> Kernel:
         if not isinstance(node, Reduce) or axis not in node.over:
             return node
         others = tuple(other for other in node.over if other is not axis)
-        return Reduce.build(node.reducer, others, _combine(node.reducer, copies(node.body), target))
+        combined = _combine(node.reducer, copies(node.body), target)
+        return Reduce.build(node.reducer, others, combined) if others else combined
 
     writes = []
     for write in kernel.rewritten(rule=unroll_reduction).writes:
@@ -121,7 +122,8 @@ def _cut_into_pieces(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -
     for node in local_nodes(cut):
         if isinstance(node, NotNegative) and node.axes == {axis} and node.index.stride(axis) in (ONE, -ONE):
             rest = substitute(node.index, {axis: ZERO})
-            tests[node] = (-rest, True) if node.index.stride(axis) is ONE else (rest + 1, False)
+            if not reads_data(rest):
+                tests[node] = (-rest, True) if node.index.stride(axis) is ONE else (rest + 1, False)
     edges = {edge for edge, _ in tests.values() if sizes.at_least(edge, 1) and sizes.at_least(axis.extent - 1, edge)}
     bounds = [ZERO, *sorted(edges, key=lambda edge: (sizes.hint(edge), edge.digest)), axis.extent]
     if not edges or len(kernel.writes) * len(bounds) > _MOST_WRITES or len(kernel.nodes) > _MOST_NODES:

@@ -31,6 +31,7 @@ _CHANGING_MODULES = ("random", "_random", "secrets", "time", "uuid", "numpy.rand
 _CHANGING_NAMES = {"now", "utcnow", "today", "urandom", "getpid", "open", "input", "getenv"}
 _WRITE_ONLY = {"append", "add", "extend"}
 _BY_COMPUTED_NAME = (getattr, hasattr, vars)
+_OPAQUE = (globals, eval, exec, __import__)
 _NOT_CALLED_BY_USE = {"__init__", "__new__", "__post_init__", "__repr__", "__del__", "__setstate__", "__getstate__"}
 
 
@@ -158,6 +159,8 @@ class _Scanner:
         elif is_own or not hasattr(found, "__get__") or isinstance(found, types.MemberDescriptorType):
             return self.read("attribute", owner, name, place, text)
         elif isinstance(found, types.FunctionType | property | functools.cached_property) or _body_of(found):
+            if isinstance(getattr(owner, "__dict__", None), dict) and not isinstance(found, property):
+                self.read("entry", owner.__dict__, name, place, text)  # an instance may come to hide its class's method
             # Every version in the class's ancestry, because super() may reach any.
             for kind in type(owner).__mro__:
                 if name in vars(kind):
@@ -184,6 +187,8 @@ class _Scanner:
                 f"{place}`{text}` gives a new value each time, and a compiled op would keep the first. "
                 "Pass the value as an argument, or use torch.rand_like for random numbers."
             )
+        if any(value is builtin for builtin in _OPAQUE):
+            raise TraceError(f"{place}`{text}` reaches state that cannot be guarded. Name the variables in the code.")
         self.any_name |= any(value is builtin for builtin in _BY_COMPUTED_NAME)
         inside: list[Any] = []
         if (body := _body_of(value)) is not None:

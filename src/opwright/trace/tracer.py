@@ -13,9 +13,9 @@ import torch
 from opwright.errors import TraceError
 from opwright.ir.definitions import Cotangent, Definition, GradientRule, Program, RuleResult, defined, program
 from opwright.ir.dtypes import DType
-from opwright.ir.expressions import Expr, Scalar
+from opwright.ir.expressions import FALSE, Expr, Scalar
 from opwright.ir.index import ONE, Index, Size
-from opwright.ir.primitives import cast
+from opwright.ir.primitives import cast, check_gradient
 from opwright.ir.reductions import SUM
 from opwright.ir.sizes import Sizes, SizeValues
 from opwright.torch_internals import plain_pytorch, private, size_hint
@@ -178,8 +178,11 @@ class Tracer:
             dispatcher.symbolic(Value(self._context, c, r.dtype), True)
             for c, r in zip(cotangents, results, strict=True)
         ]
-        with torch.enable_grad():
-            gradients = [next(iter(values_of(gradient)), None) for gradient in body.given_gradients(given, bound)]
+        try:
+            with torch.enable_grad():
+                gradients = [next(iter(values_of(gradient)), None) for gradient in body.given_gradients(given, bound)]
+        except NotImplementedError:  # PyTorch's way to say "no gradient", which must not stop the forward pass
+            gradients = [x.map(lambda a: check_gradient(FALSE, a)) if x.dtype.is_float else None for x in arguments]
         rule = GradientRule(
             tuple(value.definition for value in arguments),
             tuple(value.definition for value in results),

@@ -1,7 +1,8 @@
 """A kernel as an LLVM module.
 
 Its entry takes a pointer to packed 8-byte arguments: the buffers, the floats, the integers, the number of tasks and
-the fewest tasks worth a thread. It returns zero, the number of a failed check, or `OUT_OF_MEMORY`.
+the fewest tasks worth a thread. It returns zero, the number of a failed check, `OUT_OF_MEMORY`
+or `NO_STORAGE`.
 """
 
 from opwright.codegen.llvm.statements import Printer
@@ -10,7 +11,7 @@ from opwright.codegen.loop_ir import Function
 
 ENTRY = "kernel"
 PARALLEL_FOR = "torch_parallel_for"
-OUT_OF_MEMORY = -1
+OUT_OF_MEMORY, NO_STORAGE = -1, -2
 
 _ENTRY = """
 define i32 @{entry}(ptr %arguments) #0 {{
@@ -37,7 +38,7 @@ done:
 
 declare i32 @{parallel_for}(i64, i64, i64, ptr, ptr)
 @zero = private constant i64 0
-attributes #0 = {{ noinline nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }}
+attributes #0 = {{ noinline nounwind alignstack=64 "min-legal-vector-width"="512" "prefer-vector-width"="512" }}
 """
 
 
@@ -58,14 +59,20 @@ def emit_llvm(function: Function) -> str:
             f"load {kind}, ptr {out.value(f'getelementptr i64, ptr %arguments, i64 {position}')}"
         )
 
+    def require(pointer: str, status: int) -> None:
+        refused, accepted = out.fresh("refused"), out.fresh("accepted")
+        out.line(f"br i1 {out.value(f'icmp eq ptr {pointer}, null')}, label %{refused}, label %{accepted}")
+        out.label(refused)
+        out.line(f"store atomic i32 {status}, ptr %status monotonic, align 4")
+        out.line("ret void")
+        printer.enter(accepted)
+
+    for memory in function.buffers.values():
+        require(names[memory], NO_STORAGE)
     if function.scratch_bytes is not None:
         out.declarations["aligned_alloc"] = "declare noalias ptr @aligned_alloc(i64, i64)"
         out.line(f"%scratch = call ptr @aligned_alloc(i64 64, {printer.typed(function.scratch_bytes)})")
-        out.line(f"br i1 {out.value('icmp eq ptr %scratch, null')}, label %refused, label %allocated")
-        out.label("refused")
-        out.line(f"store atomic i32 {OUT_OF_MEMORY}, ptr %status monotonic, align 4")
-        out.line("ret void")
-        printer.enter("allocated")
+        require("%scratch", OUT_OF_MEMORY)
     printer.print(function.body)
     if function.scratch_bytes is not None:
         out.call("free", "void", "ptr %scratch")

@@ -1,0 +1,40 @@
+"""Run the benchmarks: all of them, or the sections named. `torch.compile` and KeOps need a C++ compiler."""
+
+import argparse
+
+import fused
+import pairwise
+import startup
+import torch
+
+from opwright.runtime.cpu import host_target
+
+SECTIONS = {
+    "1M": fused.one_million,
+    "16M": fused.sixteen_million,
+    "overhead": fused.overhead,
+    "startup": startup.startup,
+    "distances": pairwise.distances,
+    "points": pairwise.point_clouds,
+    "scaling": pairwise.scaling,
+    "matmul": pairwise.matmul,
+    "convolution": pairwise.convolution,
+    "attention": pairwise.naive_attention,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {', '.join(SECTIONS)}")
+    parser.add_argument("--only", nargs="+", default=[], metavar="op", help="just these pointwise and row ops")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"there is no section {unknown.pop()!r}")
+    print(f"PyTorch {torch.__version__}, {host_target().cpu}, {torch.get_num_threads()} threads")
+    for name in options.sections or SECTIONS:
+        torch.manual_seed(0)
+        SECTIONS[name](options.only)
+
+
+if __name__ == "__main__":
+    main()
