@@ -29,6 +29,8 @@ NAMES = {
     "is_functional": "_is_functional_tensor",
     "forward_grad_enabled": "_C._is_fwd_grad_enabled",
     "set_forward_grad": "autograd.forward_ad._set_fwd_grad_enabled",
+    "storage_users": "_C._storage_Use_Count",
+    "storage_handle": "UntypedStorage._cdata",
     "dual_level": "autograd.forward_ad._current_level",
     "is_zero_tensor": "Tensor._is_zerotensor",
     "without_dispatch_modes": "utils._python_dispatch._disable_current_modes",
@@ -86,6 +88,11 @@ def exact_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which only `torch.func` transforms need."""
     return private("function_base").__dict__["apply"].__get__(None, function)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """The tensors on a storage, plus one for its Python object."""
+    return private("storage_users")(storage._cdata)
 
 
 def size_hint(size: Any) -> int:

@@ -6,10 +6,10 @@ from opwright.codegen.builder import Builder, lane_numbers
 from opwright.codegen.indices import Indices
 from opwright.codegen.loop_ir import Address, Function, Memory, Value
 from opwright.codegen.scopes import Bundle, Copy, Scopes, across, restrict
-from opwright.codegen.shuffles import read_strided, read_transposed, store_interleaved
+from opwright.codegen.shuffles import read_strided, read_transposed, store_interleaved, store_transposed
 from opwright.ir.definitions import Load
 from opwright.ir.dtypes import INT64
-from opwright.ir.expressions import TRUE
+from opwright.ir.expressions import TRUE, Expr
 from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, ceil_div, flatten, product
 from opwright.ir.primitives import add, mul
 from opwright.schedule.kernel import Buffer, Stage
@@ -36,8 +36,14 @@ class Access:
         assert isinstance(load.source, Buffer)
         scope = self._scopes.home(load)
         memory, offset = self.memory(load.source), load.indices[0]
-        if (transposed := self._transposed(load, copy)) is not None:
-            return transposed
+        if rows := self.crossing(offset, load.mask):
+            first, (step, lanes) = copy.difference(*rows), self._lane_step(offset)
+            starts = self._indices.starts(offset, first)
+            blocks = [read_transposed(scope.builder, memory, start, step, len(rows), lanes) for start in starts]
+            scope.values.update(
+                ((load, first | row), bundle) for row, bundle in zip(rows, zip(*blocks, strict=True), strict=True)
+            )
+            return scope.values[load, copy]
         return self.read(scope.builder, memory, offset, load.axes, copy, mask)
 
     def read(
@@ -124,22 +130,26 @@ class Access:
                 addresses.append(Address(memory, start, step, wanted))
         return addresses * (vector.count // len(addresses))
 
-    def _transposed(self, load: Load, copy: Copy) -> Bundle | None:
-        """If the load is gathered along the vectors but contiguous along an unrolled loop, read all copies at once."""
-        offset, vector = load.indices[0], self._scopes.vector_of(load.axes)
-        if vector is None or vector.axis is None or vector.mask or load.mask is not TRUE:
-            return None
-        stride = offset.stride(vector.axis)
-        if stride is None or not is_gathered(offset, vector.axis):
-            return None
-        for axis, count in self._scopes.unrolled(load.axes):
-            if offset.stride(axis) is ONE and count >= 4 and vector.lanes % count == 0:
-                assert isinstance(load.source, Buffer)
-                scope, first = self._scopes.home(load), restrict(copy, load.axes - {axis})
-                memory, step = self.memory(load.source), self._indices.uniform(stride)
-                starts: Sequence[Value] = self._indices.starts(offset, first)
-                blocks = [read_transposed(scope.builder, memory, s, step, count, vector.lanes) for s in starts]
-                for position, bundle in enumerate(zip(*blocks, strict=True)):
-                    scope.values[load, first | {(axis, position)} if position else first] = bundle
-                return scope.values[load, copy]
-        return None
+    def crossing(self, offset: Index, mask: Expr) -> list[Copy]:
+        """If vectors cut across an access that is contiguous along an unrolled loop, that loop's copies.
+
+        Together they make a block that can be moved row by row and transposed in registers.
+        """
+        vector = self._scopes.vector_of(offset.axes)
+        if vector is None or vector.axis is None or vector.mask or mask is not TRUE:
+            return []
+        if offset.stride(vector.axis) is not None and is_gathered(offset, vector.axis):
+            for axis, count in self._scopes.unrolled(offset.axes):
+                if offset.stride(axis) is ONE and count >= 4 and vector.lanes % count == 0:
+                    return self._scopes.copies([axis])
+        return []
+
+    def store_transposed(self, memory: Memory, offset: Index, first: Copy, bundles: Sequence[Bundle]) -> None:
+        build, (step, lanes) = self._scopes.current.builder, self._lane_step(offset)
+        for start, *values in across(self._indices.starts(offset, first), *bundles):
+            store_transposed(build, memory, start, step, [build.spread(value, lanes) for value in values])
+
+    def _lane_step(self, offset: Index) -> tuple[Value, int]:
+        vector = self._scopes.vector
+        assert vector is not None and vector.axis is not None
+        return self._indices.uniform(offset.stride(vector.axis) or ZERO), vector.lanes

@@ -33,6 +33,18 @@ def read_transposed(build: Builder, memory: Memory, start: Value, stride: Value,
     return rows
 
 
+def store_transposed(build: Builder, memory: Memory, start: Value, stride: Value, vectors: Sequence[Value]) -> None:
+    """The inverse of `read_transposed`."""
+    count, lanes, rows = len(vectors), vectors[0].lanes, list(vectors)
+    zips = [[first + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for first in (0, lanes // 2)]
+    for _ in range(count.bit_length() - 1):
+        rows = [build.shuffle([rows[n], rows[n + count // 2]], picks) for n in range(count // 2) for picks in zips]
+    for row in rows:
+        for first in range(0, lanes, count):
+            build.store(Address(memory, start), build.shuffle([row], range(first, first + count)))
+            start = build.compute(add, start, stride)
+
+
 def store_interleaved(build: Builder, memory: Memory, start: Value, vectors: Sequence[Value]) -> None:
     count, lanes = len(vectors), vectors[0].lanes
     for first in range(0, count * lanes, lanes):

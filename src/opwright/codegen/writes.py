@@ -18,8 +18,14 @@ def lower_writes(writes: list[Write], scopes: Scopes, values: Values) -> None:
         if write.reducer is not None:
             _accumulate(write, scopes, values)
             continue
+        rows = access.crossing(write.offset, write.mask)
         for copy in scopes.copies(write.loops):
-            if siblings:
+            if rows:
+                if copy.isdisjoint(frozenset().union(*rows)):
+                    access.store_transposed(
+                        memory, write.offset, copy, [values.of(write.value, copy | r) for r in rows]
+                    )
+            elif siblings:
                 access.store_interleaved(memory, write.offset, copy, [values.of(w.value, copy) for w in siblings])
             else:
                 access.store(memory, write.offset, copy, values.of(write.value, copy), values.mask(write.mask, copy))

@@ -7,12 +7,10 @@ each buffer, and a packing and a foreign call for each kernel. Only numbers go i
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from math import prod
 from typing import Any, NoReturn
 
 import torch
 
-from opwright import torch_internals
 from opwright.codegen.llvm import NO_STORAGE, OUT_OF_MEMORY
 from opwright.compiler.executable import CompiledKernel, Executable, executable_for
 from opwright.ir.definitions import Program
@@ -20,6 +18,7 @@ from opwright.ir.primitives import CHECKS
 from opwright.ir.sizes import SizeValues
 from opwright.runtime import cpu
 from opwright.runtime.counters import COUNTERS
+from opwright.runtime.memory import allocator
 from opwright.schedule.layout import stride_class, stride_symbol
 
 # Takes the floats, then the input tensors.
@@ -42,8 +41,7 @@ def prepare(
 
 def launcher_for(program: Program, values: SizeValues, tensors: Sequence[torch.Tensor]) -> Launcher:
     executable, values = prepare(program, values, [t.shape for t in tensors], [t.stride() for t in tensors])
-    names: dict[str, Any] = {"empty": torch_internals.private("empty_strided"), "counters": COUNTERS, "fail": _fail}
-    names["advise"] = cpu.huge_page_advice()
+    names: dict[str, Any] = {"counters": COUNTERS, "fail": _fail}
     inputs = [f"t{slot}" for slot in range(len(tensors))]
     lines = [f"def launch(floats, {', '.join(inputs)}):", f"counters.launches += {len(executable.kernels)}"]
 
@@ -52,12 +50,8 @@ def launcher_for(program: Program, values: SizeValues, tensors: Sequence[torch.T
     def allocate(slot: int) -> None:
         allocation = pending.pop(slot)
         shape, strides = (tuple(n.evaluate(values) for n in part) for part in (allocation.shape, allocation.strides))
-        dtype = allocation.buffer.dtype
-        names[f"layout{slot}"] = shape, strides, getattr(torch, dtype.name)
-        lines.append(f"t{slot} = empty(*layout{slot})")
-        if names["advise"] and prod(shape) * dtype.size >= 4 * cpu.HUGE_PAGE:
-            names[f"bytes{slot}"] = prod(shape) * dtype.size
-            lines.append(f"advise(t{slot}.data_ptr(), bytes{slot})")
+        names[f"empty{slot}"] = allocator(shape, strides, getattr(torch, allocation.buffer.dtype.name))
+        lines.append(f"t{slot} = empty{slot}()")
 
     last_use = {slot: kernel for kernel in executable.kernels for slot in kernel.function.buffers}
     temporary = {allocation.buffer.slot for allocation in executable.temporaries}

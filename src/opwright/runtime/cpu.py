@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import mmap
 import os
 from collections.abc import Callable
 from functools import cache
@@ -17,7 +16,6 @@ from opwright.schedule.target import Target
 
 Entry = Callable[[bytes], int]
 
-HUGE_PAGE = 2 << 20
 _OPTIMISATION = "sroa, instcombine, simplifycfg; O2"  # part of the cache key: change it with `_optimised`
 _loaded: dict[str, tuple[Entry, Any]] = {}  # the second item keeps the code mapped
 _library_numbers = itertools.count()
@@ -103,24 +101,3 @@ def _link(code: bytes) -> tuple[Entry, Any]:
     builder.import_symbol(PARALLEL_FOR, torch_internals.c_function_address(PARALLEL_FOR)).export_symbol(ENTRY)
     library = builder.link(_jit(), f"kernel{next(_library_numbers)}")
     return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(library[ENTRY]), library
-
-
-@cache
-def _madvise() -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
-        ("madvise", ctypes.CDLL(None))
-    )
-
-
-def huge_page_advice() -> Callable[[int, int], None] | None:
-    """A function that asks for huge pages under an allocation, whose page faults would cost more than the kernel."""
-    advice = getattr(mmap, "MADV_HUGEPAGE", None)
-    if advice is None or os.environ.get("OPWRIGHT_HUGE_PAGES") == "0":
-        return None
-    madvise = _madvise()
-
-    def advise(address: int, size: int) -> None:
-        skipped = -address % mmap.PAGESIZE
-        madvise(address + skipped, size - skipped, advice)
-
-    return advise

@@ -24,7 +24,7 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
     if len(vector) == 1 and best is not None and best not in outer:
         across = _transposed_axis(kernel, best, [axis for axis in order if axis in kernel.outer])
         if across is not None and not kernel.reductions and not kernel.summed:
-            unroll = {across: min(width, 16 if cost(kernel.nodes) <= 12 else 8 if cost(kernel.nodes) <= 60 else 4)}
+            unroll = {across: min(width, 16 if cost(kernel.nodes) <= 60 else 8 if cost(kernel.nodes) <= 200 else 4)}
             order.insert(order.index(best) - 1, order.pop(order.index(across)))
         elif kernel.summed and best not in kernel.summed and not kernel.reductions and cost(kernel.nodes) <= 16:
             # Several rows at a time, so that the sums in memory are read and written less often.
@@ -71,8 +71,8 @@ def _unroll_for(body_cost: int, is_outer: bool, kernel: Kernel, target: Target) 
 
 
 def _transposed_axis(kernel: Kernel, vector: Axis, others: list[Axis]) -> Axis | None:
-    """The axis along which an operand is contiguous, if the vector axis cuts across it."""
-    for offset in kernel.offsets[len(kernel.writes) :]:
+    """The axis along which an access is contiguous, if the vector axis cuts across it."""
+    for offset in kernel.offsets:
         if offset.stride(vector) is not None and is_gathered(offset, vector):
             for axis in others:
                 if offset.stride(axis) is ONE:
