@@ -3,9 +3,9 @@
 from opwright.codegen.builder import Builder, literal
 from opwright.codegen.loop_ir import Value, Variable
 from opwright.codegen.scopes import Copy, Scopes, restrict
+from opwright.codegen.terms import Term, split_term
 from opwright.codegen.values import Values
 from opwright.ir.dtypes import FLOAT64, INT32, INT64
-from opwright.ir.expressions import operands_of
 from opwright.ir.index import index
 from opwright.ir.primitives import add, bit_and, bit_not, bit_or, eq, fma, le, lt, mul, select
 from opwright.ir.reductions import ARGMAX, SUM, Reduce, Reducer
@@ -40,7 +40,7 @@ class Accumulators:
             copy: [[build.variable(part) for part in start] for _ in range(count)] for copy in scopes.copies(node.axes)
         }
         is_float_sum = node.reducer is SUM and dtype.is_float
-        self._factors = operands_of(node.body, mul) if is_float_sum and target.has_fma else ()
+        self._term = split_term(node.body, target.has_fma) if is_float_sum else Term((node.body,))
         blocks = [schedule.blocks[axis] for axis in node.over if axis in schedule.blocks and is_float_sum]
         self._totals: dict[Copy, list[Variable]] = {}
         if blocks:
@@ -54,14 +54,16 @@ class Accumulators:
         vector = scopes.vector_of(axes)
         tail = vector.mask if vector and self._across_lanes else None
         for copy in scopes.copies(axes):
-            parts = [values.of(part, copy) for part in self._factors or [node.body]]
+            parts = [values.of(part, copy) for part in self._term.factors]
+            mask = values.mask(self._term.mask, copy)
             if node.reducer.finds_position:
                 parts.append(values.indices.lanes(index(node.over[0]), copy))
             for n, variables in enumerate(self._running[restrict(copy, node.axes)][: vector.count if vector else 1]):
                 old = tuple(map(build.fetch, variables))
                 term = tuple(part[n % len(part)] for part in parts)
+                wanted = build.both(tail, mask[n % len(mask)] if mask else None)
                 for variable, before, after in zip(variables, old, self._step(build, old, term), strict=True):
-                    build.assign(variable, build.compute(select, tail, after, before) if tail else after)
+                    build.assign(variable, build.compute(select, wanted, after, before) if wanted else after)
 
     def end_block(self, build: Builder) -> None:
         for copy, totals in self._totals.items():
@@ -83,11 +85,15 @@ class Accumulators:
             states = [tuple(map(build.fetch, state)) for state in variables]
             if self._across_lanes:
                 states = [merge_lanes(build, node.reducer, _merge_all(build, node.reducer, states))]
-            scope.values[node, copy] = tuple(build.cast(state[-1], node.dtype) for state in states)
+            results = [build.cast(state[-1], node.dtype) for state in states]
+            if self._term.scale != 1:  # adding zero keeps an empty sum from becoming -0
+                scale = literal(self._term.scale, node.dtype)
+                results = [build.compute(add, build.compute(mul, result, scale), 0) for result in results]
+            scope.values[node, copy] = tuple(results)
 
     def _step(self, build: Builder, old: State, term: State) -> State:
         reducer = self.node.reducer
-        if self._factors:
+        if len(self._term.factors) == 2:
             return (build.compute(fma, *term, *old),)
         if not reducer.finds_position:
             return (build.compute(reducer.combine, *old, *term),)

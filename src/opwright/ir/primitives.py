@@ -35,8 +35,14 @@ def _simplify_div(a: Expr, b: Expr) -> Expr | None:
     return None
 
 
+def _mul_derivative(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr | None]:
+    """A square's is a product and a doubling, which a sum around it turns into one fused multiply-add."""
+    return (g * a * 2, None) if a is b else (g * b, g * a)
+
+
 def _div_derivative(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    return g / b, -(g / b * y)
+    share = g / b if b.axes else g * (1 / b)  # one reciprocal then serves the whole kernel
+    return share, -(share * y)
 
 
 def _exact_fma(a: float, b: float, c: float) -> float:
@@ -59,7 +65,7 @@ def _share_of_extreme(g: Expr, a: Expr, b: Expr, a_loses: Expr, b_loses: Expr) -
 
 add = Primitive("add", np.add, lambda g, y, a, b: (g, g))
 sub = Primitive("sub", np.subtract, lambda g, y, a, b: (g, -g))
-mul = Primitive("mul", np.multiply, lambda g, y, a, b: (g * b, g * a), simplify=_simplify_mul)
+mul = Primitive("mul", np.multiply, _mul_derivative, simplify=_simplify_mul)
 div = Primitive("div", np.divide, _div_derivative, cost=6, simplify=_simplify_div)
 fma = Primitive("fma", _fma, lambda g, y, a, b, c: (g * b, g * a, g))
 neg: Primitive = Primitive(

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from opwright.ir.definitions import Define, Definition, Input, Load, Program, Scatter, local_nodes
-from opwright.ir.expressions import TRUE, Apply, Const, Expr, IndexValue, Lookup, NotNegative, Scalar
+from opwright.ir.expressions import TRUE, Apply, Const, IndexValue, Lookup, NotNegative, Scalar
 from opwright.ir.index import Axis, Index, Least, Quotient, Size, axes_of
 from opwright.ir.node import Node
 from opwright.ir.reductions import Reduce
@@ -79,5 +79,4 @@ def _format(node: Node, text: Callable[[Node], str], name_of: Callable[[Definiti
             return f"({f' {_INFIX[node.primitive.name]} '.join(map(text, node.operands))})"
         case Apply():
             return f"{node.dtype if node.primitive.name == 'cast' else node.primitive}({listed(node.operands)})"
-    assert isinstance(node, Expr)
     return f"{type(node).__name__}({listed(node.children)})"

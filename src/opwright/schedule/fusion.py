@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from opwright.ir.definitions import Definition, Load
-from opwright.ir.expressions import Expr
+from opwright.ir.expressions import Apply, Expr
 from opwright.ir.index import ZERO, Axis, Index, in_order, index, volume
+from opwright.ir.node import Node
+from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
-from opwright.schedule.limits import PARALLEL_WORK, TASKS_PER_CORE
+from opwright.schedule.limits import COSTLY, PARALLEL_WORK, TASKS_PER_CORE
 from opwright.schedule.statements import Statement, is_nested_axis
 from opwright.schedule.target import Target
 
@@ -154,10 +156,14 @@ class Fuser:
             return any(free == set(member.axes) for member, _ in group.members)
         if not pairwise or not set(statement.over) <= set(group.axes) - rows:
             return False
-        theirs = frozenset().union(*(member.nested for member, _ in group.members))
-        if any(is_nested_axis(shared.over[0]) for shared in statement.nested & theirs):
+        theirs = {node for member, _ in group.members for node in member.nodes}
+        if any(node in theirs and _is_costly(node) and node.axes & set(statement.over) for node in statement.nodes):
             return bool(free) and (rows <= free or free <= rows)
         return free == rows and not statement.nested and sum(bool(m.over) for m, _ in group.members) < 2
+
+
+def _is_costly(node: Node) -> bool:
+    return isinstance(node, Reduce) or (isinstance(node, Apply) and node.primitive.cost >= COSTLY)
 
 
 def _match(load: Load, theirs: tuple[Index, ...], matched: dict[Axis, Axis], loosely: bool = False) -> bool:

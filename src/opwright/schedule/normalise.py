@@ -1,20 +1,19 @@
 """Rewrites of a kernel's loops that every strategy wants: fewer axes, no tiny ones, no tests on an index."""
 
 from dataclasses import replace
-from functools import reduce
 from itertools import pairwise, permutations
 
 from opwright.ir.definitions import is_local, local_nodes, reads_data
-from opwright.ir.dtypes import INT64
-from opwright.ir.expressions import FALSE, TRUE, Expr, NotNegative, const, operands_of
+from opwright.ir.expressions import FALSE, TRUE, NotNegative
 from opwright.ir.index import ONE, ZERO, Axis, Index, Size, index, substitute, volume
 from opwright.ir.node import Node, rewrite
-from opwright.ir.primitives import eq, fma, is_nan, mul, select
-from opwright.ir.reductions import ARGMAX, SUM, Reduce, Reducer
+from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel, Write
 from opwright.schedule.limits import TASKS_PER_CORE, TINY
 from opwright.schedule.target import Target
+from opwright.schedule.traits import cost
+from opwright.schedule.unrolling import combine_along, unrolled
 
 _MOST_NODES = 2000  # unrolling and cutting stop before a kernel grows past this
 _MOST_WRITES = 64
@@ -47,7 +46,7 @@ def _merge_two_axes(kernel: Kernel) -> Kernel | None:
 
 
 def _find_tiny_axis(kernel: Kernel, sizes: Sizes) -> Axis | None:
-    """One that would otherwise be an inner loop, or the vector axis."""
+    """One that would otherwise be an inner loop or the vector axis, or would repeat most of the work."""
     if len(kernel.axes) < 2:
         return None
     reduced = {axis for reduction in kernel.reductions for axis in reduction.over}
@@ -55,6 +54,7 @@ def _find_tiny_axis(kernel: Kernel, sizes: Sizes) -> Axis | None:
         if kernel.summed == {axis} or (kernel.scatters and axis not in kernel.outer):
             continue
         inner = axis in reduced or kernel.pairwise or any(offset.stride(axis) is ONE for offset in kernel.offsets)
+        inner |= axis.extent.constant is not None and cost(kernel.nodes) > 2 * cost(kernel.nodes, axis)
         copied = sum(axis in node.axes for node in kernel.nodes)
         affordable = len(kernel.writes) * TINY <= _MOST_WRITES and copied * TINY <= _MOST_NODES
         if inner and affordable and sizes.at_least(TINY, axis.extent):
@@ -65,15 +65,8 @@ def _find_tiny_axis(kernel: Kernel, sizes: Sizes) -> Axis | None:
 def _unroll(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -> Kernel:
     count = sizes.fix(axis.extent)
 
-    def copies(expr: Expr) -> list[Expr]:
-        return [substitute(expr, {axis: index(position)}) for position in range(count)]
-
     def unroll_reduction(original: Node, node: Node) -> Node:
-        if not isinstance(node, Reduce) or axis not in node.over:
-            return node
-        others = tuple(other for other in node.over if other is not axis)
-        combined = _combine(node.reducer, copies(node.body), target)
-        return Reduce.build(node.reducer, others, combined) if others else combined
+        return unrolled(node, axis, count, target) if isinstance(node, Reduce) and axis in node.over else node
 
     writes = []
     for write in kernel.rewritten(rule=unroll_reduction).writes:
@@ -81,28 +74,14 @@ def _unroll(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -> Kernel:
         if axis not in write.loops:
             writes.append(write)
         elif write.reducer is not None and axis in kernel.summed:
-            writes.append(write.changed(loops=loops, value=_combine(write.reducer, copies(write.value), target)))
+            writes.append(
+                write.changed(loops=loops, value=combine_along(write.reducer, write.value, axis, count, target))
+            )
         else:
             writes += [_substituted(write, axis, index(position), loops) for position in range(count)]
     rows = None if kernel.rows is None else kernel.rows - {axis}
     kernel = replace(kernel, writes=tuple(writes), rows=rows, summed=kernel.summed - {axis})
     return kernel.rewritten({axis.extent.atom: index(count)}) if isinstance(axis.extent.atom, Size) else kernel
-
-
-def _combine(reducer: Reducer, terms: list[Expr], target: Target) -> Expr:
-    if reducer.finds_position:
-        best, place = terms[0], const(0, INT64)
-        for position, term in enumerate(terms[1:], 1):
-            wins = (term > best if reducer is ARGMAX else term < best) | (is_nan(term) & eq(best, best))
-            best, place = select(wins, term, best), select(wins, position, place)  # type: ignore[assignment]
-        return place
-
-    def step(result: Expr, term: Expr) -> Expr:
-        factors = operands_of(term, mul)
-        fused = reducer is SUM and factors and term.dtype.is_float and target.has_fma
-        return fma(*factors, result) if fused else reducer.combine(result, term)
-
-    return reduce(step, terms)
 
 
 def _substituted(write: Write, axis: Axis, value: Index, loops: tuple[Axis, ...]) -> Write:
@@ -132,6 +111,8 @@ def _cut_into_pieces(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -
     if len(ranges) < len(bounds) - 1:
         return kernel
     uneven = len({length for _, length in ranges}) > 1 or len(cut) < len(kernel.writes)
+    if uneven and any(axis in reduction.over for reduction in kernel.reductions):
+        return kernel  # the write shares its loop, and its work, with a sum
     if uneven and kernel.rows is None:  # only the loops outside this one can be shared between threads
         outside = [other for other in kernel.outer if other is not axis and _is_outside(other, axis, cut[0], sizes)]
         if not sizes.at_least(volume(outside), TASKS_PER_CORE * target.cores):

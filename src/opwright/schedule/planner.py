@@ -74,7 +74,7 @@ class _Planner:
     def plan(self) -> Plan:
         program = self.program
         stored = choose_stored(program, self.sizes)
-        inliner = Inliner(program.definitions, stored)
+        inliner = Inliner(program.definitions, stored, self.sizes, self.target)
         statements = []
         for tensor in stored:
             if isinstance(tensor, Scatter):
@@ -94,7 +94,7 @@ class _Planner:
 
         groups = self.fuser.groups()
         read = {load.source for group in groups for member, _ in group.members for load in member.loads}
-        kernels = [(self._kernel(group, read), self._part_count(group)) for group in groups]
+        kernels = [(self._kernel(group, read).rewritten(inliner.fixed), self._part_count(group)) for group in groups]
         allocations = list(self.memory.values())[len(program.inputs) :]
         outputs, temporaries = allocations[: len(results)], allocations[len(results) :]
         return Plan(tuple(outputs), tuple(temporaries), tuple(entry for entry in kernels if entry[0].writes))
@@ -119,7 +119,7 @@ class _Planner:
         self.fuser.add(finish, Role.FINISH)
 
     def _is_pairwise(self, statement: Statement) -> bool:
-        if not statement.axes or not statement.loads or self.sizes.at_least(TINY, volume(statement.over)):
+        if not statement.axes or not statement.loads:
             return False
         domain = statement.axes + statement.over
         for load in statement.loads:

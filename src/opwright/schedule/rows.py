@@ -51,11 +51,14 @@ def scatter_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
 
 
 def _inner_vector_axes(kernel: Kernel, inner: list[Axis], sizes: Sizes) -> set[Axis]:
+    """One for each nest of loops, deepest nests first, so that a short piece of a row does not choose for the rest."""
     chosen: set[Axis] = set()
-    for binder in kernel.binders:
-        best = best_vector_axis(kernel, [axis for axis in inner if axis in binder], sizes)
+    settled: set[Axis] = set()
+    for binder in sorted(kernel.binders, key=lambda binder: -len(binder)):
+        best = best_vector_axis(kernel, [axis for axis in inner if axis in binder and axis not in settled], sizes)
         if best is not None and chosen.isdisjoint(binder):
             chosen.add(best)
+        settled.update(binder)
     return chosen
 
 

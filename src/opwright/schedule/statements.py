@@ -7,11 +7,28 @@ from typing import Any
 
 from opwright.ir.definitions import Define, Definition, Input, Load, Scatter, is_local, local_nodes
 from opwright.ir.expressions import TRUE, Apply, Expr
-from opwright.ir.index import ONE, ZERO, Axis, Index, Quotient, Shape, axes_of, in_order, index, indices_of
+from opwright.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Index,
+    Quotient,
+    Shape,
+    Size,
+    axes_of,
+    in_order,
+    index,
+    indices_of,
+    volume,
+)
 from opwright.ir.inlining import open_load
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import detach, row_major, select, where, with_gradient_of
 from opwright.ir.reductions import Reduce, Reducer, bound_axes
+from opwright.ir.sizes import Sizes
+from opwright.schedule.limits import TINY
+from opwright.schedule.target import Target
+from opwright.schedule.unrolling import unrolled
 
 
 @dataclass(frozen=True)
@@ -55,13 +72,27 @@ class Statement:
         )
 
 
+def is_tiny_reduction(tensor: Definition, sizes: Sizes) -> bool:
+    """Such a one is written out term by term, and is then pointwise like any other."""
+    return (
+        isinstance(tensor, Define)
+        and isinstance(tensor.body, Reduce)
+        and sizes.at_least(TINY, volume(tensor.body.over))
+    )
+
+
 def is_nested_axis(axis: Axis) -> bool:
     """Whether it is the axis of a reduction too large to store, which is computed inside its consumer's loops."""
     return axis.name.startswith("k")
 
 
 class Inliner:
-    def __init__(self, definitions: Sequence[Definition], stored: Iterable[Definition]) -> None:
+    def __init__(
+        self, definitions: Sequence[Definition], stored: Iterable[Definition], sizes: Sizes, target: Target
+    ) -> None:
+        self.fixed: dict[Node, Index] = {}  # the sizes that unrolling has settled
+        self._sizes = sizes
+        self._target = target
         self._stored = set(stored)
         self._done: dict[Node, Node] = {}
         self._opened: dict[Load, Expr] = {}
@@ -85,7 +116,7 @@ class Inliner:
         if not isinstance(tensor, Define):
             return self.whole(tensor, tensor.sources[0])
         body, place = tensor.body, (tensor, indices_of(tensor.shape), _looped(tensor.shape))
-        if isinstance(body, Reduce):
+        if isinstance(body, Reduce) and not is_tiny_reduction(tensor, self._sizes):
             return _split_divided_axes(Statement(*place, self._inline(body.body), body.reducer, body.over))
         return _split_divided_axes(Statement(*place, self._inline(body)))
 
@@ -115,7 +146,14 @@ class Inliner:
             return self._done[node.operands[0]]
         if isinstance(node, Apply) and node.primitive is where:
             return Apply.build(select, tuple(self._done[operand] for operand in node.operands), node.dtype)
-        return node.rebuilt(self._done)
+        rebuilt = node.rebuilt(self._done)
+        while isinstance(rebuilt, Reduce) and self._sizes.at_least(TINY, volume(rebuilt.over)):
+            axis = rebuilt.over[-1]
+            count = self._sizes.fix(axis.extent)
+            if isinstance(axis.extent.atom, Size):
+                self.fixed[axis.extent.atom] = index(count)
+            rebuilt = unrolled(rebuilt, axis, count, self._target)
+        return rebuilt
 
 
 def _looped(shape: Shape) -> tuple[Axis, ...]:

@@ -7,9 +7,9 @@ from opwright.ir.expressions import TRUE, Apply
 from opwright.ir.index import ONE, ZERO, Axis, Index, axes_of, volume
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
-from opwright.schedule.limits import TINY
+from opwright.schedule.limits import COSTLY, TINY
+from opwright.schedule.statements import is_tiny_reduction
 
-_COSTLY = 12  # operations that outweigh a store and a load
 _LONG_CHAIN = 80
 _MOST_COPIES = 12  # of one expression at different indices in the code; chains of stencils would multiply them
 _MOST_CONSUMERS = 4
@@ -18,7 +18,7 @@ _MUCH_WORK = 1 << 18  # elements, below which another kernel costs more than it 
 
 def choose_stored(program: Program, sizes: Sizes) -> list[Definition]:
     """In order of computation. Nothing over the program's budget is stored unless it is an output or a scatter."""
-    costs = _inlined_costs(program)
+    costs = _inlined_costs(program, sizes)
     outputs = set(program.outputs)
     # Where each definition would be inlined: the statement, and a fingerprint of the views on the way to it.
     uses: dict[Definition, set[tuple[Definition, int]]] = defaultdict(set)
@@ -28,7 +28,8 @@ def choose_stored(program: Program, sizes: Sizes) -> list[Definition]:
         if tensor in outputs or isinstance(tensor, Scatter):
             store = not isinstance(tensor, Input)
         elif isinstance(tensor, Define) and not isinstance(tensor.body, Load):
-            useful = tensor.is_reduction or _saves_work(tensor, costs[tensor], uses[tensor], evaluations, sizes)
+            is_long = tensor.is_reduction and not is_tiny_reduction(tensor, sizes)
+            useful = is_long or _saves_work(tensor, costs[tensor], uses[tensor], evaluations, sizes)
             store = useful and sizes.at_least(program.budget, tensor.numel)
         else:
             store = False
@@ -49,10 +50,10 @@ def _saves_work(
     if cost and (copies > _MOST_COPIES or (cost >= _LONG_CHAIN and max(copies, consumers) > _MOST_CONSUMERS)):
         return True
     padded = any(load.mask is not TRUE for load in tensor.loads)
-    if tensor not in evaluations or not (cost >= _COSTLY or padded):
+    if tensor not in evaluations or not (cost >= COSTLY or padded):
         return False
     work = evaluations[tensor]
-    return sizes.at_least(work, _MUCH_WORK) and sizes.at_least(work, tensor.numel * (3 if cost >= _COSTLY else 32))
+    return sizes.at_least(work, _MUCH_WORK) and sizes.at_least(work, tensor.numel * (3 if cost >= COSTLY else 32))
 
 
 def _pass_to_sources(
@@ -74,11 +75,13 @@ def _pass_to_sources(
             uses[source] |= mine
         else:
             view = hash(tuple(position.digest for position in load.indices))
-            uses[source] |= {(root, hash((path, view))) for root, path in mine}
+            copies = range(2 if is_tiny_reduction(tensor, sizes) else 1)
+            uses[source] |= {(root, hash((path, view, copy))) for root, path in mine for copy in copies}
         if work is not source.numel and not isinstance(source, Input):
-            # What does not vary along the innermost loop is hoisted out of it, and so costs little.
+            # What does not vary along the innermost loop is hoisted out of it, and so costs little if it is small.
             innermost = next((axis for axis in reversed(domain) if not sizes.at_least(TINY, axis.extent)), None)
-            if innermost in load.axes and sizes.at_least(work, evaluations.get(source, ZERO)):
+            is_repeated = innermost in load.axes or sizes.at_least(source.numel, _MUCH_WORK)
+            if is_repeated and sizes.at_least(work, evaluations.get(source, ZERO)):
                 evaluations[source] = work
 
 
@@ -93,13 +96,15 @@ def _domain(tensor: Definition) -> tuple[Axis, ...]:
     return axes_of(tensor.shape) + over
 
 
-def _inlined_costs(program: Program) -> dict[Definition, int]:
+def _inlined_costs(program: Program, sizes: Sizes) -> dict[Definition, int]:
     """The operations on the costliest path from memory to each element."""
     costs: dict[Definition, int] = {}
     for tensor in program.definitions:
         above = max((costs[source] for source in tensor.sources), default=0)
         if isinstance(tensor, Define) and not tensor.is_reduction:
             costs[tensor] = above + sum(n.primitive.cost for n in local_nodes([tensor.body]) if isinstance(n, Apply))
+        elif is_tiny_reduction(tensor, sizes):
+            costs[tensor] = (above + 1) * 2
         else:
             costs[tensor] = above if isinstance(tensor, RuleResult) else 0
     return costs

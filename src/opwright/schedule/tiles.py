@@ -16,7 +16,7 @@ from opwright.schedule.target import Target
 from opwright.schedule.traits import cost, is_gathered, lanes, memory_order
 
 # Rows by vectors, best first.
-_SHAPES = [(6, 4), (8, 3), (4, 4), (8, 2), (4, 3), (6, 2), (3, 3), (4, 2), (12, 1), (3, 2), (8, 1), (2, 2), (4, 1)]
+_SHAPES = [(6, 4), (4, 4), (8, 2), (6, 2), (3, 4), (4, 2), (12, 1), (3, 2), (8, 1), (2, 2), (4, 1)]
 
 
 def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | None:
@@ -82,7 +82,7 @@ def _tile_shape(
     positions = sum(reduction.reducer.finds_position for reduction in kernel.reductions)
     live = len(terms) + positions + len(held)
     per_term = cost([n for n in inner if (row is None or row in n.axes) and not isinstance(n, Reduce)], vector)
-    spare = 1 if per_term <= 1 else 2 if per_term <= 4 else 6
+    spare = 1 if per_term <= 1 else 2 if per_term <= 4 else 4
     most_vectors = next(count for count in (4, 2, 1) if count == 1 or sizes.at_least(vector.extent, count * width))
     if row is None:
         return 1, next(n for n in (4, 2, 1) if n == 1 or (n <= most_vectors and n * live + spare <= target.registers))

@@ -35,7 +35,8 @@ def best_vector_axis(kernel: Kernel, axes: Iterable[Axis], sizes: Sizes) -> Axis
     best = None
     for axis in axes:
         lead = 1 if best is None else contiguity(kernel, axis) - contiguity(kernel, best)
-        if best is not None and contiguity(kernel, best) > 0 < contiguity(kernel, axis):  # a window and its position
+        # A window and its position are both contiguous in one access, and the window is usually short.
+        if best is not None and any(offset.stride(best) is offset.stride(axis) is ONE for offset in kernel.offsets):
             lead = sizes.at_least(axis.extent, 16) - sizes.at_least(best.extent, 16) or lead
         if lead >= 0:
             best = axis
