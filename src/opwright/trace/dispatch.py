@@ -8,24 +8,27 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from opwright.ir.definitions import Define
 from opwright.ir.dtypes import FLOAT32, FLOAT64, DType
+from opwright.ir.index import ZERO
 from opwright.ir.primitives import with_gradient_of
 from opwright.torch_internals import private
 from opwright.trace import lowerings  # noqa: F401  (fills the table)
 from opwright.trace.context import Context, Unsupported
 from opwright.trace.lowerings.casts import convert, detach, labelled
+from opwright.trace.lowerings.constructors import filled
 from opwright.trace.lowerings.subscripts import is_basic
 from opwright.trace.numbers import SymbolicNumber, wrap
 from opwright.trace.symbolic import Cell, Symbolic
 from opwright.trace.table import OPERATORS, Aliasing, Autocast, Lowering
-from opwright.trace.trees import tree_map
+from opwright.trace.trees import leaves_of, tensors_of, tree_map
 from opwright.trace.value import Value, elementwise, normalise_dim, to_torch
 
 MOST_OPERATIONS = 50_000
 
 # Facts that are part of a trace's key, which the symbolic tensor can answer itself.
 _STATIC = frozenset(
-    "dtype device layout ndim dim ndimension is_floating_point is_complex is_signed element_size itemsize is_cpu "
+    "dtype device layout is_floating_point is_complex is_signed element_size itemsize is_cpu "
     "is_cuda is_meta is_mps is_xpu is_sparse is_nested is_quantized is_mkldnn result_type promote_types can_cast "
     "_set_grad_enabled __hash__ __dir__".split()
 )
@@ -36,6 +39,11 @@ _REFUSED = {
     **dict.fromkeys("__bool__ is_nonzero __contains__ equal allclose".split(), _BRANCHES),
     **dict.fromkeys("item tolist numpy __array__ __float__ __int__ __index__ __complex__".split(), _READS),
     **{name: f"`{name}` {_DATA_SHAPED}" for name in "nonzero argwhere masked_select unique bincount".split()},
+    **{
+        name: f"`{name}` is a scan or a sort, which an op cannot do yet. Call it outside the op, and pass the result."
+        for name in "cumsum cumsum_ cumprod cumprod_ cummax cummin logcumsumexp sort argsort msort topk kthvalue "
+        "median nanmedian mode quantile".split()
+    },
     **dict.fromkeys(
         "backward grad grad_fn requires_grad requires_grad_ register_hook retain_grad".split(),
         "autograd cannot be used inside an op, whose gradient is derived. Use .detach() or register_backward.",
@@ -48,7 +56,9 @@ _REFUSED = {
 _AUGMENTED = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor__": "bitwise_xor"}
 _AUGMENTED |= {"__ilshift__": "__lshift__", "__irshift__": "__rshift__", "__setitem__": "__setitem__"}
 _AUGMENTED |= {"__ifloordiv__": "floor_divide", "__imod__": "remainder", "__idiv__": "div"}
-_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "axis0": "dim0", "axis1": "dim1"}
+_RANKS = ("ndim", "dim", "ndimension")
+_MEASURES = (*_RANKS, "shape", "size", "numel", "nelement", "__len__", "is_contiguous")
 
 
 class Dispatcher(TorchFunctionMode):
@@ -80,9 +90,10 @@ class Dispatcher(TorchFunctionMode):
         if name in _STATIC or (name == "type" and len(args) + len(kwargs) == 1):
             with private("without_subclass_functions")():
                 return func(*args, **kwargs)
-        if name in ("shape", "size", "numel", "nelement", "__len__", "is_contiguous"):
+        if name in _MEASURES:
             return self._measure(name, args[0].cell.read(), *args[1:], **kwargs)
-        if isinstance(func, types.FunctionType):  # written in Python, in terms of the operators in the table
+        # Functions written in Python call the operators in the table. `Tensor.unflatten` reports itself as its callee.
+        if isinstance(func, types.FunctionType) and name != "unflatten":
             with self:
                 return redispatch_function(func, kinds, args, kwargs)
         return self._operate(func, name.removeprefix("special_"), list(args), kwargs)
@@ -90,6 +101,8 @@ class Dispatcher(TorchFunctionMode):
     def _measure(self, name: str, x: Value, dim: int | None = None, **options: Any) -> Any:
         if name == "is_contiguous":
             return True
+        if name in _RANKS:
+            return x.ndim
         if name in ("numel", "nelement"):
             return wrap(self.context, x.numel)
         if name == "__len__" or dim is not None:
@@ -104,7 +117,7 @@ class Dispatcher(TorchFunctionMode):
             raise Unsupported(f"the body has more than {MOST_OPERATIONS:,} operations. Call the op in a loop instead.")
         in_place = name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
         base = _AUGMENTED.get(name, name[:-1] if in_place else name)
-        lowering = OPERATORS.get(base)
+        lowering = OPERATORS.get(name) or OPERATORS.get(base)
         if lowering is None:
             raise Unsupported(
                 f"`{name}` is not supported inside an op. Write it with supported operators, or call it outside the op."
@@ -112,24 +125,23 @@ class Dispatcher(TorchFunctionMode):
         target = kwargs.pop("out", None)
         if lowering.is_pointwise:  # PyTorch itself judges the types and settings, on tensors of one element
             func(*tree_map(_miniature, args), **tree_map(_miniature, kwargs))
-        for first in ("input", "self", "tensor"):
-            if not args and first in kwargs and "condition" not in kwargs:
-                args.append(kwargs.pop(first))
-        if name == "where" and isinstance(func, types.MethodDescriptorType):
-            args = [args[1] if len(args) > 1 else kwargs.pop("condition"), args[0], *args[2:]]
-        kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+        args, kwargs = _normalised(func, name, args, kwargs)
         values, options = tree_map(self._unwrapped, (args, kwargs))
         result = self._lower(name, lowering, values, options)
 
-        if in_place and lowering.aliasing in (Aliasing.VIEW, Aliasing.MAYBE):
-            raise Unsupported(f"`{name}` changes a tensor's shape or history in place. Assign the result of `{base}`.")
-        if in_place or target is not None:
-            return self._write(args[0] if in_place else target, result)
+        changes_view = in_place and lowering.aliasing in (Aliasing.VIEW, Aliasing.MAYBE)
+        if isinstance(target, Sequence):
+            return tuple(map(self._write_out, target, result.values() if isinstance(result, dict) else result))
+        if target is not None:
+            return self._write_out(target, result)
+        if in_place and not changes_view:
+            return self._write(args[0], result)
         aliasing = Aliasing.VIEW if name == "__getitem__" and is_basic(values[1]) else lowering.aliasing
-        if aliasing is Aliasing.SELF and result is values[0]:
+        if aliasing is Aliasing.SELF and values and result is values[0]:
             return args[0]
         if not torch.is_grad_enabled():
             result = tree_map(self._without_gradient, result)
+        tensors = tensors_of(args)
 
         def wrapped(value: Value, position: int | None = None) -> Symbolic:
             def view(whole: Value) -> Value:
@@ -138,8 +150,12 @@ class Dispatcher(TorchFunctionMode):
 
             if aliasing in (Aliasing.VIEW, Aliasing.MAYBE):
                 return Symbolic.of(args[0].cell.child(value, view if aliasing is Aliasing.VIEW else None), self.device)
+            if aliasing is Aliasing.EACH and (position is not None or (len(tensors) == 1 and not _is_reduction(value))):
+                return Symbolic.of(tensors[position or 0].cell.child(value, None), self.device)
             return self.symbolic(value)
 
+        if changes_view:
+            return args[0].become(wrapped(result).cell)
         if isinstance(result, dict):
             return getattr(torch.return_types, base)(list(map(wrapped, result.values())))
         return wrapped(result) if isinstance(result, Value) else tuple(map(wrapped, result, range(len(result))))
@@ -153,6 +169,9 @@ class Dispatcher(TorchFunctionMode):
                 return convert(item, dtype) if is_eligible else item
 
             values, options = tree_map(autocast, (values, options))
+        first = next((leaf for leaf in leaves_of([values, options]) if isinstance(leaf, Value)), None)
+        if first is not None and first.dtype.kind not in lowering.kinds:
+            raise NotImplementedError(f"{name} is not implemented for {first.dtype}")
         if lowering.wants_context:
             values = [self.context, *values]
         elif lowering.is_pointwise and not any(isinstance(value, Value) for value in (*values, *options.values())):
@@ -183,8 +202,16 @@ class Dispatcher(TorchFunctionMode):
             )
         return detach(value)
 
+    def _write_out(self, target: Symbolic, result: Value) -> Symbolic:
+        old = target.cell.read()
+        if old.numel is ZERO and not self.context.same_shape(old.shape, result.shape):  # `out=` resizes an empty tensor
+            target.become(Cell(filled(self.context, result.shape, 0, old.dtype)))
+        return self._write(target, result)
+
     def _write(self, target: Symbolic, result: Value) -> Symbolic:
         old = target.cell.read()
+        if not torch.can_cast(to_torch(result.dtype), to_torch(old.dtype)):
+            raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {old.dtype}")
         if not self.context.same_shape(old.shape, result.shape):
             shapes = [self.context.hints(value.shape) for value in (old, result)]
             raise RuntimeError(f"output with shape {shapes[0]} doesn't match the broadcast shape {shapes[1]}")
@@ -193,6 +220,20 @@ class Dispatcher(TorchFunctionMode):
             result = elementwise(with_gradient_of, self._without_gradient(result), old)
         target.cell.write(result)
         return target
+
+
+def _normalised(func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments under the names and in the order that lowerings use."""
+    for first in ("input", "self", "tensor", "tensors"):
+        if not args and first in kwargs and "condition" not in kwargs:
+            args = [kwargs.pop(first)]
+    if name == "where" and isinstance(func, types.MethodDescriptorType):
+        args = [args[1] if len(args) > 1 else kwargs.pop("condition"), args[0], *args[2:]]
+    return args, {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+
+
+def _is_reduction(value: Value) -> bool:
+    return isinstance(value.definition, Define) and value.definition.is_reduction
 
 
 def _miniature(item: Any) -> Any:

@@ -18,7 +18,18 @@ from opwright.ir.dtypes import FLOAT64
 from opwright.ir.expressions import Expr
 from opwright.ir.index import Index, index, product
 from opwright.trace.context import Context, Unsupported
+from opwright.trace.lowerings.divisions import floored_quotient, floored_remainder
 from opwright.trace.value import scalar
+
+
+class _NoNode:
+    """PyTorch reaches for the node of a symbolic number when it wants to compute with it in its own way."""
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        raise Unsupported("this function needs plain Python numbers. Wrap sizes in int() and floats in float().")
 
 
 class SymbolicNumber:
@@ -31,7 +42,7 @@ class SymbolicNumber:
 
     @property
     def node(self) -> Any:
-        raise Unsupported("this function needs plain Python numbers. Wrap sizes in int() and floats in float().")
+        return _NoNode()
 
     def plain(self) -> Any:
         return self.context.static(self.symbol)
@@ -51,13 +62,13 @@ class SymbolicNumber:
 
 
 class SymbolicInt(SymbolicNumber, torch.SymInt):
-    @property
+    @property  # type: ignore[misc]
     def __class__(self) -> type:
         return int  # so that isinstance(size, int) holds
 
 
 class SymbolicFloat(SymbolicNumber, torch.SymFloat):
-    @property
+    @property  # type: ignore[misc]
     def __class__(self) -> type:
         return float
 
@@ -89,7 +100,7 @@ _ON_INTS: dict[str, Callable[[Context, Index, Index], Any]] = {
 }
 _ON_FLOATS: dict[str, Callable[[Expr, Expr], Expr]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "lt", "le", "gt", "ge")},
-    **{"eq": p.eq, "ne": p.ne, "pow": el.power},
+    **{"eq": p.eq, "ne": p.ne, "pow": el.power, "floordiv": floored_quotient, "mod": floored_remainder},
 }
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
@@ -129,21 +140,7 @@ def _method_of_plain(name: str) -> Callable[..., Any]:
 
 
 _METHODS: dict[str, Any] = {f"__{name}__": _binary(name, False) for name in _COMPARISONS}
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "divmod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-):
+for _name in "add sub mul truediv floordiv mod divmod pow and or xor lshift rshift".split():
     _METHODS |= {f"__{_name}__": _binary(_name, False), f"__r{_name}__": _binary(_name, True)}
 for _function in (int, float, complex, hash, round, format, math.floor, math.ceil, math.trunc, operator.index):
     _METHODS[f"__{_function.__name__}__"] = _on_plain(_function)
@@ -154,8 +151,8 @@ _METHODS |= {
     "__abs__": lambda self: wrap(self.context, abs(self.symbol)) if type(self) is SymbolicFloat else max(self, -self),
     "__invert__": lambda self: -1 - self,
     "__sym_float__": lambda self: self * 1.0,
-    "__sym_max__": max,
-    "__sym_min__": min,
+    "__sym_max__": lambda self, other: max(self, other),
+    "__sym_min__": lambda self, other: min(self, other),
     "__sym_sqrt__": lambda self: self**0.5,
 }
 del _METHODS["__index__"]

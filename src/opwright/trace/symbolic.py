@@ -15,8 +15,12 @@ from opwright.trace.value import Value, to_torch
 View = Callable[[Value], Value]
 
 _AMBIGUOUS = (
-    "an in-place update passes through reshape, flatten, contiguous or detach, where it may or may not be seen by "
-    "the other side. Use .view() to share memory, or .clone() not to."
+    "an in-place update passes through reshape, flatten, contiguous, detach or the like, where it may or may not be "
+    "seen by the other side. Use .view() to share memory, or .clone() not to."
+)
+_READ_ONLY = (
+    "an op cannot write to its arguments or to captured tensors. "
+    "Write `x = x + 1` for `x += 1`, or update a `.clone()`."
 )
 
 
@@ -42,6 +46,11 @@ class Cell:
         cell._memory, cell._seen, cell._parent, cell._view = self._memory, self._memory.version, self, view
         return cell
 
+    @property
+    def is_argument(self) -> bool:
+        """Whether this is an argument itself, and not merely a view of one."""
+        return self._memory.is_argument and self._parent is None
+
     def read(self) -> Value:
         if self._memory.is_unknown:
             raise Unsupported(_AMBIGUOUS)
@@ -54,10 +63,7 @@ class Cell:
 
     def write(self, value: Value) -> None:
         if self._memory.is_argument:
-            raise Unsupported(
-                "an op cannot write to its arguments or to captured tensors. "
-                "Write `x = x + 1` for `x += 1`, or update a `.clone()`."
-            )
+            raise Unsupported(_READ_ONLY)
         if self._parent is not None and self._view is not None:
             self._parent.write(written_through(self._parent.read(), self._view, value))
             self._memory = self._parent._memory
@@ -81,6 +87,13 @@ class Symbolic(torch.Tensor):
         tensor = private("wrapper_subclass")(Symbolic, shape, dtype=to_torch(value.dtype), device=device)
         tensor.cell = cell
         return tensor
+
+    def become(self, cell: Cell) -> "Symbolic":
+        """Change shape in place, as `unsqueeze_` does. Views taken before keep the old cell."""
+        if self.cell.is_argument:
+            raise Unsupported(_READ_ONLY)
+        self.cell = cell
+        return self
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         value = self.cell.read()

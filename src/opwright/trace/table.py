@@ -18,6 +18,7 @@ class Aliasing(Enum):
     NONE = auto()
     VIEW = auto()  # the result shares memory with the first argument
     MAYBE = auto()  # it does for some strides
+    EACH = auto()  # each result may share memory with the tensor argument in its position
     SELF = auto()  # a result that is the first argument is that very tensor
 
 
@@ -33,6 +34,7 @@ class Lowering:
     aliasing: Aliasing = Aliasing.NONE
     autocast: Autocast = Autocast.KEEP
     is_pointwise: bool = False
+    kinds: str = "biuf"  # the kinds of dtype that its first tensor may have
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -59,9 +61,11 @@ def lowers(names: str, **traits: Any) -> Callable[[F], F]:
 
 
 def pointwise(
-    names: str, *, floating: bool = False, operands: int | None = None
+    names: str = "", *, floating: bool = False, operands: int | None = None
 ) -> Callable[[Callable[..., Expr]], Callable[..., Value]]:
     """Register a function on scalar expressions. The result is the lowering, which works on `Value`s.
+
+    Without `names` it is a building block for other lowerings, and stays out of the table.
 
     Its first `operands` parameters, by default those without a default value, are broadcast and promoted; with
     `floating`, integers are promoted to the default float type. Symbolic numbers among the rest take that type too.

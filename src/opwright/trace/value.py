@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -59,10 +59,18 @@ class Value:
     def map(self, function: Callable[[Expr], Expr], dtype: DType | None = None) -> "Value":
         return self.new(self.shape, lambda indices: function(self.at(indices)), dtype)
 
+    def __index__(self) -> NoReturn:
+        raise Unsupported(
+            "a tensor stands where a size or a setting is needed, and its value is not known while compiling. "
+            "Pass a Python number."
+        )
+
     def __add__(self, other: "Value | Number") -> "Value":
         return elementwise(add, self, other)
 
     def __sub__(self, other: "Value | Number") -> "Value":
+        if self.dtype is BOOL and isinstance(other, Value) and other.dtype is BOOL:
+            raise RuntimeError("Subtraction, the `-` operator, with two bool tensors is not supported.")
         return elementwise(sub, self, other)
 
     def __mul__(self, other: "Value | Number") -> "Value":

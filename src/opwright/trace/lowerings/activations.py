@@ -1,15 +1,18 @@
 """Activations. Each takes PyTorch's side at its corners, so the gradient there is the same."""
 
 import math
+from typing import Any
 
 from opwright.ir import elementary as el
+from opwright.ir.dtypes import FLOAT64
 from opwright.ir.expressions import Expr, Operand
 from opwright.ir.index import ONE
 from opwright.ir.primitives import is_nan, maximum, minimum, select, where, with_gradient_of
-from opwright.trace.context import Unsupported
-from opwright.trace.lowerings.views import chunk, reshape
+from opwright.trace.lowerings.random import uniform
+from opwright.trace.lowerings.slices import chunk
+from opwright.trace.lowerings.views import reshape
 from opwright.trace.table import Autocast, lowers, pointwise
-from opwright.trace.value import Value, elementwise, normalise_dim
+from opwright.trace.value import Value, elementwise, normalise_dim, scalar
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772848170429916717, 1.0507009873554804934193349852946
 
@@ -18,8 +21,8 @@ pointwise("threshold")(lambda x, threshold=0, value=0: select(x <= threshold, va
 pointwise("silu")(lambda x: x * el.sigmoid(x))
 pointwise("relu6")(lambda x: _hardtanh(x, 0, 6))
 pointwise("hardtanh")(lambda x, min_val=-1, max_val=1: _hardtanh(x, min_val, max_val))
-pointwise("hardsigmoid")(lambda x: _hardtanh(x + 3, 0, 6) / 6)
-pointwise("hardswish")(lambda x: with_gradient_of(x * _hardtanh(x + 3, 0, 6) / 6, _hardswish_pieces(x)))
+pointwise("hardsigmoid")(lambda x: _hardtanh(x + 3, 0, 6) * (1 / 6))
+pointwise("hardswish")(lambda x: with_gradient_of(x * _hardtanh(x + 3, 0, 6) * (1 / 6), _hardswish_pieces(x)))
 pointwise("hardshrink")(lambda x, lambd=0.5: select(abs(x) <= lambd, 0, x))
 pointwise("selu")(lambda x: _elu(x, _SELU_ALPHA, _SELU_SCALE, 1))
 pointwise("elu")(lambda x, alpha=1, scale=1, input_scale=1: _elu(x, alpha, scale, input_scale))
@@ -46,17 +49,22 @@ def leaky_relu(x: Expr, negative_slope: Operand = 0.01) -> Expr:
     return where(x > 0, x, x * negative_slope)
 
 
-@lowers("rrelu", is_pointwise=True)
-def rrelu(x: Value, lower: Operand = 1 / 8, upper: Operand = 1 / 3, training: bool = False) -> Value:
-    if training:
-        raise Unsupported("rrelu is supported only with training=False. Draw the slopes with torch.rand_like.")
-    return leaky_relu(x, (lower + upper) / 2)
+@lowers("rrelu", kinds="f")
+def rrelu(x: Value, lower: Any = 1 / 8, upper: Any = 1 / 3, training: bool = False, generator: Any = None) -> Value:
+    low, high = scalar(lower, FLOAT64), scalar(upper, FLOAT64)
+    if x.context.holds(low > high):
+        raise RuntimeError("Lower bound should be less than or equal to the upper bound")
+    return leaky_relu(x, uniform(x, low, high, generator=generator) if training else (low + high) / 2)
 
 
-@lowers("prelu", autocast=Autocast.LOW)
+@lowers("prelu", autocast=Autocast.LOW, kinds="f")
 def prelu(x: Value, weight: Value) -> Value:
     channels = x.shape[1] if x.ndim > 1 else ONE
-    if x.dtype is not weight.dtype or not (weight.numel is ONE or x.context.same(weight.numel, channels)):
+    if (
+        x.dtype is not weight.dtype
+        or weight.ndim > 1
+        or not (weight.numel is ONE or x.context.same(weight.numel, channels))
+    ):
         raise RuntimeError("prelu: the weight must have the input's dtype, and one element or one for each channel")
     slope = reshape(weight, [-1] + [1] * (x.ndim - 2) if x.ndim else [])
     return elementwise(lambda a, w: where(a > 0, a, a * w), x, slope)
@@ -96,7 +104,7 @@ def log_sigmoid(x: Expr) -> Expr:
 pointwise("log_sigmoid")(log_sigmoid)
 
 
-@lowers("glu")
+@lowers("glu", kinds="f")
 def glu(x: Value, dim: int = -1) -> Value:
     if not x.ndim or not x.context.equal(x.shape[normalise_dim(dim, x.ndim)] % 2, 0):
         raise RuntimeError(f"glu: dimension {dim} of a tensor of shape {x.context.hints(x.shape)} cannot be halved")

@@ -6,6 +6,7 @@ import torch
 
 from opwright.ir import primitives as p
 from opwright.ir.dtypes import DTYPES, DType
+from opwright.ir.expressions import Expr
 from opwright.trace.table import Aliasing, lowers
 from opwright.trace.value import Value, from_torch
 
@@ -62,6 +63,11 @@ def contiguous(x: Value, memory_format: torch.memory_format = torch.contiguous_f
 @lowers("detach data", aliasing=Aliasing.MAYBE)
 def detach(x: Value) -> Value:
     return x.map(p.detach) if x.dtype.is_float else x
+
+
+def as_step(value: Expr, x: Expr) -> Expr:
+    """`value`, as a step function of `x`: it has a gradient, and that is zero."""
+    return p.with_gradient_of(value, p.floor(x)) if x.dtype.is_float else value
 
 
 def reinterpret(x: Value, dtype: DType) -> Value:

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from opwright.ir.dtypes import FLOAT64, INT64, DType
+from opwright.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from opwright.ir.expressions import Expr, IndexValue, NotNegative, same_index
 from opwright.ir.index import Index, IndexLike, Shape, ceil_div, flatten, index
-from opwright.ir.primitives import cast, select
+from opwright.ir.primitives import cast, select, trunc
 from opwright.trace.context import Context, Unsupported
-from opwright.trace.lowerings.casts import convert, detach
+from opwright.trace.lowerings.casts import as_step, clone, convert, detach
+from opwright.trace.lowerings.powers import float_power
 from opwright.trace.lowerings.views import expand
-from opwright.trace.table import lowers
+from opwright.trace.table import Aliasing, lowers
 from opwright.trace.value import Number, Value, from_torch, listed, make, promote, scalar
 
 _MOST_LISTED = 1024
@@ -53,8 +54,15 @@ def _register_fills(name: str, value: int) -> None:
 _register_fills("zeros", 0)
 _register_fills("ones", 1)
 _register_fills("empty", 0)
-lowers("zero")(lambda x: filled(x.context, x.shape, 0, x.dtype))
-lowers("fill")(lambda x, value: filled(x.context, x.shape, value, x.dtype))
+
+
+@lowers("fill")
+def fill(x: Value, value: Value | Number) -> Value:
+    result = filled(x.context, x.shape, value, x.dtype)
+    return result if isinstance(value, Value) else x.new(x.shape, lambda i: as_step(result.at(i), x.at(i)))
+
+
+lowers("zero")(lambda x: fill(x, 0))
 
 
 @lowers("copy")
@@ -84,9 +92,10 @@ def scalar_tensor(context: Context, s: Number, *, dtype: Any = None, **placement
     return filled(context, (), s, chosen_dtype(dtype, context.default_dtype))
 
 
-@lowers("as_tensor asarray")
+@lowers("as_tensor asarray", aliasing=Aliasing.SELF)
 def as_tensor(context: Context, data: Any, dtype: Any = None, device: Any = None, **placement: Any) -> Value:
     if isinstance(data, Value):
+        data = clone(data) if placement.get("copy") else data
         return convert(data, chosen_dtype(dtype, data.dtype))
     if isinstance(data, np.ndarray | np.generic):
         dtype, data = dtype or f"torch.{data.dtype}", data.tolist()
@@ -133,8 +142,11 @@ def arange(context: Context, *bounds: Number, dtype: Any = None, **named: Any) -
     if any(isinstance(bound, Value) for bound in (start, end, step)):
         raise Unsupported("the length of this arange depends on data. Give its bounds as Python numbers or sizes.")
     own = chosen_dtype(dtype, promote(context, [start, end, step]))
-    if step == 0:
-        raise RuntimeError("step must be nonzero")
+    if step == 0 or own is BOOL:
+        raise RuntimeError("arange needs a step that is not zero, and a numeric dtype")
+    start, end, step = (
+        int(n) if isinstance(n, float) and n.is_integer() and abs(n) < 2**53 else n for n in (start, end, step)
+    )
     if all(isinstance(bound, int | Index) for bound in (start, end, step)):
         span = (index(end) - start) * (1 if step > 0 else -1)
         context.floor_div(span, abs(step))
@@ -142,7 +154,11 @@ def arange(context: Context, *bounds: Number, dtype: Any = None, **named: Any) -
         wide = INT64
     else:
         steps = (context.static(end) - context.static(start)) / step
+        if not math.isfinite(steps):
+            raise RuntimeError("arange needs finite bounds")
         count, is_ordered, wide = index(math.ceil(steps)), steps >= 0, FLOAT64
+        if own is INT64:
+            start, step, wide = int(context.static(start)), int(step), INT64
     if not is_ordered:
         raise RuntimeError("upper bound and lower bound inconsistent with step sign")
 
@@ -155,9 +171,14 @@ def arange(context: Context, *bounds: Number, dtype: Any = None, **named: Any) -
 
 
 @lowers("linspace")
-def linspace(context: Context, start: Number, end: Number, steps: IndexLike, *, dtype: Any = None, **_: Any) -> Value:
+def linspace(context: Context, start: Any, end: Any, steps: IndexLike, *, dtype: Any = None, **placement: Any) -> Value:
     own, (count,) = chosen_dtype(dtype, context.default_dtype), context.shape([steps])
-    first, last = scalar(start, FLOAT64), scalar(end, FLOAT64)
+    first, last = (
+        detach(filled(context, (), bound, FLOAT64)).at(()) if isinstance(bound, Value) else scalar(bound, FLOAT64)
+        for bound in (start, end)
+    )
+    if own.is_integer:
+        first, last = trunc(first), trunc(last)
 
     def element(i: Shape) -> Expr:
         if count.constant == 1:
@@ -166,6 +187,22 @@ def linspace(context: Context, start: Number, end: Number, steps: IndexLike, *, 
         return cast(select(NotNegative.build(i[0] - count + 1), last, between), own)
 
     return make(context, [count], element, own)
+
+
+@lowers("logspace")
+def logspace(
+    context: Context,
+    start: Any,
+    end: Any,
+    steps: IndexLike,
+    base: Number = 10.0,
+    *,
+    dtype: Any = None,
+    **placement: Any,
+) -> Value:
+    own = chosen_dtype(dtype, context.default_dtype)
+    exponents = linspace(context, start, end, steps, dtype=float)
+    return exponents.map(lambda exponent: cast(float_power(scalar(base, FLOAT64), exponent), own), own)
 
 
 @lowers("eye")

@@ -1,27 +1,31 @@
 """Matrix products and their relatives. All are a sum of products, which the Tile strategy makes fast."""
 
+import functools
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.ir import elementary as el
 from opwright.ir.definitions import define_reduction
-from opwright.ir.dtypes import BOOL
+from opwright.ir.dtypes import BOOL, INT64
 from opwright.ir.expressions import Expr
 from opwright.ir.index import ONE, ZERO, Index, Shape
 from opwright.ir.primitives import eq, is_infinite, select, sqrt
 from opwright.ir.reductions import MAX, SUM
-from opwright.trace.lowerings.casts import detach
+from opwright.trace.lowerings.casts import convert, detach, labelled
 from opwright.trace.lowerings.constructors import filled
-from opwright.trace.lowerings.joins import repeat_interleave, stack, tril
+from opwright.trace.lowerings.joins import stack
 from opwright.trace.lowerings.logic import where
+from opwright.trace.lowerings.matrices import tril
 from opwright.trace.lowerings.random import dropout
-from opwright.trace.lowerings.reductions import reduce, sum_over, vector_norm
-from opwright.trace.lowerings.views import diagonal, expand, transpose, unbind, unsqueeze
-from opwright.trace.table import Autocast, lowers
+from opwright.trace.lowerings.rearrangements import repeat_interleave
+from opwright.trace.lowerings.reductions import reduce, vector_norm
+from opwright.trace.lowerings.slices import unbind
+from opwright.trace.lowerings.views import expand, transpose, unsqueeze
+from opwright.trace.table import Aliasing, Autocast, lowers
 from opwright.trace.value import Number, Value, broadcast_shape, listed, normalise_dim, scalar
 
-LOW = {"autocast": Autocast.LOW}
+LOW = {"autocast": Autocast.LOW, "kinds": "iuf"}
 Labelled = tuple[Value, Sequence[Any]]  # a tensor, and a label for each of its dimensions
 
 
@@ -47,7 +51,7 @@ def contract(operands: Sequence[Labelled], result: Sequence[Any]) -> Value:
     return Value(first.context, define_reduction(SUM, shape, over, term), first.dtype)
 
 
-@lowers("einsum", **LOW)
+@lowers("einsum", autocast=Autocast.LOW, aliasing=Aliasing.EACH)
 def einsum(equation: str, *tensors: Any, path: Any = None) -> Value:
     values: list[Value] = listed(tensors)
     left, arrow, right = equation.replace(" ", "").partition("->")
@@ -63,6 +67,8 @@ def einsum(equation: str, *tensors: Any, path: Any = None) -> Value:
         result = [*batch, *sorted(label for label in seen if isinstance(label, str) and seen.count(label) == 1)]
     if len(set(result)) < len(result) or not set(result) <= set(seen):
         raise RuntimeError(f"einsum(): each output subscript of {equation!r} must appear once there, and in an input")
+    if len(values) == 1 and not values[0].dtype.is_float and set(result) != set(seen):  # a plain sum widens integers
+        operands = [(convert(values[0], INT64), operands[0][1])]
     while len(operands) > 2:
         needed = set(result).union(*(labels for _, labels in operands[2:]))
         kept = [label for label in dict.fromkeys(operands[0][1] + operands[1][1]) if label in needed]
@@ -89,41 +95,63 @@ def matmul(x: Value, other: Value) -> Value:
     return contract([(x, left), (other, right)], [*range(2 - max(x.ndim, other.ndim), 0), *rows, *columns])
 
 
-def _of_ranks(name: str, *ranks: int) -> Any:
-    def lowering(x: Value, mat2: Value) -> Value:
-        if (x.ndim, mat2.ndim) != ranks or not x.context.same_shape(x.shape[:-2], mat2.shape[:-2]):
+def _of_ranks(name: str, *ranks: int) -> Callable[[Value, Value], Value]:
+    def product(x: Value, other: Value) -> Value:
+        if (x.ndim, other.ndim) != ranks or not x.context.same_shape(x.shape[:-2], other.shape[:-2]):
             raise RuntimeError(f"{name}: expected tensors of {ranks[0]} and {ranks[1]} dimensions with equal batches")
-        return matmul(x, mat2)
+        return matmul(x, other)
 
-    return lowers(name, **LOW)(lowering)
-
-
-def _added(product: Any) -> Any:
-    def lowering(x: Value, mat1: Value, mat2: Value, *, beta: Number = 1, alpha: Number = 1) -> Value:
-        result = product(mat1, mat2) * alpha
-        return result if beta == 0 else result + expand(x, result.shape) * beta
-
-    return lowering
+    return product
 
 
-lowers("addmm", **LOW)(_added(_of_ranks("mm", 2, 2)))
-lowers("baddbmm", **LOW)(_added(_of_ranks("bmm", 3, 3)))
-lowers("addmv")(_added(_of_ranks("mv", 2, 1)))
-lowers("vdot")(_of_ranks("dot", 1, 1))
-lowers("outer ger")(lambda x, vec2: unsqueeze(x, 1) * vec2)
+_mm, _bmm, _mv, _dot = _of_ranks("mm", 2, 2), _of_ranks("bmm", 3, 3), _of_ranks("mv", 2, 1), _of_ranks("dot", 1, 1)
+lowers("mm", **LOW)(lambda x, mat2: _mm(x, mat2))
+lowers("bmm", **LOW)(lambda x, mat2: _bmm(x, mat2))
+lowers("mv", kinds="iuf")(lambda x, vec: _mv(x, vec))
+lowers("dot", kinds="iuf")(lambda x, tensor: _dot(x, tensor))
+lowers("vdot", kinds="iuf")(_dot)
 lowers("linalg_vecdot", **LOW)(lambda x, y, *, dim=-1: reduce(SUM, x * y, dim, False))
-lowers("trace", autocast=Autocast.FLOAT32)(lambda x: sum_over(diagonal(x)))
+lowers("linalg_multi_dot", **LOW)(lambda tensors: functools.reduce(matmul, tensors))
+
+
+@lowers("outer ger")
+def outer(x: Value, vec2: Value) -> Value:
+    if x.ndim != 1 or vec2.ndim != 1:
+        raise RuntimeError(f"outer: expected 1-D tensors, but got {x.ndim}-D and {vec2.ndim}-D")
+    return unsqueeze(x, 1) * vec2
+
+
+def _added(x: Value, product: Value, beta: Number = 1, alpha: Number = 1) -> Value:
+    """With a `beta` of zero, NaNs in `x` are ignored."""
+    if x.dtype is not product.dtype:
+        raise RuntimeError(f"expected operands of one dtype, but got {x.dtype} and {product.dtype}")
+    scale, weight = scalar(alpha, x.dtype), scalar(beta, x.dtype)
+    bias, is_ignored = expand(x, product.shape), x.context.holds(eq(weight, 0))
+    return product.new(
+        product.shape, lambda i: product.at(i) * scale if is_ignored else product.at(i) * scale + bias.at(i) * weight
+    )
+
+
+lowers("addmm", **LOW)(lambda x, mat1, mat2, **scales: _added(x, _mm(mat1, mat2), **scales))
+lowers("baddbmm", **LOW)(lambda x, batch1, batch2, **scales: _added(x, _bmm(batch1, batch2), **scales))
+lowers("addbmm", **LOW)(
+    lambda x, batch1, batch2, **scales: _added(x, reduce(SUM, _bmm(batch1, batch2), 0, False), **scales)
+)
+lowers("addmv", kinds="iuf")(lambda x, mat, vec, **scales: _added(x, _mv(mat, vec), **scales))
+lowers("addr", kinds="iuf")(lambda x, vec1, vec2, **scales: _added(x, outer(vec1, vec2), **scales))
 
 
 @lowers("linear", **LOW)
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    if weight.ndim > 2:
+        raise RuntimeError(f"linear: expected a weight of 1 or 2 dimensions, but got {weight.ndim}")
     result = matmul(x, transpose(weight, 0, -1))
     if bias is not None and bias.dtype is not x.dtype:
         raise RuntimeError(f"linear: the bias is {bias.dtype}, but the input is {x.dtype}")
     return result if bias is None else result + expand(bias, result.shape)
 
 
-@lowers("bilinear")
+@lowers("bilinear", kinds="iuf")
 def bilinear(x: Value, input2: Value, weight: Value, bias: Value | None = None) -> Value:
     result = einsum("...i,oij,...j->...o", x, weight, input2)
     return result if bias is None else result + bias
@@ -140,8 +168,10 @@ def tensordot(x: Value, other: Value, dims_self: Sequence[int], dims_other: Sequ
 lowers("inner")(lambda x, other: tensordot(x, other, [-1], [-1]) if x.ndim and other.ndim else x * other)
 
 
-@lowers("cross")
+@lowers("cross", kinds="iuf")
 def cross(x: Value, other: Value, dim: int | None = None) -> Value:
+    if x.ndim != other.ndim or x.dtype is not other.dtype:
+        raise RuntimeError("cross: the inputs must have the same dtype and number of dimensions")
     dim = next((d for d, extent in enumerate(x.shape) if x.context.equal(extent, 3)), -1) if dim is None else dim
     a, b = unbind(x, dim), unbind(other, dim)
     if len(a) != 3 or len(b) != 3:
@@ -149,20 +179,22 @@ def cross(x: Value, other: Value, dim: int | None = None) -> Value:
     return stack([a[n - 2] * b[n - 1] - a[n - 1] * b[n - 2] for n in range(3)], dim)
 
 
-lowers("linalg_cross")(lambda x, other, *, dim=-1: cross(x, other, dim))
+lowers("linalg_cross", kinds="iuf")(lambda x, other, *, dim=-1: cross(x, other, dim))
 
 
-@lowers("cdist", autocast=Autocast.FLOAT32)
+@lowers("cdist", autocast=Autocast.FLOAT32, kinds="f")
 def cdist(x1: Value, x2: Value, p: Any = 2.0, compute_mode: Any = None) -> Value:
     """Always exact, whatever the mode."""
     context = x1.context
+    if x1.dtype is not x2.dtype:
+        raise RuntimeError(f"cdist expected tensors of one dtype, but got {x1.dtype} and {x2.dtype}")
     if min(x1.ndim, x2.ndim) < 2 or not context.same(x1.shape[-1], x2.shape[-1]) or context.holds(p < 0):
         shapes = f"{context.hints(x1.shape)} and {context.hints(x2.shape)}"
         raise RuntimeError(f"cdist needs shapes (..., M, K) and (..., N, K) and p >= 0, but got {shapes}")
     return vector_norm(unsqueeze(x1, -2) - unsqueeze(x2, -3), 1 if x1.shape[-1] is ZERO else p, -1)
 
 
-@lowers("scaled_dot_product_attention", **LOW)
+@lowers("scaled_dot_product_attention", autocast=Autocast.LOW, kinds="f")
 def attention(
     query: Value,
     key: Value,
@@ -181,9 +213,13 @@ def attention(
     scale = 1 / sqrt(scalar(query.shape[-1], query.dtype)) if scale is None else scale
     scores = matmul(query, transpose(key, -2, -1)) * scale
     if is_causal:
-        attn_mask = tril(filled(context, scores.shape[-2:], True, BOOL))
+        scores = where(tril(filled(context, scores.shape[-2:], True, BOOL)), scores, float("-inf"))
     if attn_mask is not None:
-        scores = where(attn_mask, scores, float("-inf")) if attn_mask.dtype is BOOL else scores + attn_mask
+        scores = (
+            where(attn_mask, scores, float("-inf"))
+            if attn_mask.dtype is BOOL
+            else labelled(scores + attn_mask, scores.dtype)
+        )
     shift = reduce(MAX, detach(scores), -1, True).map(lambda top: select(is_infinite(top), 0, top))
     weights = (scores - shift).map(el.exp)
     total = reduce(SUM, weights, -1, True).map(lambda a: select(eq(a, 0), 1, a))

@@ -12,7 +12,7 @@ from opwright.ir.node import Node, Steps, run_steps
 from opwright.ir.primitives import cast, check_index, detach, eq, select
 from opwright.ir.reductions import Reduce
 from opwright.trace.context import Unsupported
-from opwright.trace.lowerings.views import expand, flatten, reshape
+from opwright.trace.lowerings.views import at_least, expand, flatten, reshape
 from opwright.trace.table import lowers
 from opwright.trace.value import Value, broadcast_shape, normalise_dim, replaced
 
@@ -84,10 +84,6 @@ def gather_unchecked(x: Value, dim: int, positions: Value) -> Value:
     return gathered(x, positions.shape, lambda i: (*i[:dim], looked_up(positions, i), *i[dim:]))
 
 
-def at_least_1d(x: Value) -> Value:
-    return x if x.ndim else reshape(x, [1])
-
-
 def require_within(name: str, indices: Value, x: Value, skipped_dim: int | None) -> None:
     context = x.context
     pairs = [pair for dim, pair in enumerate(zip(x.shape, indices.shape, strict=False)) if dim != skipped_dim]
@@ -98,7 +94,9 @@ def require_within(name: str, indices: Value, x: Value, skipped_dim: int | None)
 
 @lowers("gather")
 def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False, wraps: bool = False) -> Value:
-    dim, source, indices = normalise_dim(dim, x.ndim), at_least_1d(x), at_least_1d(index)
+    dim, source, indices = normalise_dim(dim, x.ndim), at_least(x, 1), at_least(index, 1)
+    if index.numel is ZERO:
+        return x.view(index.shape, lambda i: [ZERO] * x.ndim)
     require_within("gather", indices, source, dim)
     positions = checked(indices, source.shape[dim], wraps)
     return reshape(gathered(source, positions.shape, lambda i: replaced(i, dim, looked_up(positions, i))), index.shape)
@@ -109,8 +107,8 @@ def take_along_dim(x: Value, indices: Value, dim: int | None = None) -> Value:
     if dim is None:
         return gather(flatten(x), 0, flatten(indices))
     dim = normalise_dim(dim, x.ndim)
-    if indices.ndim != x.ndim:
-        raise RuntimeError("take_along_dim(): input and indices should have the same number of dimensions")
+    if indices.ndim != x.ndim or indices.dtype is not INT64:
+        raise RuntimeError("take_along_dim(): indices should be int64, with as many dimensions as the input")
     common = broadcast_shape(x.context, [replaced(value.shape, dim, ONE) for value in (x, indices)])
     x, indices = (expand(value, replaced(common, dim, value.shape[dim])) for value in (x, indices))
     return gather(x, dim, indices, wraps=True)
@@ -120,8 +118,8 @@ def take_along_dim(x: Value, indices: Value, dim: int | None = None) -> Value:
 def index_select(x: Value, dim: int, index: Value) -> Value:
     if index.ndim > 1:
         raise IndexError("index_select(): Index is supposed to be a vector")
-    dim, source = normalise_dim(dim, x.ndim), at_least_1d(x)
-    result = select_along(source, dim, checked(at_least_1d(index), source.shape[dim]))
+    dim, source = normalise_dim(dim, x.ndim), at_least(x, 1)
+    result = select_along(source, dim, checked(at_least(index, 1), source.shape[dim]))
     return result if x.ndim else reshape(result, [])
 
 

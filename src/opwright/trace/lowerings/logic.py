@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from opwright.ir import primitives as p
 from opwright.ir.dtypes import BOOL, FLOAT32, INT32, INT64
-from opwright.ir.expressions import FALSE, TRUE, Expr, Operand
+from opwright.ir.expressions import FALSE, TRUE, Expr
 from opwright.ir.primitives import cast, eq, is_infinite, is_nan, lazy_select, ne, select
 from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.constructors import filled
 from opwright.trace.table import lowers, pointwise
-from opwright.trace.value import Number, Value, elementwise, promote
+from opwright.trace.value import Number, Value, elementwise, promote, scalar
 
 
 def _comparison(names: str, compare: Callable[[Expr, Expr], Expr]) -> Callable[[Value, Value | Number], Value]:
@@ -64,11 +64,15 @@ def right_shift(x: Expr, other: Expr) -> Expr:
     return select((other < 0) | (other > top), x >> top >> 1, x >> (other & top))
 
 
-@pointwise("isclose")
-def isclose(x: Expr, other: Expr, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False) -> Expr:
-    a, b = (value if value.dtype.is_float else cast(value, FLOAT32) for value in (x, other))
-    close = eq(x, other) | ((abs(a - b) < math.inf) & (abs(a - b) <= abs(b * rtol) + atol))
-    return close | (is_nan(x) & is_nan(other)) if equal_nan else close
+@lowers("isclose", is_pointwise=True)
+def isclose(x: Value, other: Value, rtol: Number = 1e-5, atol: Number = 1e-8, equal_nan: bool = False) -> Value:
+    def element(left: Expr, right: Expr) -> Expr:
+        a, b = (value if value.dtype.is_float else cast(value, FLOAT32) for value in (left, right))
+        allowed = abs(b * scalar(rtol, b.dtype)) + scalar(atol, b.dtype)
+        close = eq(left, right) | ((abs(a - b) < math.inf) & (abs(a - b) <= allowed))
+        return close | (is_nan(a) & is_nan(b)) if equal_nan else close
+
+    return elementwise(element, x, other)
 
 
 def _gcd(a: Expr, b: Expr) -> Expr:

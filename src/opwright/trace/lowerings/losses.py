@@ -1,49 +1,161 @@
 """Loss functions. `reduction` is ATen's number: 0 for none, 1 for the mean and 2 for the sum."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 from opwright.ir import elementary as el
-from opwright.ir.dtypes import BOOL, INT64
-from opwright.ir.expressions import Expr
-from opwright.ir.primitives import cast, check_probability, detach, eq, maximum, ne, select, where, with_gradient_of
+from opwright.ir.dtypes import BOOL, FLOAT64, INT64
+from opwright.ir.expressions import Expr, IndexValue
+from opwright.ir.index import ZERO, Shape
+from opwright.ir.primitives import (
+    cast,
+    check_probability,
+    detach,
+    eq,
+    maximum,
+    ne,
+    select,
+    sqrt,
+    where,
+    with_gradient_of,
+)
 from opwright.trace.lowerings.activations import log_sigmoid
-from opwright.trace.lowerings.casts import convert
+from opwright.trace.lowerings.casts import convert, labelled
 from opwright.trace.lowerings.gathers import checked, gather_unchecked, select_along
-from opwright.trace.lowerings.normalisations import log_softmax
-from opwright.trace.lowerings.pointwise import xlogy
+from opwright.trace.lowerings.normalisations import log_softmax, pairwise_distance
+from opwright.trace.lowerings.pointwise import clamp, minimum, xlogy
 from opwright.trace.lowerings.reductions import mean, sum_over
-from opwright.trace.lowerings.views import reshape
+from opwright.trace.lowerings.views import at_least, reshape, unsqueeze
 from opwright.trace.table import Autocast, lowers
-from opwright.trace.value import Number, Value, elementwise, replaced
+from opwright.trace.value import Number, Value, elementwise, replaced, scalar
 
-FLOAT32 = {"autocast": Autocast.FLOAT32}
+LOSS = {"autocast": Autocast.FLOAT32, "kinds": "f"}
 
 
 def _reduced(losses: Value, reduction: int) -> Value:
     return mean(losses) if reduction == 1 else sum_over(losses) if reduction else losses
 
 
-def _of_difference(loss: Callable[..., Expr], default: float = 0.0) -> Any:
-    def lowering(x: Value, target: Value, reduction: int = 1, threshold: Number = default) -> Value:
-        return _reduced(elementwise(lambda a, b, t: loss(a - b, t), x, target, threshold), reduction)
-
-    return lowering
+@lowers("mse_loss", autocast=Autocast.FLOAT32)
+def mse_loss(x: Value, target: Value, reduction: int = 1) -> Value:
+    return _reduced((x - target).map(lambda d: d * d), reduction)
 
 
-lowers("mse_loss", **FLOAT32)(_of_difference(lambda d, _: d * d))
-lowers("l1_loss", **FLOAT32)(_of_difference(lambda d, _: abs(d)))
-lowers("huber_loss", **FLOAT32)(_of_difference(lambda d, t: where(abs(d) < t, d * d / 2, t * (abs(d) - t / 2)), 1.0))
-lowers("smooth_l1_loss", **FLOAT32)(_of_difference(lambda d, t: where(abs(d) < t, d * d / 2 / t, abs(d) - t / 2), 1.0))
+@lowers("l1_loss", autocast=Autocast.FLOAT32)
+def l1_loss(x: Value, target: Value, reduction: int = 1) -> Value:
+    return _reduced((x - target).map(abs), reduction)
 
 
-@lowers("kl_div", **FLOAT32)
+@lowers("huber_loss", **LOSS)
+def huber_loss(x: Value, target: Value, reduction: int = 1, delta: Any = 1.0) -> Value:
+    if x.context.holds(scalar(delta, FLOAT64) <= 0):
+        raise RuntimeError("huber_loss does not support non-positive values for delta.")
+    return _reduced(
+        elementwise(lambda d, t: where(abs(d) < t, d * d / 2, t * (abs(d) - t / 2)), x - target, delta), reduction
+    )
+
+
+@lowers("smooth_l1_loss", **LOSS)
+def smooth_l1_loss(x: Value, target: Value, reduction: int = 1, beta: Any = 1.0) -> Value:
+    if x.context.holds(scalar(beta, FLOAT64) < 0):
+        raise RuntimeError("smooth_l1_loss does not support negative values for beta.")
+    return _reduced(
+        elementwise(lambda d, t: where(abs(d) < t, d * d * (0.5 / t), abs(d) - t / 2), x - target, beta), reduction
+    )
+
+
+@lowers("soft_margin_loss", **LOSS)
+def soft_margin_loss(x: Value, target: Value, reduction: int = 1) -> Value:
+    return _reduced(labelled(x * target, x.dtype).map(lambda agreement: -log_sigmoid(agreement)), reduction)
+
+
+@lowers("poisson_nll_loss", **LOSS)
+def poisson_nll_loss(x: Value, target: Value, log_input: bool, full: bool, eps: Number, reduction: int) -> Value:
+    def loss(rate: Expr, count: Expr, floor: Expr) -> Expr:
+        value = el.exp(rate) - count * rate if log_input else rate - count * el.log(rate + floor)
+        stirling = count * el.log(count) - count + 0.5 * el.log(count * (2 * math.pi))
+        return value + where(count <= 1, 0, stirling) if full else value
+
+    return _reduced(elementwise(loss, x, target, eps), reduction)
+
+
+@lowers("margin_ranking_loss", autocast=Autocast.FLOAT32)
+def margin_ranking_loss(x: Value, other: Value, target: Value, margin: Number = 0.0, reduction: int = 1) -> Value:
+    if not x.ndim == other.ndim == target.ndim:
+        raise RuntimeError("margin_ranking_loss: all input tensors should have the same number of dimensions")
+    return _reduced(clamp((other - x) * target + margin, 0), reduction)
+
+
+@lowers("hinge_embedding_loss", **LOSS)
+def hinge_embedding_loss(x: Value, target: Value, margin: Number = 1.0, reduction: int = 1) -> Value:
+    def loss(distance: Expr, label: Expr, shortfall: Expr) -> Expr:
+        return where(ne(label, 1), shortfall, 0) + where(ne(label, -1), distance, 0)
+
+    return _reduced(labelled(elementwise(loss, x, target, clamp(x * -1 + margin, 0)), x.dtype), reduction)
+
+
+@lowers("cosine_embedding_loss", **LOSS)
+def cosine_embedding_loss(x: Value, other: Value, target: Value, margin: Number = 0.0, reduction: int = 1) -> Value:
+    if target.ndim > 1 or not x.ndim == other.ndim == target.ndim + 1:
+        raise RuntimeError("cosine_embedding_loss expects a 0-d or 1-d target, and inputs with one dimension more")
+    squares = (sum_over(x * x, -1) + 1e-12) * (sum_over(other * other, -1) + 1e-12)
+    cosine = sum_over(x * other, -1) / squares.map(sqrt)
+
+    def loss(similarity: Expr, label: Expr, excess: Expr) -> Expr:
+        return where(eq(label, 1), 1 - similarity, where(eq(label, -1), excess, 0))
+
+    return _reduced(labelled(elementwise(loss, cosine, target, clamp(cosine - margin, 0)), cosine.dtype), reduction)
+
+
+@lowers("triplet_margin_loss", **LOSS)
+def triplet_margin_loss(
+    anchor: Value,
+    positive: Value,
+    negative: Value,
+    margin: Number = 1.0,
+    p: Number = 2.0,
+    eps: Number = 1e-6,
+    swap: bool = False,
+    reduction: int = 1,
+) -> Value:
+    if not anchor.ndim == positive.ndim == negative.ndim:
+        raise RuntimeError("the anchor, positive and negative tensors must have the same number of dimensions")
+    apart = pairwise_distance(anchor, negative, p, eps)
+    apart = minimum(apart, pairwise_distance(positive, negative, p, eps)) if swap else apart
+    return _reduced(clamp(pairwise_distance(anchor, positive, p, eps) + margin - apart, 0), reduction)
+
+
+@lowers("multi_margin_loss", **LOSS)
+def multi_margin_loss(
+    x: Value, target: Value, p: Number = 1, margin: Number = 1.0, weight: Value | None = None, reduction: int = 1
+) -> Value:
+    context, scores = x.context, at_least(x, 2)
+    if x.ndim > 2 or target.ndim > 1 or scores.shape[1] is ZERO or not context.same(target.numel, scores.shape[0]):
+        raise RuntimeError("multi_margin_loss expects a non-empty vector or matrix, and one target for each row")
+    if weight is not None and not context.same(weight.numel, scores.shape[1]):
+        raise RuntimeError("multi_margin_loss expects one weight for each class")
+    classes, is_squared = checked(at_least(target, 1), scores.shape[1]), context.static(p) == 2
+    gaps = scores - unsqueeze(gather_unchecked(scores, 1, classes), 1) + margin
+
+    def term(i: Shape) -> Expr:
+        gap, is_rival = gaps.at(i), ne(classes.at(i[:1]), IndexValue.build(i[1]))
+        return where(is_rival & (gap > 0), gap * gap if is_squared else gap, 0)
+
+    losses = mean(gaps.new(gaps.shape, term), 1)
+    losses = losses if weight is None else losses * select_along(weight, 0, classes)
+    return _reduced(reshape(losses, target.shape), reduction)
+
+
+@lowers("kl_div", **LOSS)
 def kl_div(x: Value, target: Value, reduction: int = 1, log_target: bool = False) -> Value:
     return _reduced(target.map(el.exp) * (target - x) if log_target else xlogy(target, target) - target * x, reduction)
 
 
-@lowers("binary_cross_entropy", **FLOAT32)
+@lowers("binary_cross_entropy", **LOSS)
 def binary_cross_entropy(x: Value, target: Value, weight: Value | None = None, reduction: int = 1) -> Value:
+    if target.dtype is not x.dtype:
+        raise RuntimeError(f"Found dtype {target.dtype} but expected {x.dtype}")
+
     def loss(chance: Expr, label: Expr) -> Expr:
         chance = check_probability((chance >= 0) & (chance <= 1), chance)
         # PyTorch's limits: logarithms stop at -100, and the slope at 1e12.
@@ -57,7 +169,7 @@ def binary_cross_entropy(x: Value, target: Value, weight: Value | None = None, r
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
-@lowers("binary_cross_entropy_with_logits", **FLOAT32)
+@lowers("binary_cross_entropy_with_logits", **LOSS)
 def binary_cross_entropy_with_logits(
     x: Value, target: Value, weight: Value | None = None, pos_weight: Value | None = None, reduction: int = 1
 ) -> Value:
@@ -72,12 +184,14 @@ def _class_dim(x: Value) -> int:
 
 
 def _by_class(x: Value, weight: Value | None) -> Value:
+    if weight is not None and weight.dtype is not x.dtype:
+        raise RuntimeError(f"expected class weights of dtype {x.dtype}, but got {weight.dtype}")
     if weight is not None and not x.context.same_shape(weight.shape, [x.shape[_class_dim(x)]]):
         raise RuntimeError("weight tensor should be defined either for all classes or no classes")
     return x if weight is None else x * reshape(weight, [weight.numel] + [1] * (x.ndim - 2))
 
 
-@lowers("nll_loss_nd nll_loss", **FLOAT32)
+@lowers("nll_loss_nd nll_loss", **LOSS)
 def nll_loss(
     x: Value,
     target: Value,
@@ -108,7 +222,7 @@ def nll_loss(
     return sum_over(losses) / sum_over(shares if weight is None else shares * select_along(weight, 0, classes))
 
 
-@lowers("cross_entropy_loss", **FLOAT32)
+@lowers("cross_entropy_loss", **LOSS)
 def cross_entropy(
     x: Value,
     target: Value,

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from opwright.ir import elementary as el
+from opwright.ir.dtypes import FLOAT64
 from opwright.ir.index import IndexLike
-from opwright.ir.primitives import sqrt
+from opwright.ir.primitives import sqrt, where
 from opwright.ir.reductions import MAX, SUM
 from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.casts import contiguous, convert, detach, labelled
@@ -16,7 +17,7 @@ from opwright.trace.lowerings.pointwise import clamp
 from opwright.trace.lowerings.reductions import mean, reduce, require_float, vector_norm
 from opwright.trace.lowerings.views import broadcast_tensors, reshape, unflatten
 from opwright.trace.table import lowers
-from opwright.trace.value import Dims, Number, Value, listed, to_torch
+from opwright.trace.value import Dims, Number, Value, elementwise, listed, normalise_dim, replaced, scalar, to_torch
 
 
 def _below_maximum(x: Value, dim: int, dtype: Any) -> Value:
@@ -47,6 +48,8 @@ def _standardised(x: Value, dims: Dims, eps: Number) -> Value:
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    if any(given and given.dtype not in (x.dtype, x.dtype.compute) for given in (weight, bias)):
+        raise RuntimeError(f"expected a weight and a bias of the input's dtype, {x.dtype}")
     result = x if weight is None else x * weight
     return labelled(result if bias is None else result + bias, x.dtype)
 
@@ -83,7 +86,8 @@ def rms_norm(
 ) -> Value:
     require_float("rms_norm", x, NotImplementedError)
     eps = torch.finfo(to_torch(x.dtype.compute)).eps if eps is None else eps
-    return _affine(_scaled_to_unit(x, _trailing_dims(x, normalized_shape, weight), eps), weight, None)
+    scaled = _scaled_to_unit(x, _trailing_dims(x, normalized_shape, weight), eps)
+    return scaled if weight is None else labelled(scaled * weight, x.dtype)
 
 
 @lowers("group_norm")
@@ -112,6 +116,8 @@ def _channel_norm(across_batch: bool) -> Any:
         eps: Number,
         cudnn_enabled: bool = True,
     ) -> Value:
+        if x.ndim < 2:
+            raise IndexError(f"expected a batch and channels, but got a tensor of {x.ndim} dimensions")
         centre, variance = _per_channel(x, running_mean), _per_channel(x, running_var)
         if training and centre is None and variance is None:
             normalised = _standardised(x, [0] * across_batch + list(range(2, x.ndim)), eps)
@@ -124,8 +130,8 @@ def _channel_norm(across_batch: bool) -> Any:
     return lowering
 
 
-lowers("batch_norm")(_channel_norm(across_batch=True))
-lowers("instance_norm")(_channel_norm(across_batch=False))
+lowers("batch_norm", kinds="f")(_channel_norm(across_batch=True))
+lowers("instance_norm", kinds="f")(_channel_norm(across_batch=False))
 
 
 @lowers("cosine_similarity")
@@ -134,6 +140,14 @@ def cosine_similarity(x1: Value, x2: Value, dim: int = 1, eps: Number = 1e-8) ->
     return reduce(SUM, a * b, dim, False)
 
 
-@lowers("pairwise_distance")
+@lowers("pairwise_distance", kinds="iuf")
 def pairwise_distance(x1: Value, x2: Value, p: Any = 2.0, eps: Number = 1e-6, keepdim: bool = False) -> Value:
     return vector_norm(x1 - x2 + eps, p, -1, keepdim)
+
+
+@lowers("renorm", kinds="f")
+def renorm(x: Value, p: Any, dim: int, maxnorm: Number) -> Value:
+    if x.ndim < 2 or x.context.holds(scalar(p, FLOAT64) <= 0) or x.context.holds(scalar(maxnorm, FLOAT64) < 0):
+        raise RuntimeError("renorm needs at least 2 dimensions, a positive p and a maxnorm that is not negative")
+    norms = vector_norm(x, p, replaced(range(x.ndim), normalise_dim(dim, x.ndim)), True)
+    return x * elementwise(lambda norm, most: where(norm > most, most / (norm + 1e-7), 1), norms, maxnorm)

@@ -10,9 +10,10 @@ from opwright.ir import elementary as el
 from opwright.ir import primitives as p
 from opwright.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from opwright.ir.expressions import Expr, Operand, const
-from opwright.ir.primitives import cast, eq, is_infinite, is_nan, ne, select, where
-from opwright.trace.table import lowers, pointwise
-from opwright.trace.value import Number, Value, to_torch
+from opwright.ir.primitives import cast, eq, is_infinite, is_nan, select, where
+from opwright.trace.lowerings.casts import as_step
+from opwright.trace.table import Aliasing, lowers, pointwise
+from opwright.trace.value import Value, to_torch
 
 
 def _unary(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
@@ -35,13 +36,15 @@ for _primitive in (el.hypot, el.nextafter, p.copysign):
 pointwise("atan2 arctan2", floating=True)(_binary(el.atan2))
 pointwise("sigmoid expit", floating=True)(_unary(el.sigmoid))
 pointwise("neg negative")(_unary(p.neg))
-pointwise("positive real conj conj_physical resolve_conj resolve_neg")(lambda x: x)
-pointwise("sign sgn")(lambda x: _flat(p.sign(x), x))
+lowers("positive real conj conj_physical resolve_conj resolve_neg", aliasing=Aliasing.SELF, is_pointwise=True)(
+    lambda x: x
+)
+pointwise("sign sgn")(lambda x: as_step(p.sign(x), x))
 pointwise("reciprocal", floating=True)(lambda x: 1 / x)
 pointwise("rsqrt", floating=True)(lambda x: 1 / p.sqrt(x))
 pointwise("deg2rad", floating=True)(lambda x: x * (math.pi / 180))
 pointwise("rad2deg", floating=True)(lambda x: x * (180 / math.pi))
-pointwise("angle", floating=True)(lambda x: _flat(select(is_nan(x), x, cast(x < 0, x.dtype) * math.pi), x))
+pointwise("angle", floating=True)(lambda x: as_step(select(is_nan(x), x, cast(x < 0, x.dtype) * math.pi), x))
 pointwise("floor")(lambda x: p.floor(x) if x.dtype.is_float else x)
 pointwise("ceil")(lambda x: p.ceil(x) if x.dtype.is_float else x)
 pointwise("trunc fix")(lambda x: p.trunc(x) if x.dtype.is_float else x)
@@ -54,11 +57,6 @@ maximum = pointwise("maximum")(_binary(p.maximum))
 minimum = pointwise("minimum")(_binary(p.minimum))
 pointwise("fmax")(lambda x, other: select((x >= other) | is_nan(other), x, other))
 pointwise("fmin")(lambda x, other: select((x <= other) | is_nan(other), x, other))
-
-
-def _flat(value: Expr, x: Expr) -> Expr:
-    """`value`, as a step function of `x`: it has a gradient, and that is zero."""
-    return p.with_gradient_of(value, p.floor(x)) if x.dtype.is_float else value
 
 
 @pointwise("add")
@@ -90,54 +88,6 @@ def addcdiv(x: Expr, tensor1: Expr, tensor2: Expr, *, value: Operand = 1) -> Exp
 def lerp(x: Expr, end: Expr, weight: Expr) -> Expr:
     """From the nearer end, so that weights 0 and 1 are exact."""
     return where(abs(weight) < 0.5, x + weight * (end - x), end - (end - x) * (1 - weight))
-
-
-def _nonzero(divisor: Expr) -> Expr:
-    return p.check_divisor(ne(divisor, 0), divisor)
-
-
-@pointwise("fmod")
-def fmod(x: Expr, other: Expr) -> Expr:
-    return _fmod(x, other)
-
-
-def _fmod(x: Expr, other: Expr) -> Expr:
-    return el.fmod(x, other) if x.dtype.is_float else p.remainder(x, _nonzero(other))
-
-
-def _rounds_down_further(rest: Expr, divisor: Expr) -> Expr:
-    return ne(rest, 0) & ne(rest < 0, divisor < 0)
-
-
-@pointwise("remainder")
-def remainder(x: Expr, other: Expr) -> Expr:
-    rest = _fmod(x, other)
-    return select(_rounds_down_further(rest, other), rest + other, rest)
-
-
-@pointwise("floor_divide")
-def floor_divide(x: Expr, other: Expr) -> Expr:
-    rest = _fmod(x, other)
-    step = cast(_rounds_down_further(rest, other), x.dtype)
-    if not x.dtype.is_float:
-        return p.quotient(x, _nonzero(other)) - step
-    # As in Python: through the exact remainder, because floor(1 / 0.1) would be 10 where the answer is 9.
-    whole = p.round_even((x - rest) / other - step)
-    value = select(eq(other, 0), x / other, select(eq(whole, 0), p.copysign(0, x / other), whole))
-    return _flat(value, x + other)
-
-
-true_divide = pointwise("true_divide", floating=True)(_binary(p.div))
-
-
-@pointwise("_trunc_divide")
-def _trunc_divide(x: Expr, other: Expr) -> Expr:
-    return _flat(p.trunc(x / other), x + other) if x.dtype.is_float else p.quotient(x, _nonzero(other))
-
-
-@lowers("div divide", is_pointwise=True)
-def divide(x: Value | Number, other: Value | Number, *, rounding_mode: str | None = None) -> Value:
-    return {None: true_divide, "floor": floor_divide, "trunc": _trunc_divide}[rounding_mode](x, other)
 
 
 @pointwise("round")
@@ -178,7 +128,7 @@ def nan_to_num(x: Value, nan: Any = 0.0, posinf: Any = None, neginf: Any = None)
     )
 
 
-@pointwise("_replace_specials", operands=4)
+@pointwise()
 def _replace_specials(x: Expr, nan: Expr, posinf: Expr, neginf: Expr) -> Expr:
     return select(is_nan(x), nan, select(is_infinite(x), select(x > 0, posinf, neginf), x))
 

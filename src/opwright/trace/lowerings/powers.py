@@ -6,15 +6,17 @@ from collections.abc import Callable
 from opwright.ir import elementary as el
 from opwright.ir import primitives as p
 from opwright.ir.definitions import Define, Load
-from opwright.ir.dtypes import BOOL, FLOAT64, INT64
-from opwright.ir.expressions import Apply, Const, Expr, const, operands_of
+from opwright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from opwright.ir.expressions import Apply, Const, Expr, const, is_constant, operands_of
 from opwright.ir.node import postorder
 from opwright.ir.primitives import cast, eq, select, where
 from opwright.ir.reductions import SUM, Reduce
+from opwright.trace.lowerings.casts import as_step
 from opwright.trace.table import lowers
 from opwright.trace.value import Number, Value, elementwise
 
 _LARGEST_MULTIPLIED_OUT = 4  # further products would pass 4 ULP
+_LARGEST_WIDENED = 7  # so these are taken in float64, which holds that power of any float32
 
 
 def _defining(expr: Expr) -> Expr:
@@ -106,12 +108,14 @@ def float_power(base: Expr, exponent: Expr) -> Expr:
     if isinstance(exponent, Const):
         count = abs(exponent.value)
         if count == 0:
-            return p.with_gradient_of(const(1, base.dtype), p.floor(base))
+            return as_step(const(1, base.dtype), base)
         if count == 0.5 or exponent.value in (-1, -2, *range(1, _LARGEST_MULTIPLIED_OUT + 1)):
             positive = p.sqrt(base) if count == 0.5 else _multiplied_out(base, int(count))
             # The reciprocal's own gradient would be 0 * inf at zero, where the power rule gives an infinity.
             return positive if exponent.value > 0 else _reciprocal_power(base, positive, count)
-    return el.power(base, exponent)
+        if base.dtype is FLOAT32 and exponent.value in range(_LARGEST_MULTIPLIED_OUT + 1, _LARGEST_WIDENED + 1):
+            return cast(_multiplied_out(cast(base, FLOAT64), int(count)), FLOAT32)
+    return el.exp2(exponent) if is_constant(base, 2) else el.power(base, exponent)
 
 
 def _reciprocal_power(base: Expr, positive: Expr, count: float) -> Expr:

@@ -1,22 +1,24 @@
 """Random numbers as a pure function of a seed and an element's position, so that backward draws the same ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.ir import elementary as el
-from opwright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
+from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
 from opwright.ir.expressions import Expr, IndexValue
-from opwright.ir.index import IndexLike, Shape, flatten
-from opwright.ir.primitives import cast, select, sqrt
+from opwright.ir.index import ONE, IndexLike, Shape, flatten, index
+from opwright.ir.primitives import cast, check_probability, maximum, select, sqrt
 from opwright.trace.context import Context, Unsupported
+from opwright.trace.lowerings.casts import as_step, labelled
 from opwright.trace.lowerings.constructors import chosen_dtype
-from opwright.trace.table import Aliasing, lowers
-from opwright.trace.value import Number, Value, elementwise, listed, make, scalar
+from opwright.trace.table import OPERATORS, Aliasing, lowers
+from opwright.trace.value import Number, Value, broadcast_shape, elementwise, listed, make, scalar, to_torch
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _ROUNDS = 13  # the fewest with which Threefry-2x32 passes BigCrush (Salmon et al., SC 2011)
 _DIGITS = {FLOAT16: 11, BFLOAT16: 8, FLOAT32: 24}
+_SELU_FLOOR = -1.7580993408473766
 
 
 def threefry(key: Expr, counter: Expr, rounds: int = _ROUNDS) -> tuple[Expr, Expr]:
@@ -46,7 +48,7 @@ def _drawn(context: Context, size: Sequence[IndexLike], dtype: DType, is_normal:
         context.random_draws += 1
         return threefry(seed + context.random_draws, IndexValue.build(flatten(i, shape)))
 
-    def uniform(a: Expr, b: Expr, own: DType) -> Expr:
+    def share(a: Expr, b: Expr, own: DType) -> Expr:
         """On a grid that the type holds exactly, so rounding never gives 1."""
         if own is FLOAT64:
             return cast(cast(a >> 5, INT32), own) * 2.0**-27 + cast(cast(b >> 6, INT32), own) * 2.0**-53
@@ -55,9 +57,9 @@ def _drawn(context: Context, size: Sequence[IndexLike], dtype: DType, is_normal:
     def element(i: Shape) -> Expr:
         a, b = words(i)
         if not is_normal:
-            return uniform(a, b, dtype)
-        turn = uniform(*words(i), FLOAT64) if dtype is FLOAT64 else uniform(b, a, FLOAT32)
-        return sqrt(el.log(1 - uniform(a, b, dtype.compute)) * -2) * el.cos(turn * (2 * math.pi))  # Box and Muller
+            return share(a, b, dtype)
+        turn = share(*words(i), FLOAT64) if dtype is FLOAT64 else share(b, a, FLOAT32)
+        return sqrt(el.log(1 - share(a, b, dtype.compute)) * -2) * el.cos(turn * (2 * math.pi))  # Box and Muller
 
     return make(context, shape, element, dtype)
 
@@ -85,14 +87,111 @@ def _fine_uniform(x: Value, generator: Any = None) -> Value:
 
 @lowers("bernoulli")
 def bernoulli(x: Value, p: Value | Number | None = None, *, generator: Any = None) -> Value:
-    drawn = elementwise(lambda u, chance: u < chance, _fine_uniform(x, generator), x if p is None else p)
+    def is_hit(u: Expr, chance: Expr) -> Expr:
+        return u < check_probability((chance >= 0) & (chance <= 1), chance)
+
+    drawn = elementwise(is_hit, _fine_uniform(x, generator), x if p is None else p)
     return drawn.map(lambda hit: cast(hit, x.dtype.compute), x.dtype)
 
 
-@lowers("dropout", aliasing=Aliasing.SELF)
-def dropout(x: Value, p: Any, train: bool) -> Value:
-    if not train or x.context.holds(p <= 0):
-        return x
-    chance, uniform = scalar(p, x.dtype), _fine_uniform(x)
-    scale = select(chance < 1, 1 / (1 - chance), 0)
-    return x.new(x.shape, lambda i: x.at(i) * select(uniform.at(i) >= chance, scale, 0))
+@lowers("uniform", kinds="f")
+def uniform(x: Value, low: Number = 0.0, high: Number = 1.0, *, generator: Any = None, **named: Number) -> Value:
+    start, end = scalar(named.get("from", low), x.dtype), scalar(named.get("to", high), x.dtype)
+    if x.context.holds(start > end):
+        raise RuntimeError("uniform_ expects to return a [from, to) range, but found from > to")
+
+    def element(share: Expr) -> Expr:
+        value = cast(cast(start + share * (end - start), x.dtype), x.dtype.compute)
+        return select(value < end, value, start)  # rounding may reach the open end
+
+    return _fine_uniform(x, generator).map(element, x.dtype)
+
+
+@lowers("normal")
+def normal(context: Context, *given: Any, **named: Any) -> Value:
+    """`torch.normal(mean, std)`, with a size if both are numbers. The result has no gradient but zero."""
+    named = {"mean": 0.0, "std": 1.0, **dict(zip(("mean", "std", "size"), given, strict=False)), **named}
+    mean, std = named["mean"], named["std"]
+    tensors = [operand for operand in (mean, std) if isinstance(operand, Value)]
+    if not isinstance(std, Value) and context.holds(scalar(std, FLOAT64) < 0):
+        raise RuntimeError("normal expects std >= 0.0")
+    shape = broadcast_shape(context, (tensor.shape for tensor in tensors)) if tensors else named["size"]
+    dtype = tensors[0].dtype if tensors else chosen_dtype(named.get("dtype"), context.default_dtype)
+    noise = _drawn(context, shape, dtype, True, named.get("generator"))
+    return labelled(noise * std + mean, dtype).map(lambda value: as_step(value, value))
+
+
+@lowers("normal_", kinds="f")
+def normal_in_place(x: Value, mean: Number = 0.0, std: Number = 1.0, *, generator: Any = None) -> Value:
+    return normal(x.context, mean, std, x.shape, dtype=to_torch(x.dtype), generator=generator)
+
+
+@lowers("exponential", kinds="f")
+def exponential(x: Value, lambd: Number = 1.0, *, generator: Any = None) -> Value:
+    rate = scalar(lambd, x.dtype)
+    if not x.context.holds(rate > 0):
+        raise RuntimeError("exponential_ expects lambda > 0.0")
+    half_step = 2.0**-54 if x.dtype is FLOAT64 else 2.0**-25  # in place of zero, whose logarithm Gumbel noise takes
+    return _fine_uniform(x, generator).map(lambda u: -el.log1p(-maximum(u, half_step)) / rate, x.dtype)
+
+
+def _integers(context: Context, size: Any, low: IndexLike, high: IndexLike, dtype: DType, generator: Any) -> Value:
+    span = index(high) - low
+    if not context.at_least(span, 1):
+        raise RuntimeError("randint expects `low` to be less than `high`")
+    if not context.at_least(2**32, span):
+        raise Unsupported("randint draws from at most 2**32 values here. Combine two draws with a shift.")
+    # Scaling 53 random bits leaves a bias below 2**-21 of a value's chance, and needs no integer division.
+    shares = _drawn(context, size, FLOAT64, False, generator)
+    return shares.map(lambda u: cast(cast(u * scalar(span, FLOAT64), INT64) + scalar(index(low), INT64), dtype), dtype)
+
+
+@lowers("randint")
+def randint(context: Context, *given: Any, dtype: Any = None, generator: Any = None, **named: Any) -> Value:
+    unnamed = [name for name in ("low", "high", "size") if name not in named]
+    named = {"low": 0, **dict(zip(reversed(unnamed), reversed(given), strict=False)), **named}
+    return _integers(context, named["size"], named["low"], named["high"], chosen_dtype(dtype, INT64), generator)
+
+
+@lowers("randint_like")
+def randint_like(x: Value, *bounds: Any, dtype: Any = None, **named: Any) -> Value:
+    return randint(x.context, *bounds, size=x.shape, dtype=dtype or to_torch(x.dtype), **named)
+
+
+def _register_dropouts(prefix: str, mask_shape: Callable[[Shape], Shape]) -> None:
+    def kept(x: Value, chance: Expr) -> Value:
+        return _drawn(x.context, mask_shape(x.shape), x.dtype.compute, False, None).map(lambda u: u >= chance, BOOL)
+
+    def is_off(x: Value, p: Number, train: bool) -> bool:
+        chance = scalar(p, FLOAT64)
+        if not x.context.holds((chance >= 0) & (chance <= 1)):
+            raise RuntimeError("dropout probability has to be between 0 and 1")
+        if not train or x.context.holds(chance <= 0):
+            return True
+        if not x.dtype.is_float:
+            raise RuntimeError(f"dropout needs a floating-point tensor, but got {x.dtype}")
+        return False
+
+    @lowers(f"{prefix}dropout", aliasing=Aliasing.SELF)
+    def plain(x: Value, p: Number, train: bool) -> Value:
+        if is_off(x, p, train):
+            return x
+        chance = scalar(p, x.dtype)
+        mask, scale = kept(x, chance), select(chance < 1, 1 / (1 - chance), 0)
+        return x.new(x.shape, lambda i: x.at(i) * select(mask.broadcast_at(i), scale, 0))
+
+    @lowers(f"{prefix}alpha_dropout", aliasing=Aliasing.SELF)
+    def alpha(x: Value, p: Number, train: bool) -> Value:
+        """Dropped elements take SELU's lowest value, and an affine map restores the mean and the variance."""
+        if is_off(x, p, train):
+            return x
+        chance = scalar(p, x.dtype)
+        mask, scale = kept(x, chance), select(chance < 1, 1 / sqrt((_SELU_FLOOR**2 * chance + 1) * (1 - chance)), 0)
+        return x.new(
+            x.shape, lambda i: (select(mask.broadcast_at(i), x.at(i), _SELU_FLOOR) - _SELU_FLOOR * chance) * scale
+        )
+
+
+_register_dropouts("", lambda shape: shape)
+_register_dropouts("feature_", lambda shape: (*shape[:2], *[ONE] * (len(shape) - 2)))
+dropout = OPERATORS["dropout"].function

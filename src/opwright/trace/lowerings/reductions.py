@@ -12,14 +12,14 @@ from opwright.ir.index import ONE, ZERO, Index, Shape, product
 from opwright.ir.primitives import cast, eq, is_infinite, is_nan, ne, select, where
 from opwright.ir.reductions import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Reducer
 from opwright.trace.context import Unsupported
-from opwright.trace.lowerings.casts import convert, detach, labelled
-from opwright.trace.lowerings.constructors import chosen_dtype
+from opwright.trace.lowerings.casts import as_step, convert, detach, labelled
+from opwright.trace.lowerings.constructors import chosen_dtype, filled
 from opwright.trace.lowerings.gathers import gather_unchecked
 from opwright.trace.lowerings.pointwise import absolute, maximum, minimum
 from opwright.trace.lowerings.powers import float_power, log_of_exponentials, root_of_norm
-from opwright.trace.lowerings.views import flatten, reshape, squeeze, unsqueeze
-from opwright.trace.table import Autocast, lowers
-from opwright.trace.value import Dims, Value, elementwise, normalise_dim, normalise_dims, scalar
+from opwright.trace.lowerings.views import expand, flatten, reshape, squeeze, unsqueeze
+from opwright.trace.table import Aliasing, Autocast, lowers
+from opwright.trace.value import Dims, Value, elementwise, listed, normalise_dim, normalise_dims, scalar
 
 
 def reduce(reducer: Reducer, x: Value, dim: Dims, keepdim: bool) -> Value:
@@ -52,6 +52,15 @@ def _summable(x: Value, dtype: Any) -> Value:
 @lowers("sum")
 def sum_over(x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
     return reduce(SUM, _summable(x, dtype), dim, keepdim)
+
+
+@lowers("sum_to_size", aliasing=Aliasing.MAYBE)
+def sum_to_size(x: Value, *sizes: Any, size: Any = None) -> Value:
+    shape = x.context.shape(listed(sizes) if size is None else size)
+    expand(filled(x.context, shape, 0, x.dtype), x.shape)  # raises unless the shape broadcasts to that of `x`
+    extra = x.ndim - len(shape)
+    dims = [dim for dim in range(x.ndim) if dim < extra or (shape[dim - extra] is ONE and x.shape[dim] is not ONE)]
+    return reshape(sum_over(x, dims, True), shape) if dims else x
 
 
 @lowers("prod", autocast=Autocast.FLOAT32)
@@ -112,8 +121,8 @@ def _position(reducer: Reducer, x: Value, dim: int | None, keepdim: bool) -> Val
     return reshape(extreme(reducer, flatten(x), 0, False), [1] * x.ndim * keepdim)
 
 
-argmax = lowers("argmax")(lambda x, dim=None, keepdim=False: _position(ARGMAX, x, dim, keepdim))
-lowers("argmin")(lambda x, dim=None, keepdim=False: _position(ARGMIN, x, dim, keepdim))
+lowers("argmax", kinds="iuf")(lambda x, dim=None, keepdim=False: _position(ARGMAX, x, dim, keepdim))
+lowers("argmin", kinds="iuf")(lambda x, dim=None, keepdim=False: _position(ARGMIN, x, dim, keepdim))
 
 
 def _max_or_min(reducer: Reducer, search: Reducer, of_two: Any) -> Any:
@@ -181,7 +190,7 @@ def vector_norm(x: Value, ord: Operand = 2, dim: Dims = None, keepdim: bool = Fa
     if is_order(1):
         return reduce(SUM, absolute(x), dim, keepdim)
     if is_order(0):
-        return reduce(SUM, x.map(lambda a: cast(ne(a, 0), a.dtype)), dim, keepdim)
+        return reduce(SUM, x.map(lambda a: as_step(cast(ne(a, 0), a.dtype), a)), dim, keepdim)
     if is_order(math.inf) or is_order(-math.inf):
         if count_of(x, dim) is ZERO:
             raise RuntimeError("linalg.vector_norm cannot compute the infinity norm of an empty dimension")
@@ -193,12 +202,19 @@ def vector_norm(x: Value, ord: Operand = 2, dim: Dims = None, keepdim: bool = Fa
 @lowers("linalg_matrix_norm")
 def matrix_norm(x: Value, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: Any = None) -> Value:
     ord = x.context.static(ord)
+    if x.ndim < 2 or len(normalise_dims(dim, x.ndim)) != 2:
+        raise RuntimeError("linalg.matrix_norm needs two different dimensions of a tensor that has at least two")
     if ord == "fro":
         return vector_norm(x, 2, dim, keepdim, dtype=dtype)
     if ord not in (1, -1, math.inf, -math.inf):
         raise Unsupported(f"the matrix norm of order {ord!r} needs singular values. Compute it outside the op.")
     summed, searched = dim if abs(ord) == 1 else reversed(dim)
-    result = extreme(MAX if ord > 0 else MIN, vector_norm(x, 1, summed, True, dtype=dtype), searched, True)
+    sums = vector_norm(x, 1, summed, True, dtype=dtype)
+    result = (
+        sum_over(sums, searched, True)
+        if ord > 0 and count_of(x, searched) is ZERO
+        else extreme(MAX if ord > 0 else MIN, sums, searched, True)
+    )
     return result if keepdim else squeeze(result, dim=dim)
 
 
@@ -206,11 +222,13 @@ def matrix_norm(x: Value, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool =
 def linalg_norm(x: Value, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
     if ord is not None and len(normalise_dims(dim, x.ndim)) == 2:
         return matrix_norm(x, ord, dim or (0, 1), keepdim, dtype=dtype)
+    if isinstance(ord, str) or (ord is not None and len(normalise_dims(dim, x.ndim)) != 1):
+        raise RuntimeError(f"linalg.norm: the order {ord!r} is not defined for these dimensions")
     return vector_norm(x, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
 
 
 lowers("frobenius_norm")(lambda x, dim=None, keepdim=False: vector_norm(x, 2, dim, keepdim))
-lowers("dist")(lambda x, other, p=2: vector_norm(x - other, p))
+lowers("dist", kinds="f")(lambda x, other, p=2: vector_norm(x - other, p))
 
 
 @lowers("logsumexp")

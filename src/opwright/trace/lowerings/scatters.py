@@ -13,9 +13,9 @@ from opwright.ir.primitives import cast, eq, select, where
 from opwright.ir.reductions import MAX, MIN, PRODUCT, SUM, Reducer
 from opwright.trace.lowerings.casts import detach
 from opwright.trace.lowerings.constructors import filled
-from opwright.trace.lowerings.gathers import at_least_1d, checked, looked_up, require_within
-from opwright.trace.lowerings.pointwise import floor_divide
-from opwright.trace.lowerings.views import reshape
+from opwright.trace.lowerings.divisions import floor_divide
+from opwright.trace.lowerings.gathers import checked, looked_up, require_within
+from opwright.trace.lowerings.views import at_least, reshape
 from opwright.trace.table import lowers
 from opwright.trace.value import Number, Value, elementwise, normalise_dim, replaced
 
@@ -46,6 +46,8 @@ def _reduced(x: Value, place: Place, source: Value, reduce: str, include_self: b
     reducers = {"sum": SUM, "mean": SUM, "prod": PRODUCT, "amax": MAX, "amin": MIN}
     if reduce not in reducers:
         raise RuntimeError(f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}")
+    if reduce == "mean" and x.dtype is BOOL:
+        raise NotImplementedError("a scattered mean is not implemented for bool")
     reducer, context = reducers[reduce], x.context
     counts = combined(SUM, filled(context, x.shape, 0, INT64), place, filled(context, source.shape, 1, INT64))
     counts_self = counts.map(lambda count: TRUE if include_self else eq(count, 0), BOOL)
@@ -81,7 +83,7 @@ def _one_for_zero(a: Expr) -> Expr:
 def _apply(x: Value, place: Place, source: Value, reduce: str | None, include_self: bool) -> Value:
     if source.dtype is not x.dtype:
         raise RuntimeError(f"expected a source of dtype {x.dtype}, but got {source.dtype}")
-    flat = at_least_1d(x)
+    flat = at_least(x, 1)
     result = overwritten(flat, place, source) if reduce is None else _reduced(flat, place, source, reduce, include_self)
     return reshape(result, x.shape)
 
@@ -90,8 +92,8 @@ def _apply(x: Value, place: Place, source: Value, reduce: str | None, include_se
 def scatter_reduce(
     x: Value, dim: int, index: Value, src: Value | Number, reduce: str | None, *, include_self: bool = True
 ) -> Value:
-    dim, flat, indices = normalise_dim(dim, x.ndim), at_least_1d(x), at_least_1d(index)
-    source = at_least_1d(src) if isinstance(src, Value) else filled(x.context, indices.shape, src, x.dtype)
+    dim, flat, indices = normalise_dim(dim, x.ndim), at_least(x, 1), at_least(index, 1)
+    source = at_least(src, 1) if isinstance(src, Value) else filled(x.context, indices.shape, src, x.dtype)
     if indices.numel is ZERO:
         return x
     require_within("scatter", indices, flat, dim)
@@ -116,8 +118,8 @@ def index_reduce(
 ) -> Value:
     if index.ndim > 1:
         raise IndexError("Index is supposed to be a vector")
-    context, dim, flat, source = x.context, normalise_dim(dim, x.ndim), at_least_1d(x), at_least_1d(source)
-    positions = checked(at_least_1d(index), flat.shape[dim])
+    context, dim, flat, source = x.context, normalise_dim(dim, x.ndim), at_least(x, 1), at_least(source, 1)
+    positions = checked(at_least(index, 1), flat.shape[dim])
     if not context.same_shape(source.shape, expected := replaced(flat.shape, dim, positions.numel)):
         raise RuntimeError(
             f"expected a source of shape {context.hints(expected)}, but got {context.hints(source.shape)}"
@@ -135,6 +137,6 @@ def _times(source: Value, alpha: Number) -> Value:
 
 @lowers("index_fill")
 def index_fill(x: Value, dim: int, index: Value, value: Value | Number) -> Value:
-    dim, flat = normalise_dim(dim, x.ndim), at_least_1d(x)
+    dim, flat = normalise_dim(dim, x.ndim), at_least(x, 1)
     source = filled(x.context, replaced(flat.shape, dim, index.numel), value, x.dtype)
     return index_reduce(x, dim, checked(index, flat.shape[dim], wraps=True), source, None)

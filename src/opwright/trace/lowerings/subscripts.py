@@ -1,7 +1,9 @@
 """`x[key]` and `x[key] = value`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from opwright.ir.definitions import Cotangent, Load
 from opwright.ir.dtypes import BOOL, INT32, INT64, UINT8
@@ -12,7 +14,8 @@ from opwright.ir.inversion import invert
 from opwright.ir.primitives import select
 from opwright.ir.reductions import SUM
 from opwright.trace.context import Unsupported
-from opwright.trace.lowerings import views
+from opwright.trace.lowerings import slices, views
+from opwright.trace.lowerings.casts import convert
 from opwright.trace.lowerings.constructors import as_tensor, copy
 from opwright.trace.lowerings.gathers import checked, gathered
 from opwright.trace.lowerings.logic import where
@@ -25,7 +28,7 @@ _MASK_REMEDY = "the shape of x[mask] depends on data. Use torch.where(mask, a, b
 
 def is_basic(key: Any) -> bool:
     """Whether `x[key]` is a view."""
-    return not any(isinstance(item, Value | list | tuple | range) for item in _items(key))
+    return not any(isinstance(item, Value | list | tuple | range | bool) for item in _items(key))
 
 
 def _items(key: Any) -> list[Any]:
@@ -36,9 +39,13 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, Value) and item.dtype in (BOOL, UINT8)
 
 
+def _listed_index(x: Value, positions: Sequence[Any]) -> Value:
+    return as_tensor(x.context, list(positions), None if positions else torch.int64)
+
+
 def _split_key(x: Value, key: Any) -> tuple[Value, dict[int, Value]]:
     """The view that the ints, slices and Nones take, and the index tensors by its dimensions."""
-    items = [as_tensor(x.context, list(i)) if isinstance(i, list | tuple | range) else i for i in _items(key)]
+    items = [_listed_index(x, item) if isinstance(item, list | tuple | range) else item for item in _items(key)]
     used = sum(i.ndim if _is_mask(i) else i is not None and i is not ... and not isinstance(i, bool) for i in items)
     if used > x.ndim or sum(item is ... for item in items) > 1:
         raise IndexError(f"too many indices for tensor of dimension {x.ndim}")
@@ -47,13 +54,13 @@ def _split_key(x: Value, key: Any) -> tuple[Value, dict[int, Value]]:
         if item is ...:
             dim += skipped
         elif item is None or isinstance(item, bool):
-            x, dim = views.slice_of(views.unsqueeze(x, dim), dim, 0, int(item is not False)), dim + 1
+            x, dim = slices.slice_of(views.unsqueeze(x, dim), dim, 0, int(item is not False)), dim + 1
         elif isinstance(item, slice):
             if any(isinstance(bound, Value) for bound in (item.start, item.stop, item.step)):
                 raise Unsupported("a slice's bounds cannot come from a tensor. Use a mask made with torch.arange.")
-            x, dim = views.slice_of(x, dim, item.start, item.stop, item.step), dim + 1
+            x, dim = slices.slice_of(x, dim, item.start, item.stop, item.step), dim + 1
         elif isinstance(item, int | Index):
-            x = views.select(x, dim, item)
+            x = slices.select(x, dim, item)
         elif isinstance(item, Value) and (item.dtype in (INT32, INT64) or _is_mask(item)):
             tensors[dim], dim = item, dim + (item.ndim if _is_mask(item) else 1)
         else:
@@ -113,6 +120,28 @@ def with_item(x: Value, key: Any, value: Value | Number, accumulate: bool = Fals
 @lowers("index_put")
 def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False) -> Value:
     return with_item(x, tuple(slice(None) if item is None else item for item in indices), values, accumulate)
+
+
+def _scatter_into(x: Value, src: Value, view: Callable[[Value], Value]) -> Value:
+    shape = view(x).shape
+    if not x.context.same_shape(src.shape, shape):
+        raise RuntimeError(f"expected src of shape {x.context.hints(shape)}, but got {x.context.hints(src.shape)}")
+    return written_through(x, view, convert(src, x.dtype))
+
+
+@lowers("slice_scatter")
+def slice_scatter(x: Value, src: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Value:
+    return _scatter_into(x, src, lambda whole: slices.slice_of(whole, dim, start, end, step))
+
+
+@lowers("select_scatter")
+def select_scatter(x: Value, src: Value, dim: int, index: Any) -> Value:
+    return _scatter_into(x, src, lambda whole: slices.select(whole, dim, index))
+
+
+@lowers("diagonal_scatter")
+def diagonal_scatter(x: Value, src: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    return _scatter_into(x, src, lambda whole: slices.diagonal(whole, offset, dim1, dim2))
 
 
 def _fitted(like: Value, shape: Shape, value: Value | Number) -> Value:

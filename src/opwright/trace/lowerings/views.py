@@ -1,13 +1,13 @@
-"""Views: each only substitutes indices."""
+"""Views of a whole tensor: each only substitutes indices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 import torch
 
 from opwright.ir import index as ix
-from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, ceil_div, index, product
+from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, index, product
 from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.casts import reinterpret
 from opwright.trace.table import Aliasing, lowers
@@ -101,8 +101,14 @@ def flatten(x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
 @lowers("unflatten", **VIEW)
 def unflatten(x: Value, dim: int, sizes: Sequence[IndexLike]) -> Value:
     dim = normalise_dim(dim, x.ndim)
+    if not x.ndim or not sizes:
+        raise RuntimeError("unflatten: the tensor must have a dimension, and sizes must be non-empty")
     known = product(index(size) for size in sizes if size != -1)
-    if x.numel is ZERO and known is not ZERO:
+    if -1 not in sizes and not x.context.same(known, x.shape[dim]):
+        raise RuntimeError(f"unflatten: sizes {x.context.hints(sizes)} don't multiply up to the size of dim {dim}")
+    if x.numel is ZERO and -1 in sizes and x.context.at_least(known, 1):
+        if not x.context.equal(x.shape[dim] % known, 0):
+            raise RuntimeError(f"unflatten: sizes {x.context.hints(sizes)} don't divide the size of dim {dim}")
         sizes = [x.context.floor_div(x.shape[dim], known) if size == -1 else size for size in sizes]
     return reshape(x, replaced(x.shape, dim, *sizes))
 
@@ -129,14 +135,20 @@ def t(x: Value) -> Value:
 
 
 lowers("T H", **VIEW)(lambda x: permute(x, list(reversed(range(x.ndim)))))
-lowers("mT mH adjoint", **VIEW)(lambda x: transpose(x, -2, -1))
+
+
+@lowers("mT mH adjoint", **VIEW)
+def matrix_transpose(x: Value) -> Value:
+    if x.ndim == 1:
+        raise RuntimeError("tensor.mT is only supported on matrices or batches of matrices. Got 1-D tensor.")
+    return transpose(x, 0 if not x.ndim else -2, -1)
 
 
 @lowers("movedim moveaxis", **VIEW)
 def movedim(x: Value, source: Any, destination: Any) -> Value:
     sources, targets = ([normalise_dim(dim, x.ndim) for dim in listed([dims])] for dims in (source, destination))
-    if len(sources) != len(targets):
-        raise RuntimeError("movedim: source and destination must have the same number of dims")
+    if not len(sources) == len(targets) == len(set(sources)) == len(set(targets)):
+        raise RuntimeError("movedim: source and destination must have the same number of dims, and none repeated")
     moved, rest = dict(zip(targets, sources, strict=True)), (dim for dim in range(x.ndim) if dim not in sources)
     return permute(x, [moved[dim] if dim in moved else next(rest, 0) for dim in range(x.ndim)])
 
@@ -149,7 +161,8 @@ def unsqueeze(x: Value, dim: int) -> Value:
 
 @lowers("squeeze", **VIEW)
 def squeeze(x: Value, *dims: Any, dim: Dims = None) -> Value:
-    chosen = normalise_dims(listed(dims) if dims else dim, x.ndim)
+    dim = listed(dims) if dims else dim
+    chosen = () if dim in ((), []) else normalise_dims(dim, x.ndim)
     kept = [d for d in range(x.ndim) if d not in chosen or x.shape[d] is not ONE]
     return x.view([x.shape[d] for d in kept], lambda i: [i[kept.index(d)] if d in kept else 0 for d in range(x.ndim)])
 
@@ -168,148 +181,36 @@ def expand(x: Value, *sizes: Any, size: Any = None) -> Value:
 lowers("expand_as", **VIEW)(lambda x, other: expand(x, other.shape))
 
 
-@lowers("broadcast_tensors")
+@lowers("broadcast_tensors", aliasing=Aliasing.EACH)
 def broadcast_tensors(*tensors: Any) -> tuple[Value, ...]:
     values = listed(tensors)
     shape = broadcast_shape(values[0].context, (value.shape for value in values))
     return tuple(expand(value, shape) for value in values)
 
 
-@lowers("meshgrid")
+@lowers("meshgrid", aliasing=Aliasing.EACH)
 def meshgrid(*tensors: Any, indexing: str = "ij") -> tuple[Value, ...]:
     lines = listed(tensors)
+    if indexing not in ("ij", "xy") or any(line.ndim > 1 or line.dtype is not lines[0].dtype for line in lines):
+        raise RuntimeError("meshgrid expects 0-d or 1-d tensors of one dtype, and indexing 'ij' or 'xy'")
     dims = [1, 0, *range(2, len(lines))] if indexing == "xy" and len(lines) > 1 else range(len(lines))
     shapes = [replaced([ONE] * len(lines), dim, line.numel) for dim, line in zip(dims, lines, strict=True)]
     return broadcast_tensors(*map(reshape, lines, shapes))
 
 
-def strided_range(x: Value, dim: int, start: IndexLike, count: IndexLike, step: int = 1) -> Value:
-    shape = replaced(x.shape, dim, x.context.extent(count))
-    return x.view(shape, lambda i: replaced(i, dim, i[dim] * step + start))
+def at_least(x: Value, ndim: int) -> Value:
+    """With leading dimensions of 1, if it has fewer than `ndim`."""
+    return x if x.ndim >= ndim else reshape(x, [1] * (ndim - x.ndim) + list(x.shape))
 
 
-def _indexed_dim(x: Value, dim: int) -> int:
-    if not x.ndim:
-        raise IndexError("a 0-d tensor has no dimension to take a part of")
-    return normalise_dim(dim, x.ndim)
+def at_least_3d(x: Value) -> Value:
+    return x if x.ndim >= 3 else unsqueeze(at_least(x, 2), 2)
 
 
-@lowers("slice", **VIEW)
-def slice_of(x: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Value:
-    context, dim = x.context, _indexed_dim(x, dim)
-    step = 1 if step is None else context.static(step)
-    if step <= 0:
-        raise ValueError("step must be greater than zero")
-
-    def clamped(bound: IndexLike | None, default: Index) -> Index:
-        if bound is None:
-            return default
-        position = index(bound) if context.at_least(bound, 0) else x.shape[dim] + bound
-        if not context.at_least(position, 0):
-            return ZERO
-        return position if context.at_least(x.shape[dim], position) else x.shape[dim]
-
-    if step > 1:
-        context.floor_div(x.shape[dim], step)
-    first, last = clamped(start, ZERO), clamped(end, x.shape[dim])
-    count = ceil_div(context.canonical(last - first), step) if context.at_least(last, first) else ZERO
-    return strided_range(x, dim, first, count, step)
+def _on_each(function: Callable[[Value], Value]) -> Callable[[Any], Any]:
+    return lambda tensors: function(tensors) if isinstance(tensors, Value) else tuple(map(function, tensors))
 
 
-@lowers("narrow", **VIEW)
-def narrow(x: Value, dim: int, start: IndexLike, length: IndexLike) -> Value:
-    context, dim = x.context, _indexed_dim(x, dim)
-    first = index(start) if context.at_least(start, 0) else x.shape[dim] + start
-    if not (context.at_least(first, 0) and context.at_least(x.shape[dim], first)):
-        raise IndexError(f"start {context.hint(start)} is out of range for size {context.hint(x.shape[dim])}")
-    if not (context.at_least(length, 0) and context.at_least(x.shape[dim], first + length)):
-        raise RuntimeError(f"start + length exceeds dimension size ({context.hint(x.shape[dim])})")
-    return strided_range(x, dim, first, length)
-
-
-@lowers("select", **VIEW)
-def select(x: Value, dim: int, index: IndexLike) -> Value:
-    context, dim = x.context, _indexed_dim(x, dim)
-    position = ix.index(index) if context.at_least(index, 0) else x.shape[dim] + index
-    if not (context.at_least(position, 0) and context.at_least(x.shape[dim] - 1, position)):
-        size = context.hint(x.shape[dim])
-        raise IndexError(f"index {context.hint(index)} is out of bounds for dimension {dim} with size {size}")
-    return x.view(replaced(x.shape, dim), lambda i: (*i[:dim], position, *i[dim:]))
-
-
-@lowers("unbind", **VIEW)
-def unbind(x: Value, dim: int = 0) -> tuple[Value, ...]:
-    dim = _indexed_dim(x, dim)
-    count = x.context.hint(x.shape[dim])
-    x.context.same(x.shape[dim], count)
-    return tuple(select(x, dim, position) for position in range(count))
-
-
-@lowers("split split_with_sizes", **VIEW)
-def split(x: Value, split_size: Any, dim: int = 0) -> tuple[Value, ...]:
-    context, dim = x.context, _indexed_dim(x, dim)
-    lengths = split_size
-    if not isinstance(split_size, Sequence):
-        if not context.at_least(split_size, 1) and x.shape[dim] is not ZERO:
-            raise RuntimeError("split_size can only be 0 if dimension size is 0")
-        count = 1 if x.shape[dim] is ZERO else context.fix(ceil_div(x.shape[dim], split_size))
-        rest = x.shape[dim] - index(split_size) * (count - 1)
-        if count > 1 and context.hint(rest) == context.hint(split_size):
-            context.same(x.shape[dim], index(split_size) * count)
-        lengths = [split_size] * (count - 1) + [rest]
-    if not context.same(ix.total(map(index, lengths)), x.shape[dim]):
-        raise RuntimeError(f"split sizes {context.hints(lengths)} must sum to {context.hint(x.shape[dim])}")
-    starts = [ix.total(map(index, lengths[:position])) for position in range(len(lengths))]
-    return tuple(narrow(x, dim, start, length) for start, length in zip(starts, lengths, strict=True))
-
-
-@lowers("chunk", **VIEW)
-def chunk(x: Value, chunks: IndexLike, dim: int = 0) -> tuple[Value, ...]:
-    context, dim = x.context, _indexed_dim(x, dim)
-    count = context.fix(chunks)
-    if count <= 0:
-        raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {count}")
-    if x.shape[dim] is ZERO:
-        return (x,) * count
-    context.floor_div(x.shape[dim], count)
-    return split(x, ceil_div(x.shape[dim], count), dim)
-
-
-@lowers("tensor_split", **VIEW)
-def tensor_split(x: Value, indices_or_sections: Any, dim: int = 0) -> tuple[Value, ...]:
-    context, dim = x.context, _indexed_dim(x, dim)
-    if isinstance(indices_or_sections, Sequence):
-        bounds = [0, *indices_or_sections, None]
-        return tuple(slice_of(x, dim, *bounds[n : n + 2]) for n in range(len(bounds) - 1))
-    count = context.fix(indices_or_sections)
-    short = context.floor_div(x.shape[dim], count)
-    longer = context.fix(x.shape[dim] - short * count)
-    return split(x, [short + int(n < longer) for n in range(count)], dim)
-
-
-@lowers("unfold", **VIEW)
-def unfold(x: Value, dimension: int, size: IndexLike, step: IndexLike) -> Value:
-    context, dim = x.context, normalise_dim(dimension, x.ndim)
-    if not x.ndim:
-        return slice_of(unsqueeze(x, 0), 0, 0, size)
-    if not (context.at_least(x.shape[dim], size) and context.at_least(step, 1)):
-        raise RuntimeError(
-            f"cannot take windows of {context.hint(size)} every {context.hint(step)} "
-            f"from a dimension of size {context.hint(x.shape[dim])}"
-        )
-    context.floor_div(x.shape[dim], step)
-    shape = context.shape((*replaced(x.shape, dim, (x.shape[dim] - size) // step + 1), size))
-    return x.view(shape, lambda i: replaced(i[:-1], dim, i[dim] * step + i[-1]))
-
-
-@lowers("diagonal linalg_diagonal", **VIEW)
-def diagonal(x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
-    context, a, b = x.context, normalise_dim(dim1, x.ndim), normalise_dim(dim2, x.ndim)
-    if a == b:
-        raise RuntimeError(f"diagonal dimensions cannot be identical {dim1}, {dim2}")
-    skips = {a: max(-offset, 0), b: max(offset, 0)}
-    rows, columns = x.shape[a] - skips[a], x.shape[b] - skips[b]
-    length = rows if context.at_least(columns, rows) else columns
-    rest = [dim for dim in range(x.ndim) if dim not in skips]
-    shape = context.shape([*(x.shape[dim] for dim in rest), length if context.at_least(length, 0) else 0])
-    return x.view(shape, lambda i: [i[-1] + skips[d] if d in skips else i[rest.index(d)] for d in range(x.ndim)])
+lowers("atleast_1d", aliasing=Aliasing.EACH)(_on_each(lambda x: at_least(x, 1)))
+lowers("atleast_2d", aliasing=Aliasing.EACH)(_on_each(lambda x: at_least(x, 2)))
+lowers("atleast_3d", aliasing=Aliasing.EACH)(_on_each(at_least_3d))

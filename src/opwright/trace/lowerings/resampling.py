@@ -1,0 +1,93 @@
+"""Nearest and linear interpolation, one dimension at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from opwright.ir import primitives as p
+from opwright.ir.dtypes import FLOAT32, INT64, DType
+from opwright.ir.expressions import Expr, IndexValue
+from opwright.ir.index import ZERO, Index, Shape, index
+from opwright.ir.primitives import cast
+from opwright.trace.context import Context
+from opwright.trace.lowerings.gathers import select_along
+from opwright.trace.lowerings.rearrangements import repeat_interleave
+from opwright.trace.table import lowers
+from opwright.trace.value import Value, scalar
+
+Resize = Callable[[Value, int, Index, float | None], Value]  # a tensor, a dimension, its new size and any scale factor
+
+
+def _resampled(x: Value, rank: int, output_size: Any, scale_factors: Any, resize: Resize) -> Value:
+    context = x.context
+    factors = [None] * rank if scale_factors is None else [context.static(factor) for factor in scale_factors]
+    for dim, factor in enumerate(factors, x.ndim - rank):
+        count = context.extent(output_size[dim - x.ndim] if factor is None else _scaled(context, x.shape[dim], factor))
+        if x.shape[dim] is ZERO or not context.at_least(count, 1):
+            raise RuntimeError("Input and output sizes should be greater than 0")
+        x = resize(x, dim, count, factor)
+    return x
+
+
+def _scaled(context: Context, extent: Index, factor: float) -> Index:
+    above, below = factor.as_integer_ratio()
+    return extent * above // below if below <= 1024 else index(math.floor(context.fix(extent) * factor))
+
+
+def _step(x: Value, dim: int, count: Index, factor: float | None, dtype: DType) -> Expr:
+    """How far one element of the result moves in the input."""
+    return scalar(x.shape[dim], dtype) / scalar(count, dtype) if factor is None else scalar(1 / factor, dtype)
+
+
+def _at(x: Value, dim: int, count: Index, position: Callable[[Index], Expr]) -> Value:
+    last = IndexValue.build(x.shape[dim] - 1)
+    return select_along(x, dim, x.new([count], lambda i: p.minimum(cast(position(i[0]), INT64), last), INT64))
+
+
+def _nearest(offset: float) -> Resize:
+    def resize(x: Value, dim: int, count: Index, factor: float | None) -> Value:
+        times, rest = count.divided(x.shape[dim])
+        if rest is ZERO and times.constant and factor in (None, times.constant):
+            return repeat_interleave(x, times, dim)
+        step = _step(x, dim, count, factor, FLOAT32)  # PyTorch rounds so, whatever the dtype
+        return _at(x, dim, count, lambda k: (scalar(k, FLOAT32) + offset) * step)
+
+    return resize
+
+
+def _linear(align_corners: bool) -> Resize:
+    def resize(x: Value, dim: int, count: Index, factor: float | None) -> Value:
+        dtype = x.dtype.compute
+        if x.context.same(count, x.shape[dim]):
+            return x
+
+        def position(k: Index) -> Expr:
+            if not align_corners:
+                return p.maximum((scalar(k, dtype) + 0.5) * _step(x, dim, count, factor, dtype) - 0.5, 0)
+            return scalar(k, dtype) * (scalar(x.shape[dim] - 1, dtype) / p.maximum(scalar(count - 1, dtype), 1))
+
+        low, high = _at(x, dim, count, position), _at(x, dim, count, lambda k: p.floor(position(k)) + 1)
+
+        def element(i: Shape) -> Expr:
+            weight = position(i[dim]) - p.floor(position(i[dim]))
+            return low.at(i) * (1 - weight) + high.at(i) * weight
+
+        return x.new(low.shape, element)
+
+    return resize
+
+
+def _register(rank: int, linear_name: str) -> None:
+    lowers(f"upsample_nearest{rank}d")(lambda x, size, factors: _resampled(x, rank, size, factors, _nearest(0)))
+    lowers(f"_upsample_nearest_exact{rank}d")(
+        lambda x, size, factors: _resampled(x, rank, size, factors, _nearest(0.5))
+    )
+
+    @lowers(f"upsample_{linear_name}{rank}d", kinds="f")
+    def linear(x: Value, size: Any, align_corners: bool, factors: Any) -> Value:
+        return _resampled(x, rank, size, factors, _linear(align_corners))
+
+
+_register(1, "linear")
+_register(2, "bilinear")
+_register(3, "trilinear")
