@@ -38,7 +38,7 @@ class NamedOp:
         parameters = signature.parameters
         args, kwargs, waiting = [], dict(settings), list(tensors)
         for name, parameter in parameters.items():
-            if isinstance(settings.get(name), str) and _takes_number(parameter):
+            if isinstance(settings.get(name), str | tuple) and _takes_number(parameter):
                 raise UsageError(f"--{name} takes a number, but got {settings[name]!r}.")
             if waiting and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
                 args.append(kwargs.pop(name) if name in kwargs else waiting.pop(0))

@@ -1,0 +1,85 @@
+"""Users depend on these names and signatures. Add to them freely; changing or removing one breaks their code."""
+
+import dataclasses
+import inspect
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+import opwright as ow
+
+LIBRARY = {
+    "autograd_proxy": "(fwd, proxy)",
+    "chamfer_distance": "(a, b)",
+    "cross_entropy": "(logits, target, *, ignore_index=-100, reduction='mean')",
+    "cube": "(x)",
+    "distance_matrix": "(tensor1, tensor2, p)",
+    "gaussian_kernel_product": "(x, y, v, sigma)",
+    "leaky_relu": "(x, alpha=0.02)",
+    "nearest_neighbour": "(a, b)",
+    "quantise_fpx": "(x, exponent_bits, mantissa_bits, rounding='stochastic', fwd=True, bwd=None)",
+    "quantise_fpx_grad": "(x, exponent_bits, mantissa_bits, rounding='stochastic')",
+    "quantise_fpx_ste": "(x, exponent_bits, mantissa_bits, rounding='stochastic')",
+    "rms_norm": "(x, weight=None, eps=1e-06)",
+    "swiglu": "(a, b)",
+}
+FUNCTIONS = {"cache_info": "()", "check": "(f, /, *args, **kwargs)", "op": "(function)"}
+METHODS = {
+    "explain": "(*args, **kwargs)",
+    "register_backward": "(backward)",
+    "source": "(*args, target='cpu', **kwargs)",
+}
+ERRORS = ["CheckError", "OpwrightError", "TraceError"]
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
+
+
+def test_the_public_names():
+    assert sorted(ow.__all__) == sorted([*LIBRARY, *FUNCTIONS, *ERRORS])
+    assert all(getattr(ow, name).__doc__ for name in ow.__all__)
+
+
+def test_the_signatures():
+    assert {name: signature(getattr(ow, name)) for name in LIBRARY | FUNCTIONS} == LIBRARY | FUNCTIONS
+
+
+def test_the_attributes_of_an_op():
+    assert {name for name in dir(ow.cube) if not name.startswith("_")} == {*METHODS, "reference"}
+    assert {name: signature(getattr(ow.cube, name)) for name in METHODS} == METHODS
+
+
+@pytest.mark.parametrize("name", LIBRARY)
+def test_a_library_function_is_an_op_that_pickles_by_name(name):
+    f = getattr(ow, name)
+    assert ow.op(f) is f and f.__name__ == name and pickle.loads(pickle.dumps(f)) is f
+
+
+def test_errors_share_a_base():
+    assert all(issubclass(getattr(ow, name), ow.OpwrightError) for name in ERRORS)
+
+
+def test_the_counters():
+    assert list(dataclasses.asdict(ow.cache_info())) == ["compiles", "disk_hits", "launches"]
+
+
+def test_an_unknown_name_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="no_such_op"):
+        ow.no_such_op  # noqa: B018
+
+
+def test_importing_loads_nothing_heavy_and_subpackages_resolve_lazily():
+    script = """
+import sys, torch
+before = set(sys.modules)
+import opwright as pea
+heavy = "rich matplotlib llvmlite sympy torch._dynamo opwright.cli opwright.collectives opwright.sharded".split()
+assert not (loaded := set(heavy) & (set(sys.modules) - before)), loaded
+assert pea.cache_info().compiles == pea.cache_info().disk_hits == 0
+pea.collectives.all_reduce_cross_replica_sum, pea.sharded.rowcolrow_sharded_matmul
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
