@@ -37,6 +37,7 @@ _READS = "this turns a tensor's values, which are not known while compiling, int
 _DATA_SHAPED = "has a shape that depends on data. Use torch.where and a mask, or call it outside the op."
 _REFUSED = {
     **dict.fromkeys("__bool__ is_nonzero __contains__ equal allclose".split(), _BRANCHES),
+    "_is_all_true": "this checks a tensor's values in Python. Give a distribution validate_args=False.",
     **dict.fromkeys("item tolist numpy __array__ __float__ __int__ __index__ __complex__".split(), _READS),
     **{name: f"`{name}` {_DATA_SHAPED}" for name in "nonzero argwhere masked_select unique bincount".split()},
     **{
@@ -145,7 +146,7 @@ class Dispatcher(TorchFunctionMode):
 
         def wrapped(value: Value, position: int | None = None) -> Symbolic:
             def view(whole: Value) -> Value:
-                again = lowering.function(whole, *values[1:], **options)
+                again = self._lower(name, lowering, [whole, *values[1:]], options)
                 return again if position is None else again[position]
 
             if aliasing in (Aliasing.VIEW, Aliasing.MAYBE):
@@ -177,10 +178,12 @@ class Dispatcher(TorchFunctionMode):
         elif lowering.is_pointwise and not any(isinstance(value, Value) for value in (*values, *options.values())):
             values = [OPERATORS["tensor"].function(self.context, values[0]), *values[1:]]
         try:
-            lowering.signature.bind(*values, **options)
+            bound = lowering.signature.bind(*values, **options)
         except TypeError as error:
             raise Unsupported(f"`{name}` is not supported with these arguments ({error}). Leave them out.") from None
-        return lowering.function(*values, **options)
+        for key in lowering.plain_ints.intersection(bound.arguments):
+            bound.arguments[key] = self.context.static(bound.arguments[key])
+        return lowering.function(*bound.args, **bound.kwargs)
 
     def _unwrapped(self, item: Any) -> Any:
         if isinstance(item, Symbolic):

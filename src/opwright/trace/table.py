@@ -40,6 +40,11 @@ class Lowering:
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
+    @cached_property
+    def plain_ints(self) -> frozenset[str]:
+        """The parameters declared `int`, not `IndexLike`. A size that is passed for one is fixed at its value."""
+        return frozenset(name for name, p in self.signature.parameters.items() if p.annotation in (int, int | None))
+
     @property
     def wants_context(self) -> bool:
         return "context" in self.signature.parameters

@@ -21,7 +21,7 @@ pointwise("threshold")(lambda x, threshold=0, value=0: select(x <= threshold, va
 pointwise("silu")(lambda x: x * el.sigmoid(x))
 pointwise("relu6")(lambda x: _hardtanh(x, 0, 6))
 pointwise("hardtanh")(lambda x, min_val=-1, max_val=1: _hardtanh(x, min_val, max_val))
-pointwise("hardsigmoid")(lambda x: _hardtanh(x + 3, 0, 6) * (1 / 6))
+pointwise("hardsigmoid")(lambda x: with_gradient_of(_hardtanh(x + 3, 0, 6), select(abs(x) < 3, x, 0)) * (1 / 6))
 pointwise("hardswish")(lambda x: with_gradient_of(x * _hardtanh(x + 3, 0, 6) * (1 / 6), _hardswish_pieces(x)))
 pointwise("hardshrink")(lambda x, lambd=0.5: select(abs(x) <= lambd, 0, x))
 pointwise("selu")(lambda x: _elu(x, _SELU_ALPHA, _SELU_SCALE, 1))

@@ -74,7 +74,9 @@ def copy(x: Value, src: Value | Number, non_blocking: bool = False) -> Value:
 
 @lowers("full")
 def full(context: Context, size: Any, fill_value: Value | Number, *, dtype: Any = None, **placement: Any) -> Value:
-    return filled(context, size, fill_value, chosen_dtype(dtype, promote(context, [fill_value])))
+    # A 0-d tensor counts as a Python number of its kind.
+    number = {"b": True, "f": 0.0}.get(fill_value.dtype.kind, 0) if isinstance(fill_value, Value) else fill_value
+    return filled(context, size, fill_value, chosen_dtype(dtype, promote(context, [number])))
 
 
 @lowers("full_like")
@@ -142,8 +144,10 @@ def arange(context: Context, *bounds: Number, dtype: Any = None, **named: Any) -
     if any(isinstance(bound, Value) for bound in (start, end, step)):
         raise Unsupported("the length of this arange depends on data. Give its bounds as Python numbers or sizes.")
     own = chosen_dtype(dtype, promote(context, [start, end, step]))
-    if step == 0 or own is BOOL:
-        raise RuntimeError("arange needs a step that is not zero, and a numeric dtype")
+    if own is BOOL:
+        raise NotImplementedError("arange is not implemented for bool")
+    if step == 0:
+        raise RuntimeError("step must be nonzero")
     start, end, step = (
         int(n) if isinstance(n, float) and n.is_integer() and abs(n) < 2**53 else n for n in (start, end, step)
     )
@@ -157,7 +161,7 @@ def arange(context: Context, *bounds: Number, dtype: Any = None, **named: Any) -
         if not math.isfinite(steps):
             raise RuntimeError("arange needs finite bounds")
         count, is_ordered, wide = index(math.ceil(steps)), steps >= 0, FLOAT64
-        if own is INT64:
+        if own is INT64:  # PyTorch counts in floats, and then steps in integers
             start, step, wide = int(context.static(start)), int(step), INT64
     if not is_ordered:
         raise RuntimeError("upper bound and lower bound inconsistent with step sign")

@@ -21,7 +21,9 @@ def checked(indices: Value, extent: Index, wraps: bool = False) -> Value:
     """int64 positions that are safe to read at. One out of range makes the call raise `IndexError`."""
     if indices.dtype not in (INT32, INT64):
         raise RuntimeError(f"expected indices of dtype int32 or int64, but got {indices.dtype}")
-    if extent is ZERO and indices.numel is not ZERO:
+    if indices.numel is ZERO:
+        return indices.map(lambda position: cast(position, INT64), INT64)
+    if extent is ZERO:
         raise IndexError("an index is out of range for a dimension of size 0")
     limit = IndexValue.build(extent)
 

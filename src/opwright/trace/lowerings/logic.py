@@ -88,7 +88,13 @@ def _gcd(a: Expr, b: Expr) -> Expr:
 
 
 pointwise("gcd")(lambda x, other: _gcd(x, other))
-pointwise("lcm")(lambda x, other: select(eq(x, 0), 0, abs(p.quotient(x, _gcd(x, other)) * other)))
+
+
+@pointwise("lcm")
+def lcm(x: Expr, other: Expr) -> Expr:
+    wide = INT32 if x.dtype.size < 4 else x.dtype  # as in C, a short product wraps only after its sign is dropped
+    product = cast(p.quotient(x, _gcd(x, other)), wide) * cast(other, wide)
+    return select(eq(x, 0), 0, cast(abs(product), x.dtype))
 
 
 @lowers("where", is_pointwise=True)

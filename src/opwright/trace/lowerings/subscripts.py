@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from opwright.ir.definitions import Cotangent, Load
@@ -23,12 +24,13 @@ from opwright.trace.lowerings.scatters import Place, combined, overwritten
 from opwright.trace.table import lowers
 from opwright.trace.value import Number, Value, broadcast_shape
 
+_Listed = list | tuple | range | np.ndarray
 _MASK_REMEDY = "the shape of x[mask] depends on data. Use torch.where(mask, a, b) or x.masked_fill(mask, value)."
 
 
 def is_basic(key: Any) -> bool:
     """Whether `x[key]` is a view."""
-    return not any(isinstance(item, Value | list | tuple | range | bool) for item in _items(key))
+    return not any(isinstance(item, Value | _Listed | bool) for item in _items(key))
 
 
 def _items(key: Any) -> list[Any]:
@@ -39,13 +41,13 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, Value) and item.dtype in (BOOL, UINT8)
 
 
-def _listed_index(x: Value, positions: Sequence[Any]) -> Value:
-    return as_tensor(x.context, list(positions), None if positions else torch.int64)
+def _listed_index(x: Value, positions: _Listed) -> Value:
+    return as_tensor(x.context, positions, None if len(positions) else torch.int64)
 
 
 def _split_key(x: Value, key: Any) -> tuple[Value, dict[int, Value]]:
     """The view that the ints, slices and Nones take, and the index tensors by its dimensions."""
-    items = [_listed_index(x, item) if isinstance(item, list | tuple | range) else item for item in _items(key)]
+    items = [_listed_index(x, item) if isinstance(item, _Listed) else item for item in _items(key)]
     used = sum(i.ndim if _is_mask(i) else i is not None and i is not ... and not isinstance(i, bool) for i in items)
     if used > x.ndim or sum(item is ... for item in items) > 1:
         raise IndexError(f"too many indices for tensor of dimension {x.ndim}")
