@@ -16,7 +16,7 @@ def _dims(rng, x):
     return tuple(rng.sample(range(x.ndim), rng.randint(1, x.ndim)))
 
 
-# Each gives the text of an expression in `x` and `y`. Sizes are written in terms of shapes, so a body also runs at others.
+# Each gives the text of an expression in `x` and `y`. Sizes are written as shapes, so a body also runs at others.
 STEPS = [
     lambda rng, x: rng.choice(
         ["x.sin()", "x.tanh()", "x * x", "x.sigmoid()", "x * 0.5 + 1", "F.silu(x)", "(x * x + 1).log()"]

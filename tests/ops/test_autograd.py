@@ -131,6 +131,23 @@ def test_an_unused_argument_has_no_gradient():
     assert b.grad is None
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, w: x * w,
+        lambda x, w: (x * w).sum(0) + x.prod(0),
+        lambda x, w: F.layer_norm(x, (5,), w).softmax(0),
+        lambda x, w: torch.cat([x, w[None]]),
+        lambda x, w: x.T @ x + w[:0].sum(),
+        lambda x, w: F.pad(x, (0, 0, 1, 1)).flatten()[:5] * w,
+    ],
+)
+def test_an_empty_batch_has_gradients(body):
+    args = torch.empty(0, 5, requires_grad=True), torch.randn(5, requires_grad=True)
+    found, expected = ow.op(body)(*args), body(*args)
+    assert_close((found, torch.autograd.grad(found.sum(), args)), (expected, torch.autograd.grad(expected.sum(), args)))
+
+
 def test_changing_a_saved_input_before_backward_raises():
     x = arguments()[0] * 1
     result = ow.cube(x)

@@ -134,7 +134,7 @@ def test_an_exported_module_runs_and_trains_at_other_sizes(strict):
 
 
 def test_a_program_saved_in_format_1_still_runs():
-    """The fixture is `F.leaky_relu(x, slope).softmax(-1)[index]` with a registered backward of three times the true one."""
+    """The fixture is `F.leaky_relu(x, slope).softmax(-1)[index]`, with a registered backward that triples."""
     text = (Path(__file__).parent / "fixtures" / "program-1.txt").read_text().strip()
     x, index = torch.randn(4, 6, requires_grad=True), torch.tensor([2, 0, 2])
     (found,) = torch.ops.opwright.run(text, [4, 6, 3], [0.1], [x, index])

@@ -23,7 +23,7 @@ class Flow:
 
     @property
     def masked(self) -> Expr:
-        return self.value if self.zeroed else select(self.live, self.value, 0)
+        return self.value if self.zeroed else where(self.live, self.value, 0)
 
 
 def merge(flows: Sequence[Flow]) -> Flow:
@@ -31,7 +31,7 @@ def merge(flows: Sequence[Flow]) -> Flow:
     if all(flow.live is first.live for flow in flows):
         return Flow(reduce(add, [flow.value for flow in flows]), first.live, all(flow.zeroed for flow in flows))
     if len(flows) == 2 and first.live is ~flows[1].live:
-        return Flow(select(first.live, first.value, flows[1].value))
+        return Flow(where(first.live, first.value, flows[1].value))
     return Flow(reduce(add, [flow.masked for flow in flows]), reduce(bit_or, [flow.live for flow in flows]), True)
 
 

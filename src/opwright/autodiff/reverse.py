@@ -8,7 +8,7 @@ from opwright.autodiff.flows import Flow, differentiable_loads, merge, pull_back
 from opwright.autodiff.reducers import term_flow
 from opwright.ir.definitions import Define, Definition, GradientRule, Load, RuleResult, Scatter, defined
 from opwright.ir.expressions import TRUE, Expr, const
-from opwright.ir.index import ONE, Axis, axes_of, indices_of, substitute
+from opwright.ir.index import ONE, ZERO, Axis, axes_of, indices_of, substitute, volume
 from opwright.ir.inversion import invert
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import cast, select
@@ -119,6 +119,8 @@ def _transposed(domain: Domain, load: Load, flow: Flow) -> Flow:
     shape = load.source.shape
     if load.mask is TRUE and domain == axes_of(shape) and load.indices == indices_of(shape):
         return flow
+    if ZERO in (load.source.numel, volume(domain)):
+        return Flow(const(0, flow.value.dtype))
     inverse = invert(load.indices, shape, [axis for axis in domain if axis.extent is not ONE])
     if inverse is None:
         extents = tuple(axis.extent for axis in domain)

@@ -16,7 +16,7 @@ from opwright.ir.definitions import (
     definitions_under,
 )
 from opwright.ir.expressions import const
-from opwright.ir.index import Axis, Index, axes_of, index, volume
+from opwright.ir.index import ZERO, Axis, Index, axes_of, index, volume
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
@@ -40,7 +40,7 @@ def backward_program(
     """The gradients of the `wanted` inputs from the cotangents of the `given` outputs."""
     cotangents = _directions(forward, forward.outputs, given)
     found = iter(gradients(forward.outputs, cotangents, [t for t in forward.inputs if wanted[t.slot]]))
-    results = [next(found) if wanted[tensor.slot] else None for tensor in forward.inputs]
+    results = [(next(found) or _if_empty(tensor)) if wanted[tensor.slot] else None for tensor in forward.inputs]
     return _derived(forward, results, saved, cotangents, follow_inputs=True)
 
 
@@ -73,6 +73,11 @@ def worth_saving(forward: Program, wanted: Sequence[bool], sizes: Sizes) -> tupl
 
 def with_outputs(forward: Program, extra: Sequence[Definition]) -> Program:
     return Program(forward.inputs, (*forward.outputs, *extra), forward.budget, forward.layouts + (None,) * len(extra))
+
+
+def _if_empty(tensor: Input) -> Definition | None:
+    """An empty input has its empty gradient even where the body passes over it, as `cat` does."""
+    return Define(tensor.shape, const(0, tensor.dtype)) if tensor.numel is ZERO else None
 
 
 def _directions(forward: Program, tensors: Sequence[Definition], given: Sequence[bool]) -> list[Input | None]:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from opwright.codegen.builder import Builder, lane_numbers
 from opwright.codegen.indices import Indices
-from opwright.codegen.loop_ir import Address, Function, Memory, Value
-from opwright.codegen.scopes import Bundle, Copy, Scopes, across, restrict
+from opwright.codegen.loop_ir import Address, Function, Memory, Prefetch, Value
+from opwright.codegen.scopes import FIRST, Bundle, Copy, Scopes, across, restrict
 from opwright.codegen.shuffles import read_strided, read_transposed, store_interleaved, store_transposed
 from opwright.ir.definitions import Load
 from opwright.ir.dtypes import INT64
@@ -76,6 +76,23 @@ class Access:
         assert vector is not None
         for start, *values in across(self._indices.starts(offset, copy), *bundles):
             store_interleaved(build, memory, start, [build.spread(value, vector.lanes) for value in values])
+
+    def prefetch(self, buffer: Buffer, offset: Index) -> None:
+        """One hint for each cache line that the copies of the current iteration would touch at `offset`."""
+        scopes, vector = self._scopes, self._scopes.vector_of(offset.axes)
+        if vector is None or vector.axis is None or (stride := offset.stride(vector.axis)) is None:
+            return
+        build, memory = scopes.current.builder, self.memory(buffer)
+        if stride is ONE:
+            copies, steps = (
+                scopes.copies(offset.axes),
+                range(0, vector.count * vector.lanes, _CACHE_LINE // buffer.dtype.size),
+            )
+        else:
+            copies, steps = [FIRST], range(vector.count * vector.lanes if self.crossing(offset, TRUE) else 0)
+        for copy in copies:
+            for step in steps:
+                build.block.append(Prefetch(Address(memory, self._indices.starts(offset + stride * step, copy)[0])))
 
     def read_stage(self, build: Builder, stage: Stage, indices: Shape, copy: Copy) -> Bundle:
         memory, offset = self._place(stage, indices, copy)

@@ -2,11 +2,12 @@
 
 from opwright.codegen.builder import Builder, literal
 from opwright.codegen.loop_ir import Value, Variable
+from opwright.codegen.maths.machine import EITHER_ZERO
 from opwright.codegen.scopes import Copy, Scopes, restrict
 from opwright.codegen.terms import Term, split_term
 from opwright.codegen.values import Values
 from opwright.ir.dtypes import FLOAT64, INT32, INT64
-from opwright.ir.index import index
+from opwright.ir.index import ONE, index
 from opwright.ir.primitives import add, bit_and, bit_not, bit_or, eq, fma, le, lt, mul, select
 from opwright.ir.reductions import ARGMAX, SUM, Reduce, Reducer
 from opwright.schedule.record import Schedule
@@ -41,6 +42,12 @@ class Accumulators:
         }
         is_float_sum = node.reducer is SUM and dtype.is_float
         self._term = split_term(node.body, target.has_fma) if is_float_sum else Term((node.body,))
+        self._one: Value | None = None
+        is_plain_sum = is_float_sum and len(self._term.factors) == 1
+        if is_plain_sum and schedule.strategy == "Tile" and target.has_separate_adders:
+            # The adders are busy with the differences, so the idle multipliers add `term * 1`. The 1 is an argument,
+            # or LLVM would fold it away.
+            self._one = scopes.root.builder.cast(values.indices.argument(ONE), dtype)
         blocks = [schedule.blocks[axis] for axis in node.over if axis in schedule.blocks and is_float_sum]
         self._totals: dict[Copy, list[Variable]] = {}
         if blocks:
@@ -95,8 +102,10 @@ class Accumulators:
         reducer = self.node.reducer
         if len(self._term.factors) == 2:
             return (build.compute(fma, *term, *old),)
+        if self._one:
+            return (build.compute(fma, *term, self._one, *old),)
         if not reducer.finds_position:
-            return (build.compute(reducer.combine, *old, *term),)
+            return _merge(build, reducer, old, term)
         return _choose(
             build, _beats(build, reducer, term[0], old[0]), (term[0], build.cast(term[1], old[1].dtype)), old
         )
@@ -117,7 +126,8 @@ def _merge_all(build: Builder, reducer: Reducer, states: list[State]) -> State:
 
 def _merge(build: Builder, reducer: Reducer, a: State, b: State) -> State:
     if not reducer.finds_position:
-        return (build.compute(reducer.combine, a[0], b[0]),)
+        combine = EITHER_ZERO.get(reducer.combine, reducer.combine) if a[0].dtype.is_float else reducer.combine
+        return (build.compute(combine, a[0], b[0]),)
     holds = build.compute(bit_not, _beats(build, reducer, a[0], b[0]))
     earlier = build.compute(bit_and, holds, build.compute(lt, b[1], a[1]))
     return _choose(build, build.compute(bit_or, _beats(build, reducer, b[0], a[0]), earlier), b, a)

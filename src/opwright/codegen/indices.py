@@ -21,6 +21,10 @@ class Indices:
         self._scopes = scopes
         self._value_of = value_of
 
+    def argument(self, size: Index) -> Value:
+        """Computed by the caller, so kernels that differ only in how their sizes arise are one kernel."""
+        return self._function.integers.setdefault(size, Value(INT64))
+
     def uniform(self, position: Index) -> Value:
         """An index that is the same throughout the current iteration."""
         return self.starts(position, frozenset())[0]
@@ -50,8 +54,7 @@ class Indices:
         key = (position, copy, per_lane)
         if key not in scope.values:
             if not position.axes and not reads_data(position):
-                # Computed by the caller, so kernels that differ only in how their sizes arise are one kernel.
-                scope.values[key] = (self._function.integers.setdefault(position, Value(INT64)),)
+                scope.values[key] = (self.argument(position),)
             else:
                 scope.values[key] = self._polynomial(position, copy, per_lane)
         return scope.values[key]

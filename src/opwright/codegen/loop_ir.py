@@ -82,6 +82,13 @@ class Store:
 
 
 @dataclass
+class Prefetch:
+    """A hint that the element will be wanted soon. It may lie outside the buffer."""
+
+    address: Address
+
+
+@dataclass
 class Fetch:
     result: Value
     variable: Variable
@@ -116,7 +123,7 @@ class Fail:
     check: Primitive
 
 
-Statement = Compute | Shuffle | AnyLane | Read | Store | Fetch | Assign | Loop | When | Fail
+Statement = Compute | Shuffle | AnyLane | Read | Store | Prefetch | Fetch | Assign | Loop | When | Fail
 Block = list[Statement]
 
 

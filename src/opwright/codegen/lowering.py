@@ -14,13 +14,14 @@ from opwright.codegen.maths import expand
 from opwright.codegen.scopes import Scope, Scopes
 from opwright.codegen.values import Values
 from opwright.codegen.writes import lower_writes
+from opwright.ir.definitions import Load, reads_data
 from opwright.ir.dtypes import INT32, INT64
 from opwright.ir.expressions import Apply
-from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product
+from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product, substitute
 from opwright.ir.node import Node, postorder
 from opwright.ir.primitives import add, lt, maximum, minimum, mul, quotient, remainder, sub
 from opwright.ir.reductions import Reduce
-from opwright.schedule.kernel import Kernel, Stage, Write
+from opwright.schedule.kernel import Buffer, Kernel, Stage, Write
 from opwright.schedule.record import Schedule
 from opwright.schedule.target import Target
 
@@ -146,6 +147,8 @@ class _Lowering:
                     left = inner.cast(inner.compute(sub, stop, counter), INT32)
                     scope.mask = inner.compute(lt, lane_numbers(lanes, INT32), left)
                 with self.scopes.enter(scope):
+                    if axis in schedule.prefetch and not masked:
+                        self._prefetch(axis)
                     self._run(jobs, self._inner_tasks(inner, axis, counter, tasks))
 
         summing = [job.accumulators for job in jobs if job.accumulators]
@@ -159,6 +162,14 @@ class _Lowering:
             steps(build, start, whole, count, False)
         if step > 1 and (axis.extent.constant or 1) % step:
             steps(build, whole, stop, 1, lanes > 1)
+
+    def _prefetch(self, axis: Axis) -> None:
+        ahead = {axis: index(axis) + self.schedule.prefetch[axis]}
+        loads = [(node.source, node.indices[0]) for node in self.kernel.nodes if isinstance(node, Load)]
+        for buffer, offset in dict.fromkeys([*loads, *((write.buffer, write.offset) for write in self.kernel.writes)]):
+            is_streamed = {axis} <= offset.axes <= self.scopes.by_axis.keys() and not reads_data(offset)
+            if is_streamed and isinstance(buffer, Buffer):
+                self.values.access.prefetch(buffer, substitute(offset, ahead))
 
     def _range(self, axis: Axis, tasks: Tasks | None) -> tuple[Value, Value]:
         build, extent = self.scopes.current.builder, self.values.indices.uniform(axis.extent)

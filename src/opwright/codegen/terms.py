@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from opwright.ir.expressions import TRUE, Const, Expr, is_constant, operands_of
-from opwright.ir.primitives import mul, neg, select
+from opwright.ir.dtypes import BOOL
+from opwright.ir.expressions import TRUE, Const, Expr, const, is_constant, operands_of
+from opwright.ir.primitives import CAST, mul, neg, select
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ def split_term(term: Expr, fuses: bool) -> Term:
         choice, factors = operands_of(term, select), operands_of(term, mul)
         if choice and is_constant(choice[2], 0):
             mask, term = mask & choice[0], choice[1]
+        elif (counted := operands_of(term, CAST)) and counted[0].dtype is BOOL:
+            mask, term = mask & counted[0], const(1, term.dtype)
         elif operands_of(term, neg):
             scale, term = -scale, operands_of(term, neg)[0]
         elif factors and isinstance(factors[1], Const) and _doubles(factors[1].value):

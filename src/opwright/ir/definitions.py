@@ -57,7 +57,7 @@ class Load(Expr):
     @classmethod
     def build(cls, *fields: Any) -> Expr:
         source, _, mask = fields
-        return const(0, source.dtype) if mask is FALSE or ZERO in source.shape else cls(*fields)
+        return const(0, source.dtype) if mask is FALSE else cls(*fields)
 
 
 class Input(Definition):

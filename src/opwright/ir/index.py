@@ -6,12 +6,13 @@ makes empty dimensions constants.
 """
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from opwright.ir.node import Node, rewrite
 
 N = TypeVar("N", bound=Node)
+_remembered = lru_cache(maxsize=1 << 14)  # the same few indices come up in every definition
 Monomial = tuple[Node, ...]
 
 
@@ -37,10 +38,10 @@ class Index(Node):
         return None
 
     def __add__(self, other: "IndexLike") -> "Index":
-        return total((self, index(other)))
+        return _sum(self, index(other), 1)
 
     def __sub__(self, other: "IndexLike") -> "Index":
-        return self + index(other) * -1
+        return _sum(self, index(other), -1)
 
     def __rsub__(self, other: int) -> "Index":
         return index(other) - self
@@ -49,12 +50,7 @@ class Index(Node):
         return self * -1
 
     def __mul__(self, other: "IndexLike") -> "Index":
-        other = index(other)
-        if other is ONE or self is ONE:
-            return self if other is ONE else other
-        return _polynomial(
-            (tuple(sorted(left + right, key=_digest)), a * b) for left, a in self.terms for right, b in other.terms
-        )
+        return _times(self, index(other))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -67,16 +63,7 @@ class Index(Node):
 
     def divided(self, divisor: "Index") -> "tuple[Index, Index]":
         """A quotient and a rest, with `self == quotient * divisor + rest`, found term by term."""
-        if not divisor.terms:
-            return ZERO, self
-        lead, scale = max(divisor.terms, key=lambda term: len(term[0]))
-        terms = []
-        for atoms, coefficient in self.terms:
-            left = _without(atoms, lead)
-            if left is not None and coefficient % scale == 0:
-                terms.append((left, coefficient // scale))
-        quotient = _polynomial(terms)
-        return quotient, self - quotient * divisor
+        return _divided(self, divisor)
 
     def stride(self, axis: "Axis") -> "Index | None":
         """How far this index moves when `axis` grows by one, or None if that varies."""
@@ -234,6 +221,7 @@ def substitute(node: N, values: Mapping[Axis, Index]) -> N:
     return rewrite([node], given=values, enter=lambda inner: not inner.axes.isdisjoint(values))[node]
 
 
+@_remembered
 def never_negative(value: Index) -> bool:
     """Whether `value >= 0` can be proved from the ranges of its axes and sizes."""
     if value.constant is not None:
@@ -282,6 +270,30 @@ def _lower_bound(value: Index) -> Index | None:
         else:
             return None
     return value
+
+
+@_remembered
+def _sum(a: Index, b: Index, sign: int) -> Index:
+    return _polynomial([*a.terms, *((atoms, sign * coefficient) for atoms, coefficient in b.terms)])
+
+
+@_remembered
+def _times(a: Index, b: Index) -> Index:
+    return _polynomial((tuple(sorted(x + y, key=_digest)), p * q) for x, p in a.terms for y, q in b.terms)
+
+
+@_remembered
+def _divided(dividend: Index, divisor: Index) -> tuple[Index, Index]:
+    if not divisor.terms:
+        return ZERO, dividend
+    lead, scale = max(divisor.terms, key=lambda term: len(term[0]))
+    terms = []
+    for atoms, coefficient in dividend.terms:
+        left = _without(atoms, lead)
+        if left is not None and coefficient % scale == 0:
+            terms.append((left, coefficient // scale))
+    quotient = _polynomial(terms)
+    return quotient, dividend - quotient * divisor
 
 
 def _digest(node: Node) -> int:

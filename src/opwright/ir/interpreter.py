@@ -45,6 +45,8 @@ def _evaluate(roots: Sequence[Node], known: Mapping[Any, Any]) -> dict[Any, Any]
                 values[node] = values[node.index] >= 0
             case Lookup():
                 values[node] = values[node.value]
+            case Load() if not values[node.source].size:
+                values[node] = node.dtype.convert(0)
             case Load():
                 mask = values[node.mask]
                 values[node] = values[node.source][tuple(np.where(mask, values[i], 0) for i in node.indices)]
@@ -76,4 +78,5 @@ def _compute(definition: Definition, known: Mapping[Any, Any]) -> np.ndarray:
     if body.reducer.finds_position:
         return body.reducer.reference(terms, rank)
     with np.errstate(all="ignore"):
-        return body.dtype.convert(body.reducer.reference.reduce(terms, tuple(range(rank, len(extents)))))
+        start = body.dtype.convert(body.reducer.start(body.dtype))
+        return body.dtype.convert(body.reducer.reference.reduce(terms, tuple(range(rank, len(extents))), initial=start))

@@ -73,6 +73,7 @@ neg: Primitive = Primitive(
 )
 absolute = Primitive("abs", np.abs, lambda g, y, x: (g * sign(x),))
 sqrt = Primitive("sqrt", np.sqrt, lambda g, y, x: (g / (y + y),), cost=8)
+float_sign = Primitive("sign", lambda x: (x > 0).astype(x.dtype) - (x < 0))
 floor = Primitive("floor", np.floor, _flat)
 ceil = Primitive("ceil", np.ceil, _flat)
 trunc = Primitive("trunc", np.trunc, _flat)
@@ -201,7 +202,7 @@ def is_infinite(x: Expr) -> Expr:
 def sign(x: Expr) -> Expr:
     """-1, 0 or 1, and 0 for NaN."""
     if x.dtype.is_float:
-        return select((x < 0) | (x > 0), copysign(1, detach(x)), 0)
+        return float_sign(x)
     return x if x.dtype is BOOL else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from opwright.ir.dtypes import INT64, DType
 from opwright.ir.expressions import Const, Expr, Primitive, const
-from opwright.ir.index import ONE, ZERO, Axis, Index, in_order
+from opwright.ir.index import ONE, Axis, Index, in_order
 from opwright.ir.node import Node
 from opwright.ir.primitives import add, maximum, minimum, mul
 
@@ -69,8 +69,6 @@ class Reduce(Expr):
     def build(cls, *fields: Any) -> Expr:
         reducer, over, body = fields
         over = bound_axes(over)
-        if any(axis.extent is ZERO for axis in over):
-            return const(0, INT64) if reducer.finds_position else reducer.identity(body.dtype)
         if not over:
             return const(0, INT64) if reducer.finds_position else body
         return cls(reducer, over, body)

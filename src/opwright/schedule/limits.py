@@ -2,7 +2,7 @@
 
 TINY = 4  # an inner extent up to this is unrolled away
 PARALLEL_WORK = 1 << 15  # elements, below which a kernel is not worth sharing between threads
-SUM_BLOCK = 128  # terms added in one accumulator before it is emptied into another
+SUM_BLOCK = 128  # terms that one accumulator may add before the sum is taken in two levels
 REUSE = 8  # a reduction that reads each operand this many times over is tiled
 COSTLY = 12  # operations that outweigh a store and a load
 TASKS_PER_CORE = 4

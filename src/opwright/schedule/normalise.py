@@ -53,8 +53,10 @@ def _find_tiny_axis(kernel: Kernel, sizes: Sizes) -> Axis | None:
     for axis in reversed(kernel.axes):
         if kernel.summed == {axis} or (kernel.scatters and axis not in kernel.outer):
             continue
-        inner = axis in reduced or kernel.pairwise or any(offset.stride(axis) is ONE for offset in kernel.offsets)
-        inner |= axis.extent.constant is not None and cost(kernel.nodes) > 2 * cost(kernel.nodes, axis)
+        inner = axis in reduced or any(offset.stride(axis) is ONE for offset in kernel.offsets)
+        inner |= (kernel.pairwise or axis.extent.constant is not None) and cost(kernel.nodes) > 2 * cost(
+            kernel.nodes, axis
+        )
         copied = sum(axis in node.axes for node in kernel.nodes)
         affordable = len(kernel.writes) * TINY <= _MOST_WRITES and copied * TINY <= _MOST_NODES
         if inner and affordable and sizes.at_least(TINY, axis.extent):

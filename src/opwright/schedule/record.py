@@ -23,6 +23,7 @@ class Schedule:
     lanes: int
     unroll: Mapping[Axis, int] = field(default_factory=dict)  # in vectors for a vector axis
     blocks: Mapping[Axis, SumBlock] = field(default_factory=dict)
+    prefetch: Mapping[Axis, int] = field(default_factory=dict)  # how many elements ahead
     parts: Index = ONE  # of a reduction that is summed in parts
     wide_positions: bool = False  # an arg-max may pass 2**31
 

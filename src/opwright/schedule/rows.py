@@ -21,11 +21,13 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
 
     width = lanes(kernel, target)
     unroll = {axis: _unroll_for(cost(kernel.nodes, axis), axis in outer, kernel, target) for axis in vector}
+    prefetch: dict[Axis, int] = {}
     if len(vector) == 1 and best is not None and best not in outer:
         across = _transposed_axis(kernel, best, [axis for axis in order if axis in kernel.outer])
         if across is not None and not kernel.reductions and not kernel.summed:
             unroll = {across: min(width, 16 if cost(kernel.nodes) <= 60 else 8 if cost(kernel.nodes) <= 200 else 4)}
             order.insert(order.index(best) - 1, order.pop(order.index(across)))
+            prefetch = {best: 32}  # a block touches more rows than the hardware can follow
         elif kernel.summed and best not in kernel.summed and not kernel.reductions and cost(kernel.nodes) <= 16:
             # Several rows at a time, so that the sums in memory are read and written less often.
             unroll = {best: 2, [axis for axis in order if axis in kernel.summed][-1]: 4}
@@ -36,7 +38,7 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
             break
         grid.append(axis)
     strategy = "Row" if kernel.reductions or kernel.summed else "Map"
-    return Schedule(strategy, tuple(order), tuple(grid), frozenset(vector), width, unroll)
+    return Schedule(strategy, tuple(order), tuple(grid), frozenset(vector), width, unroll, prefetch=prefetch)
 
 
 def scatter_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:

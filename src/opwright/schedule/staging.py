@@ -25,10 +25,10 @@ def capacity(axis: Axis) -> Index:
     return axis.extent.atom.limit if isinstance(axis.extent.atom, Least) else axis.extent
 
 
-def stage_between_passes(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> Kernel:
+def stage_between_passes(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> tuple[Kernel, Schedule]:
     """Keep a costly value that several passes over a row need, as softmax needs its exponentials twice."""
     if kernel.rows is None:
-        return kernel
+        return kernel, schedule
     rows, depth = kernel.rows, _pass_depths(kernel)
     passes: dict[Node, set[object]] = defaultdict(set)
     frontier = set()
@@ -47,6 +47,7 @@ def stage_between_passes(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> Ke
     costs: dict[Node, int] = {}
 
     def keep(original: Node, node: Node) -> Node:
+        nonlocal schedule
         over = schedule.sorted(original.axes - rows)
         if not isinstance(node, Expr) or not over:
             return node
@@ -58,10 +59,14 @@ def stage_between_passes(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> Ke
         short = SUM_BLOCK * (64 if schedule.vector.intersection(over) else 2)
         if node.dtype is BOOL or (costs[original] < _NESTED and not sizes.at_least(short, length)):
             return node
+        stage = Stage(over, node)  # filled by the first pass that needs it
+        if costs[original] >= _NESTED and schedule.strategy == "Tile":
+            stage, schedule = _stage_in_own_loops(node, over, schedule)
         costs[original] = 0
-        return Staged(Stage(over, node), tuple(map(index, over)))
+        return Staged(stage, tuple(map(index, over)))
 
-    return kernel.rewritten(rule=keep)
+    kernel = kernel.rewritten(rule=keep)
+    return kernel, schedule
 
 
 def _own_cost(node: Node, schedule: Schedule) -> int:
@@ -99,7 +104,8 @@ class _LoopStager:
             over = self._axes_to_stage(node, loops)
             if over:
                 assert isinstance(node, Expr)
-                stage = yield self.visit(self._stage(node, over), loops)
+                stage, self.schedule = _stage_in_own_loops(node, over, self.schedule)
+                stage = yield self.visit(stage, loops)
                 self.done[node, loops] = Staged(stage, tuple(map(index, over)))
             else:
                 own = node.loops if isinstance(node, Write) else node.over if isinstance(node, Reduce | Stage) else ()
@@ -131,20 +137,19 @@ class _LoopStager:
     def _fits(self, over: tuple[Axis, ...]) -> bool:
         return len(over) == 1 or self.sizes.at_least(self.budget, product(map(capacity, over)) * 16)
 
-    def _stage(self, node: Expr, over: tuple[Axis, ...]) -> Stage:
-        """The loops that fill a stage have axes of their own, so they can be unrolled in their own way."""
-        schedule = self.schedule
-        own = tuple(Axis(f"s{axis.name}", axis.extent) for axis in over)
-        order, unroll = list(schedule.order), dict(schedule.unroll)
-        for axis, twin in zip(over, own, strict=True):
-            if twin not in order:
-                order.insert(order.index(axis), twin)
-        body = substitute(node, dict(zip(over, map(index, own), strict=True)))
-        for load in loads_in([body]):
-            offset = load.indices[0]
-            crossed = any(offset.stride(axis) is not ZERO and is_gathered(offset, axis) for axis in schedule.vector)
-            if crossed and offset.stride(own[-1]) is ONE:
-                unroll[own[-1]] = min(8, schedule.lanes)  # loaded along its rows, and transposed in registers
-        vector = schedule.vector | {twin for axis, twin in zip(over, own, strict=True) if axis in schedule.vector}
-        self.schedule = replace(schedule, order=tuple(order), unroll=unroll, vector=vector)
-        return Stage(own, body)
+
+def _stage_in_own_loops(node: Expr, over: tuple[Axis, ...], schedule: Schedule) -> tuple[Stage, Schedule]:
+    """The loops that fill the stage get axes of their own, so they can be unrolled in their own way."""
+    own = tuple(Axis(f"s{axis.name}", axis.extent) for axis in over)
+    order, unroll = list(schedule.order), dict(schedule.unroll)
+    for axis, twin in zip(over, own, strict=True):
+        if twin not in order:
+            order.insert(order.index(axis), twin)
+    body = substitute(node, dict(zip(over, map(index, own), strict=True)))
+    for load in loads_in([body]):
+        offset = load.indices[0]
+        crossed = any(offset.stride(axis) is not ZERO and is_gathered(offset, axis) for axis in schedule.vector)
+        if crossed and offset.stride(own[-1]) is ONE:
+            unroll[own[-1]] = min(8, schedule.lanes)  # loaded along its rows, and transposed in registers
+    vector = schedule.vector | {twin for axis, twin in zip(over, own, strict=True) if axis in schedule.vector}
+    return Stage(own, body), replace(schedule, order=tuple(order), unroll=unroll, vector=vector)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from opwright.ir.definitions import Define, Definition, Input, Load, Scatter, is_local, local_nodes
-from opwright.ir.expressions import TRUE, Apply, Expr
+from opwright.ir.expressions import TRUE, Apply, Expr, const
 from opwright.ir.index import (
     ONE,
     ZERO,
@@ -127,7 +127,9 @@ class Inliner:
 
     def _parts(self, node: Node) -> list[Node]:
         parts: Sequence[Node] = node.children
-        if isinstance(node, Load) and not isinstance(node.source, Input) and node.source not in self._stored:
+        if _is_empty(node):
+            parts = []
+        elif isinstance(node, Load) and not isinstance(node.source, Input) and node.source not in self._stored:
             parts = [self._open(node)]
         elif isinstance(node, Apply) and node.primitive is with_gradient_of:
             parts = node.operands[:1]
@@ -142,6 +144,8 @@ class Inliner:
 
     def _rebuilt(self, node: Node) -> Node:
         """Gradients have been taken, so the primitives that only steer them go."""
+        if isinstance(node, Load | Reduce) and _is_empty(node):
+            return node.reducer.identity(node.dtype) if isinstance(node, Reduce) else const(0, node.dtype)
         if isinstance(node, Apply) and node.primitive in (detach, row_major, with_gradient_of):
             return self._done[node.operands[0]]
         if isinstance(node, Apply) and node.primitive is where:
@@ -154,6 +158,13 @@ class Inliner:
                 self.fixed[axis.extent.atom] = index(count)
             rebuilt = unrolled(rebuilt, axis, count, self._target)
         return rebuilt
+
+
+def _is_empty(node: Node) -> bool:
+    """Empty tensors stay in the program so that gradients reach them, and end here."""
+    return (
+        volume(node.over) is ZERO if isinstance(node, Reduce) else isinstance(node, Load) and node.source.numel is ZERO
+    )
 
 
 def _looped(shape: Shape) -> tuple[Axis, ...]:

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from opwright.ir.definitions import Load
 from opwright.ir.expressions import Apply
-from opwright.ir.index import ONE, Axis, Index, ceil_div, product, total
+from opwright.ir.index import Axis, Index, ceil_div, product, total
 from opwright.ir.reductions import SUM, Reduce
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel, Write
 from opwright.schedule.limits import SUM_BLOCK
 from opwright.schedule.normalise import normalise
+from opwright.schedule.online_softmax import stream_softmax
 from opwright.schedule.parts import cut_into_parts
 from opwright.schedule.record import Schedule, SumBlock
 from opwright.schedule.rows import scatter_schedule, streaming_schedule
@@ -18,6 +19,8 @@ from opwright.schedule.staging import capacity, stage_across_loops, stage_betwee
 from opwright.schedule.statements import is_nested_axis
 from opwright.schedule.target import Target
 from opwright.schedule.tiles import nested_rows, tile_schedule
+
+_SHORT_BLOCK = 16
 
 
 def schedule_kernel(kernel: Kernel, budget: Index, sizes: Sizes, target: Target) -> tuple[Kernel, Schedule]:
@@ -33,7 +36,8 @@ def schedule_kernel(kernel: Kernel, budget: Index, sizes: Sizes, target: Target)
     if kernel.summed:
         kernel, schedule = cut_into_parts(kernel, schedule, sizes)
     if kernel.reductions:
-        kernel = stage_between_passes(kernel, schedule, sizes)
+        streamed = stream_softmax(kernel, schedule, sizes) if schedule.strategy == "Tile" else None
+        kernel, schedule = streamed or stage_between_passes(kernel, schedule, sizes)
         kernel, schedule = stage_across_loops(kernel, schedule, budget, sizes)
     if schedule.strategy == "Tile":
         schedule = _tile_nested_reductions(kernel, schedule, target)
@@ -78,12 +82,13 @@ def _sum_blocks(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> dict[Axis, 
         vectorised = schedule.vector.isdisjoint(reduction.axes)
         steps = {axis: schedule.step(axis) if vectorised and axis in schedule.vector else 1 for axis in over}
         trips = [ceil_div(capacity(axis), steps[axis]) for axis in over]
-        longest = SUM_BLOCK if max(steps.values()) > 1 else 2 * SUM_BLOCK
+        # A tile has too many accumulators to empty them often. A nested sum is blocked alike under every strategy.
+        is_tiled = schedule.strategy == "Tile" or is_nested_axis(over[0])
+        longest, block = (2 * SUM_BLOCK,) * 2 if is_tiled else (SUM_BLOCK, _SHORT_BLOCK)
         for place in reversed(range(len(over))):
             if not sizes.at_least(longest, product(trips[place:])):
-                inner = product(trips[place + 1 :])
-                wide = schedule.strategy != "Tile" or not sizes.at_least(longest * SUM_BLOCK, product(trips))
-                unrolled = schedule.unroll.get(over[place], 1) if steps[over[place]] == 1 and inner is ONE else 1
-                blocks[over[place]] = SumBlock(ceil_div(longest // unrolled, inner), wide)
+                wide = not is_tiled or not sizes.at_least(longest * SUM_BLOCK, product(trips))
+                unrolled = schedule.unroll.get(over[place], 1) if steps[over[place]] == 1 else 1
+                blocks[over[place]] = SumBlock(ceil_div(ceil_div(block, unrolled), product(trips[place + 1 :])), wide)
                 break
     return blocks

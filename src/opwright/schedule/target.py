@@ -23,6 +23,11 @@ class Target:
         return "fma" in self.features or not self.is_x86
 
     @property
+    def has_separate_adders(self) -> bool:
+        """Whether additions run on other ports than multiply-adds."""
+        return self.cpu.startswith("znver")
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has_avx512 else 32 if "avx2" in self.features else 16
 

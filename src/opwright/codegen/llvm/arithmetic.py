@@ -51,6 +51,9 @@ def compute(out: Writer, statement: Compute, operands: list[str]) -> str:
             return operands[0]
         case "maximum" | "minimum":
             return _extreme(out, name[:3], dtype, lanes, *operands)
+        case "maximum_either_zero" | "minimum_either_zero":
+            intrinsic = f"llvm.{name.partition('_')[0]}.{suffix_of(dtype, lanes)}"
+            return out.call(intrinsic, kind, *typed, flags="nsz ")
         case "quotient" | "remainder":
             is_safe = isinstance(source, Literal) and min(source.items) > 0
             return _divide(out, name == "quotient", dtype, lanes, is_safe, *operands)
@@ -96,6 +99,10 @@ def _convert(out: Writer, value: str, source: DType, target: DType, lanes: int) 
 
     if target is BOOL:
         return out.value(f"{'fcmp une' if source.is_float else 'icmp ne'} {before} {value}, zeroinitializer")
+    if source is BOOL and target.is_float:
+        return out.value(
+            f"select {before} {value}, {after} {constant(target, (1.0,) * lanes)}, {after} zeroinitializer"
+        )
     if source is BFLOAT16:
         shifted = out.value(f"shl {bits} {out.value(f'zext {before} {value} to {bits}')}, {integer(16)}")
         return out.value(f"bitcast {bits} {shifted} to {after}")

@@ -68,11 +68,11 @@ class Writer:
         self.lines.append(f"  {name} = {instruction}")
         return name
 
-    def call(self, name: str, result: str, *arguments: str) -> str:
+    def call(self, name: str, result: str, *arguments: str, flags: str = "") -> str:
         """Each argument is its type followed by its value."""
         types = [text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in arguments]
         self.declarations[name] = f"declare {result} @{name}({', '.join(types)})"
-        text = f"call {result} @{name}({', '.join(arguments)})"
+        text = f"call {flags}{result} @{name}({', '.join(arguments)})"
         if result != "void":
             return self.value(text)
         self.line(text)

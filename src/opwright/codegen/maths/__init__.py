@@ -16,7 +16,7 @@ from opwright.codegen.maths import (
     powers,
     trigonometric,
 )
-from opwright.ir import elementary, special
+from opwright.ir import elementary, primitives, special
 from opwright.ir.expressions import Apply, Expr, Primitive
 from opwright.schedule.target import Target
 
@@ -46,6 +46,7 @@ EXPANSIONS: dict[Primitive, Callable[..., Expr]] = {
     elementary.erfc: error_functions.erfc,
     elementary.power: powers.power,
     elementary.hypot: powers.hypot,
+    primitives.float_sign: exact.sign,
     elementary.fmod: exact.fmod,
     elementary.nextafter: exact.nextafter,
     special.entr: logarithms.entr,

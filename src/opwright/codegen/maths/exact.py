@@ -3,7 +3,7 @@
 import math
 
 from opwright.codegen.maths.arithmetic import FRACTION_BITS, choose, from_bits, to_bits
-from opwright.codegen.maths.machine import from_library
+from opwright.codegen.maths.machine import classified_sign, from_library
 from opwright.ir import elementary
 from opwright.ir.expressions import Expr, const
 from opwright.ir.primitives import copysign, eq, floor, fma, is_nan, lazy_select, select
@@ -25,3 +25,7 @@ def nextafter(x: Expr, y: Expr, target: Target) -> Expr:
     stepped = from_bits(bits + choose((x < y) ^ (x < 0), 1, -1, bits))
     stepped = select(eq(x, 0), copysign(from_bits(const(1, bits.dtype)), y), stepped)
     return select(is_nan(x) | is_nan(y), math.nan, select(eq(x, y), y, stepped))
+
+
+def sign(x: Expr, target: Target) -> Expr:
+    return classified_sign(x) if target.has_avx512 else select((x < 0) | (x > 0), copysign(1, x), 0)

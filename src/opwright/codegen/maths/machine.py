@@ -9,6 +9,7 @@ import numpy as np
 
 from opwright.ir.dtypes import FLOAT32, DType
 from opwright.ir.expressions import Primitive
+from opwright.ir.primitives import float_sign, maximum, minimum
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,3 +81,17 @@ def table_lookup(entries: tuple[float, ...]) -> Instruction:
         return call("llvm.x86.avx512.permvar.si.512", vector, f"{vector} <{values}>", f"{vector} {position}")
 
     return Instruction(f"lookup_{zlib.crc32(table.tobytes()):08x}", lambda position: table[position & 15], emit=emit)
+
+
+def _emit_sign(call: Callable[..., str], dtype: DType, lanes: int, x: str) -> str:
+    """vfixupimm sorts a number into eight classes, and each hex digit of the table says what one class becomes."""
+    suffix, vector, bits = ("ps", "<16 x float>", 32) if dtype is FLOAT32 else ("pd", "<8 x double>", 64)
+    table = f"<{lanes} x i{bits}> splat (i{bits} {0xA9A9A888 - (1 << 32)})"  # 8 is +0, 9 is -1, A is +1
+    arguments = f"{vector} {x}", f"{vector} {x}", table, "i32 0", f"i{lanes} -1", "i32 4"
+    return call(f"llvm.x86.avx512.mask.fixupimm.{suffix}.512", vector, *arguments)
+
+
+classified_sign = Instruction("classified_sign", float_sign.reference, emit=_emit_sign)
+
+# For reductions, which may give either of 0.0 and -0.0 and are faster for it.
+EITHER_ZERO = {p: Primitive(f"{p.name}_either_zero", p.reference, cost=2) for p in (maximum, minimum)}
