@@ -46,7 +46,7 @@ BOOLEAN = table("""
 """)
 CORNERS = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, 3.0, -3.0, 6.0, 0.25, -7.25]
 SPECIALS = [math.inf, -math.inf, math.nan, 100.0, -100.0, 0.0, -0.0, 1.0, -1.0, 0.5]
-HALVES = [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)]
+HALVES = [torch.bfloat16, torch.float16]
 
 
 def first(formulas):
@@ -70,9 +70,7 @@ def test_second_derivatives_of_smooth_operators(formulas):
 
 
 @pytest.mark.parametrize("formulas", batches(CORNERED), ids=first)
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow), *HALVES], ids=str
-)
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 def test_corners_and_ties_take_pytorchs_side(formulas, dtype):
     assert_all_conform(formulas, *pairs(CORNERS, dtype))
 

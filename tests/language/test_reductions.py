@@ -34,11 +34,10 @@ LOSSES = table("""
     F.multilabel_soft_margin_loss(x, (y > 0).to(x.dtype))
 """)
 TIED = table("x.amax(1) ~ x.amin() ~ x.max() ~ x.max(1) ~ x.min(0) ~ x.argmax(1) ~ x.argmin() ~ x.prod(1) ~ x.prod()")
-SLOW_HALF = pytest.param(torch.bfloat16, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("formulas", batches(REDUCTIONS + NORMALISATIONS, 8), ids=lambda formulas: formulas[0])
-@pytest.mark.parametrize("dtype", [torch.float32, SLOW_HALF], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_reductions_and_normalisations(formulas, dtype):
     assert_all_conform(formulas, *torch.randn(2, 3, 4, 5).to(dtype))
 

@@ -162,7 +162,9 @@ class Dispatcher(TorchFunctionMode):
         return wrapped(result) if isinstance(result, Value) else tuple(map(wrapped, result, range(len(result))))
 
     def _lower(self, name: str, lowering: Lowering, values: list[Any], options: dict[str, Any]) -> Any:
-        if self._autocast and lowering.autocast is not Autocast.KEEP:
+        tensors = [leaf for leaf in leaves_of([values, options]) if isinstance(leaf, Value)]
+        # An einsum of one operand multiplies nothing, so autocast leaves it alone.
+        if self._autocast and lowering.autocast is not Autocast.KEEP and (name != "einsum" or len(tensors) > 1):
             dtype = self._autocast if lowering.autocast is Autocast.LOW else FLOAT32
 
             def autocast(item: Any) -> Any:
@@ -170,12 +172,11 @@ class Dispatcher(TorchFunctionMode):
                 return convert(item, dtype) if is_eligible else item
 
             values, options = tree_map(autocast, (values, options))
-        first = next((leaf for leaf in leaves_of([values, options]) if isinstance(leaf, Value)), None)
-        if first is not None and first.dtype.kind not in lowering.kinds:
-            raise NotImplementedError(f"{name} is not implemented for {first.dtype}")
+        if tensors and tensors[0].dtype.kind not in lowering.kinds:
+            raise NotImplementedError(f"{name} is not implemented for {tensors[0].dtype}")
         if lowering.wants_context:
             values = [self.context, *values]
-        elif lowering.is_pointwise and not any(isinstance(value, Value) for value in (*values, *options.values())):
+        elif lowering.is_pointwise and not tensors:
             values = [OPERATORS["tensor"].function(self.context, values[0]), *values[1:]]
         try:
             bound = lowering.signature.bind(*values, **options)
