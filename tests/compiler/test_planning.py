@@ -76,11 +76,11 @@ def test_nothing_the_size_of_the_pairs_is_allocated(name, batch):
     f, args = ow.op(body), leaves((*batch, 531, width), (*batch, 600, width), (*batch, 600, width))
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
         result = f(*args)
-        found = result, torch.autograd.grad(result.sin().sum(), args, materialize_grads=True)
+        found = result, torch.autograd.grad(result, args, weights := torch.randn_like(result), materialize_grads=True)
     assert 0 < max(event.cpu_memory_usage for event in recorded.events()) < 531 * 600
     exact = [arg.detach().double().requires_grad_() for arg in args]
     result = body(*exact)
-    expected = result, torch.autograd.grad(result.sin().sum(), exact, materialize_grads=True)
+    expected = result, torch.autograd.grad(result, exact, weights.double(), materialize_grads=True)
     assert_close(found, expected, rtol=2e-3, atol=2e-3, check_dtype=False)
 
 
@@ -156,7 +156,7 @@ def test_the_thread_count_changes_no_bit(body):
 def test_a_long_body_compiles():
     def body(x):
         for step in range(600):
-            x = x * 0.999 + step / 1000
+            x = x * 0.999 + step / 1000 if step % 10 else x.sin()
         return x
 
     ow.check(ow.op(body), torch.randn(50))

@@ -71,7 +71,7 @@ def _machine(target: Target) -> Any:
     llvm = _llvm()
     if target.is_x86:
         llvm.initialize_native_asmparser()
-    absent = set(llvm.get_host_cpu_features()) - target.features if target.triple == llvm.get_process_triple() else ()
+    absent = set(llvm.get_host_cpu_features()) - target.features if target.cpu == llvm.get_host_cpu_name() else ()
     features = ",".join([*(f"+{name}" for name in sorted(target.features)), *(f"-{name}" for name in sorted(absent))])
     family = llvm.Target.from_triple(target.triple)
     return family.create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel="small")

@@ -14,7 +14,7 @@ from opwright.ir.index import ZERO, Axis, Index, in_order, index, volume
 from opwright.ir.node import Node
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
-from opwright.schedule.limits import COSTLY, PARALLEL_WORK, TASKS_PER_CORE
+from opwright.schedule.limits import COSTLY, LONGEST_KERNEL, PARALLEL_WORK, TASKS_PER_CORE
 from opwright.schedule.statements import Statement, is_nested_axis
 from opwright.schedule.target import Target
 
@@ -39,6 +39,7 @@ class Group:
     members: list[tuple[Statement, Role]] = field(default_factory=list)
     values: dict[Definition, Statement] = field(default_factory=dict)  # what later members may read in place
     written: set[Definition] = field(default_factory=set)
+    nodes: set[Node] = field(default_factory=set)
     after: "set[Group]" = field(default_factory=set)
 
 
@@ -73,6 +74,7 @@ class Fuser:
 
     def _admit(self, group: Group, statement: Statement, role: Role, needed: list[Group]) -> None:
         group.members.append((statement, role))
+        group.nodes.update(statement.nodes)
         group.written.add(statement.target)
         group.axes += [axis for axis in statement.axes + statement.over if axis not in group.axes]
         if role is Role.PARTIAL:
@@ -85,8 +87,8 @@ class Fuser:
             if statement.over:
                 group.rows = frozenset(statement.axes) if group.rows is None else group.rows & set(statement.axes)
         self._writer[statement.target] = group
-        earlier = set(needed).union(*(other.after for other in needed))
-        for later in self._groups:
+        earlier = set(needed).union(*(other.after for other in needed)) - group.after
+        for later in self._groups if earlier else ():
             if later is group or group in later.after:
                 later.after |= earlier
 
@@ -118,6 +120,8 @@ class Fuser:
                     return None
                 values[load] = group.values[load.source].result
         joined = renamed.substituted(values)
+        if _cost(group.nodes.union(joined.nodes)) > LONGEST_KERNEL:
+            return None
         # A reduction computed below the rows would hide the axis of a loop around it.
         loops = set(joined.axes + joined.over)
         rows = loops if group.rows is None else group.rows & set(joined.axes + joined.over)
@@ -156,10 +160,15 @@ class Fuser:
             return any(free == set(member.axes) for member, _ in group.members)
         if not pairwise or not set(statement.over) <= set(group.axes) - rows:
             return False
-        theirs = {node for member, _ in group.members for node in member.nodes}
-        if any(node in theirs and _is_costly(node) and node.axes & set(statement.over) for node in statement.nodes):
+        if any(
+            node in group.nodes and _is_costly(node) and node.axes & set(statement.over) for node in statement.nodes
+        ):
             return bool(free) and (rows <= free or free <= rows)
         return free == rows and not statement.nested and sum(bool(m.over) for m, _ in group.members) < 2
+
+
+def _cost(nodes: set[Node]) -> int:
+    return sum(node.primitive.cost for node in nodes if isinstance(node, Apply))
 
 
 def _is_costly(node: Node) -> bool:

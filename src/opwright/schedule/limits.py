@@ -5,4 +5,5 @@ PARALLEL_WORK = 1 << 15  # elements, below which a kernel is not worth sharing b
 SUM_BLOCK = 128  # terms that one accumulator may add before the sum is taken in two levels
 REUSE = 8  # a reduction that reads each operand this many times over is tiled
 COSTLY = 12  # operations that outweigh a store and a load
+LONGEST_KERNEL = 800  # operations
 TASKS_PER_CORE = 4

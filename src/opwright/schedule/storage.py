@@ -7,7 +7,7 @@ from opwright.ir.expressions import TRUE, Apply
 from opwright.ir.index import ONE, ZERO, Axis, Index, axes_of, volume
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
-from opwright.schedule.limits import COSTLY, TINY
+from opwright.schedule.limits import COSTLY, LONGEST_KERNEL, TINY
 from opwright.schedule.statements import is_tiny_reduction
 
 _LONG_CHAIN = 80
@@ -19,7 +19,7 @@ _MUCH_WORK = 1 << 18  # elements, below which another kernel costs more than it 
 def choose_stored(program: Program, sizes: Sizes) -> list[Definition]:
     """In order of computation. Nothing over the program's budget is stored unless it is an output or a scatter."""
     costs = _inlined_costs(program, sizes)
-    outputs = set(program.outputs)
+    outputs, cuts = set(program.outputs), _cuts(program, sizes)
     # Where each definition would be inlined: the statement, and a fingerprint of the views on the way to it.
     uses: dict[Definition, set[tuple[Definition, int]]] = defaultdict(set)
     evaluations: dict[Definition, Index] = {}  # how often it would be computed, if more than once for each element
@@ -29,7 +29,7 @@ def choose_stored(program: Program, sizes: Sizes) -> list[Definition]:
             store = not isinstance(tensor, Input)
         elif isinstance(tensor, Define) and not isinstance(tensor.body, Load):
             is_long = tensor.is_reduction and not is_tiny_reduction(tensor, sizes)
-            useful = is_long or _saves_work(tensor, costs[tensor], uses[tensor], evaluations, sizes)
+            useful = is_long or tensor in cuts or _saves_work(tensor, costs[tensor], uses[tensor], evaluations, sizes)
             store = useful and sizes.at_least(program.budget, tensor.numel)
         else:
             store = False
@@ -96,13 +96,34 @@ def _domain(tensor: Definition) -> tuple[Axis, ...]:
     return axes_of(tensor.shape) + over
 
 
+def _cuts(program: Program, sizes: Sizes) -> set[Definition]:
+    """Where to break a long body, because LLVM's time grows faster than a kernel's length."""
+    cuts = set()
+    inlined: dict[Definition, dict[Definition, int]] = {}  # what each would bring with it, and at what cost
+    for tensor in program.definitions:
+        below = inlined[tensor] = {}
+        if isinstance(tensor, Define) and (not tensor.is_reduction or is_tiny_reduction(tensor, sizes)):
+            for source in tensor.sources:
+                below.update(inlined[source])
+            if cost := _own_cost(tensor):
+                below[tensor] = cost
+            if cost and sum(below.values()) > LONGEST_KERNEL // 2:
+                cuts.add(tensor)
+                below.clear()
+    return cuts
+
+
+def _own_cost(tensor: Define) -> int:
+    return sum(node.primitive.cost for node in local_nodes([tensor.body]) if isinstance(node, Apply))
+
+
 def _inlined_costs(program: Program, sizes: Sizes) -> dict[Definition, int]:
     """The operations on the costliest path from memory to each element."""
     costs: dict[Definition, int] = {}
     for tensor in program.definitions:
         above = max((costs[source] for source in tensor.sources), default=0)
         if isinstance(tensor, Define) and not tensor.is_reduction:
-            costs[tensor] = above + sum(n.primitive.cost for n in local_nodes([tensor.body]) if isinstance(n, Apply))
+            costs[tensor] = above + _own_cost(tensor)
         elif is_tiny_reduction(tensor, sizes):
             costs[tensor] = (above + 1) * 2
         else:

@@ -45,6 +45,11 @@ def _is_sum_of(x: Value | Number, is_term: Callable[[Expr], bool]) -> bool:
     return all(is_term(node) for node in postorder([_defining(x.definition.body)], parts) if not parts(node))
 
 
+def _is_square(expr: Expr) -> bool:
+    factors = operands_of(expr, p.mul)
+    return bool(factors) and factors[0] is factors[1]
+
+
 def _is_magnitude(expr: Expr) -> bool:
     """A square, or a power of an absolute value."""
     pending = [expr]
@@ -65,8 +70,15 @@ def root_of_norm(total: Expr, root: Expr) -> Expr:
     return p.with_gradient_of(root, where(eq(total, 0), 0, root))
 
 
+def sqrt_of_squares(total: Expr) -> Expr:
+    """The same for a square root. Squares have finite slopes, so a plain zero will do, and the sum needs no mask."""
+    return p.with_gradient_of(p.sqrt(total), p.sqrt(select(eq(total, 0), 1, total)))
+
+
 @lowers("sqrt", is_pointwise=True)
 def sqrt(x: Value) -> Value:
+    if _is_sum_of(x, _is_square):
+        return elementwise(sqrt_of_squares, x, floating=True)
     is_norm = _is_sum_of(x, _is_magnitude)
     return elementwise(lambda a: root_of_norm(a, p.sqrt(a)) if is_norm else p.sqrt(a), x, floating=True)
 
@@ -88,6 +100,8 @@ def square(x: Value) -> Value:
 
 @lowers("pow", is_pointwise=True)
 def power(x: Value | Number, exponent: Value | Number) -> Value:
+    if isinstance(x, Value) and isinstance(exponent, float) and exponent == 0.5:
+        return sqrt(x)
     is_norm = isinstance(exponent, float | Expr) and _is_sum_of(x, _is_magnitude)
 
     def element(base: Expr, raised_to: Expr) -> Expr:

@@ -16,7 +16,7 @@ from opwright.trace.lowerings.casts import as_step, convert, detach, labelled
 from opwright.trace.lowerings.constructors import chosen_dtype, filled
 from opwright.trace.lowerings.gathers import gather_unchecked
 from opwright.trace.lowerings.pointwise import absolute, maximum, minimum
-from opwright.trace.lowerings.powers import float_power, log_of_exponentials, root_of_norm
+from opwright.trace.lowerings.powers import float_power, log_of_exponentials, root_of_norm, sqrt_of_squares
 from opwright.trace.lowerings.views import expand, flatten, reshape, squeeze, unsqueeze
 from opwright.trace.table import Aliasing, Autocast, lowers
 from opwright.trace.value import Dims, Value, elementwise, listed, normalise_dim, normalise_dims, scalar
@@ -167,7 +167,7 @@ def variance_and_mean(
 
 def _deviation_and_mean(*args: Any, **kwargs: Any) -> tuple[Value, Value]:
     variance, centre = variance_and_mean(*args, **kwargs)
-    return variance.map(lambda v: root_of_norm(v, p.sqrt(v))), centre
+    return variance.map(sqrt_of_squares), centre
 
 
 lowers("var_mean")(variance_and_mean)
@@ -186,7 +186,7 @@ def vector_norm(x: Value, ord: Operand = 2, dim: Dims = None, keepdim: bool = Fa
         return x.context.holds(eq(order, value))
 
     if is_order(2):
-        return reduce(SUM, x * x, dim, keepdim).map(lambda total: root_of_norm(total, p.sqrt(total)))
+        return reduce(SUM, x * x, dim, keepdim).map(sqrt_of_squares)
     if is_order(1):
         return reduce(SUM, absolute(x), dim, keepdim)
     if is_order(0):
