@@ -7,6 +7,7 @@ import torch.distributed as dist
 from distributed.oracle import assert_matches, check, per_rank
 from distributed.ranks import on_ranks
 
+import opwright as ow
 from opwright.collectives import CollectiveError, all_reduce_cross_replica_sum
 from opwright.sharded import ring_reduce
 
@@ -47,6 +48,14 @@ def test_values_and_gradients_match_the_reduction_over_all_shards(size):
         check_ring(f, xs, ys, combine=combine, layout=torch.clone)
     check_ring(kernel_product, per_rank(size, 4, 3), per_rank(size, 5, 3), per_rank(size, 5, 2))
     check_ring(lambda x, y: squared_distances(x, y).sum(), per_rank(size, 4, 3), per_rank(size, 5, 3))
+
+
+@on_ranks(2, 3)
+def test_a_compiled_op_runs_round_the_ring(size):
+    for combine, f in PAIRWISE.items():
+        ring, before = partial(ring_reduce, ow.op(f), combine=combine), ow.cache_info().launches
+        check_ring(f, per_rank(size, 40, 6), uneven((50, 33, 1)[:size], 6), wrap=lambda _, ring=ring: ring, order=2)
+        assert ow.cache_info().launches - before >= 2 * size
 
 
 @on_ranks(2, 3, 4)

@@ -71,7 +71,7 @@ def test_a_cast_that_the_body_asks_for_rounds():
 
 
 def test_a_long_sum_is_accurate():
-    assert ow.op(torch.sum)(torch.full((3_000_000,), 0.1)).item() == pytest.approx(300_000, rel=2e-6)
+    assert ow.op(torch.sum)(torch.full((3_000_000,), 0.1)).item() == pytest.approx(300_000, rel=3e-7)
 
 
 @pytest.mark.parametrize("op", [distances, ow.op(torch.cdist)], ids=["spelled out", "cdist"])

@@ -1,6 +1,7 @@
 """Lowering loads and stores, of buffers and of stages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from opwright.codegen.builder import Builder, lane_numbers
 from opwright.codegen.indices import Indices
@@ -98,20 +99,38 @@ class Access:
         memory, offset = self._place(stage, indices, copy)
         if (vector := self._scopes.vector_of(stage.axes)) is not None:
             return tuple(build.read(address, vector.lanes) for address in self._panel(build, memory, offset, copy))
-        return self.read(build, memory, offset, offset.axes, copy, None)
+        with self._whole_vectors(stage):
+            return self.read(build, memory, offset, offset.axes, copy, None)
 
     def store_stage(self, stage: Stage, indices: Shape, copy: Copy, values: Bundle) -> None:
         memory, offset = self._place(stage, indices, copy)
         build = self._scopes.current.builder
         if self._scopes.vector_of(stage.axes) is None:
-            self.store(memory, offset, copy, values, None)
+            with self._whole_vectors(stage):
+                self.store(memory, offset, copy, values, None)
             return
         for address, value in zip(self._panel(build, memory, offset, copy), values, strict=True):
             build.store(address, value)
 
+    @contextmanager
+    def _whole_vectors(self, stage: Stage) -> Iterator[None]:
+        """A stage is padded to whole vectors, because a load cannot take its data from a masked store in flight."""
+        vector = self._scopes.vector
+        mask = vector.mask if vector else None
+        if vector and stage.over[-1] in self._schedule.vector:
+            vector.mask = None
+        yield
+        if vector:
+            vector.mask = mask
+
     def _place(self, stage: Stage, indices: Shape, copy: Copy) -> tuple[Memory, Index]:
         """A stage holds one array for each copy of the loops around it, and their vectors are its elements."""
+        lanes = self._schedule.lanes
         extents = [capacity(axis) for axis in stage.over]
+        extents = [
+            ceil_div(n, lanes) * lanes if a in self._schedule.vector else n
+            for a, n in zip(stage.over, extents, strict=True)
+        ]
         if stage not in self._stages:
             width = product(ONE * self._schedule.step(axis) for axis in stage.axes)
             size = product(extents) * width * stage.body.dtype.size

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from opwright.ir.dtypes import DType
-from opwright.ir.expressions import FALSE, TRUE, Expr, Lookup, const
+from opwright.ir.expressions import FALSE, TRUE, Expr, Lookup, const, within
 from opwright.ir.index import ZERO, Axis, Index, Shape, axes_of, index, indices_of, product
 from opwright.ir.node import NO_AXES, Node, postorder
 from opwright.ir.reductions import Reduce, Reducer
@@ -56,8 +56,12 @@ class Load(Expr):
 
     @classmethod
     def build(cls, *fields: Any) -> Expr:
-        source, _, mask = fields
-        return const(0, source.dtype) if mask is FALSE else cls(*fields)
+        source, indices, mask = fields
+        if mask is FALSE:
+            return const(0, source.dtype)
+        if mask is not TRUE and len(indices) == len(source.shape):
+            mask = TRUE if all(within(*pair) is TRUE for pair in zip(indices, source.shape, strict=True)) else mask
+        return cls(source, indices, mask)
 
 
 class Input(Definition):

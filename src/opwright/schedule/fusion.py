@@ -133,7 +133,7 @@ class Fuser:
         if group.role is Role.FINISH or role is Role.FINISH:
             return group.role is Role.FINISH and free == rows and (role is Role.FINISH or not over)
         if group.pairwise or pairwise:
-            return group.pairwise and self._fits_pairwise(group, statement, role, pairwise)
+            return group.pairwise and related and self._fits_pairwise(group, statement, role, pairwise)
         if role is Role.PARTIAL and group.summed not in (frozenset(), over):
             return False
         if rows is None:

@@ -20,10 +20,9 @@ _MOST_WRITES = 64
 
 
 def normalise(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
-    while (merged := _merge_two_axes(kernel)) is not None:
-        kernel = merged
+    kernel = _merge_axes(kernel)
     while (axis := _find_tiny_axis(kernel, sizes)) is not None:
-        kernel = _unroll(kernel, axis, sizes, target)
+        kernel = _merge_axes(_unroll(kernel, axis, sizes, target))
     if not (kernel.reductions or kernel.scatters) and len(set(map(frozenset, kernel.binders))) == 1:
         kernel = replace(kernel, rows=None)
     for axis in kernel.axes:
@@ -31,7 +30,7 @@ def normalise(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
     return kernel
 
 
-def _merge_two_axes(kernel: Kernel) -> Kernel | None:
+def _merge_axes(kernel: Kernel) -> Kernel:
     """Two axes are one if every index moves along the outer by a whole run of the inner."""
     fixed = {axis for r in kernel.reductions if r.reducer.finds_position for axis in r.over}
     indices = [node for node in kernel.nodes if isinstance(node, Index) and node.axes]
@@ -41,8 +40,9 @@ def _merge_two_axes(kernel: Kernel) -> Kernel | None:
             (stride := position.stride(inner)) is not None and position.stride(outer) is stride * inner.extent
             for position in indices
         ):
-            return kernel.rewritten({outer: ZERO, inner: index(Axis(inner.name, outer.extent * inner.extent))})
-    return None
+            merged = Axis(inner.name, outer.extent * inner.extent)
+            return _merge_axes(kernel.rewritten({outer: ZERO, inner: index(merged)}))
+    return kernel
 
 
 def _find_tiny_axis(kernel: Kernel, sizes: Sizes) -> Axis | None:
@@ -57,6 +57,8 @@ def _find_tiny_axis(kernel: Kernel, sizes: Sizes) -> Axis | None:
         inner |= (kernel.pairwise or axis.extent.constant is not None) and cost(kernel.nodes) > 2 * cost(
             kernel.nodes, axis
         )
+        if axis in reduced and any(axis in reduction.axes for reduction in kernel.reductions):
+            continue  # each copy would need a loop and accumulators of its own
         copied = sum(axis in node.axes for node in kernel.nodes)
         affordable = len(kernel.writes) * TINY <= _MOST_WRITES and copied * TINY <= _MOST_NODES
         if inner and affordable and sizes.at_least(TINY, axis.extent):

@@ -1,12 +1,15 @@
 """The Map, Row and Scatter strategies: walk memory in order, in vectors along the contiguous axis."""
 
-from opwright.ir.index import ONE, Axis
+from opwright.ir.index import ONE, Axis, volume
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel
 from opwright.schedule.record import Schedule
 from opwright.schedule.statements import is_nested_axis
 from opwright.schedule.target import Target
 from opwright.schedule.traits import best_vector_axis, contiguity, cost, is_gathered, lanes, memory_order
+
+_MOST_COPIED = 1000  # operations in an unrolled body
+_SHORT_ROW = 8  # vectors
 
 
 def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
@@ -22,13 +25,19 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
     width = lanes(kernel, target)
     unroll = {axis: _unroll_for(cost(kernel.nodes, axis), axis in outer, kernel, target) for axis in vector}
     prefetch: dict[Axis, int] = {}
-    if len(vector) == 1 and best is not None and best not in outer:
-        across = _transposed_axis(kernel, best, [axis for axis in order if axis in kernel.outer])
-        if across is not None and not kernel.reductions and not kernel.summed:
-            unroll = {across: min(width, 16 if cost(kernel.nodes) <= 60 else 8 if cost(kernel.nodes) <= 200 else 4)}
-            order.insert(order.index(best) - 1, order.pop(order.index(across)))
-            prefetch = {best: 32}  # a block touches more rows than the hardware can follow
-        elif kernel.summed and best not in kernel.summed and not kernel.reductions and cost(kernel.nodes) <= 16:
+    if len(vector) == 1 and best is not None:
+        body, across = cost(kernel.nodes), _transposed_axis(kernel, best, own)
+        if across is not None and body <= _MOST_COPIED // 4:
+            unroll = {across: min(width, next(n for n in (16, 8, 4) if n * body <= _MOST_COPIED))}
+            if (across in outer) == (best in outer):
+                order.remove(across)
+                order.insert(order.index(best), across)
+            if not kernel.reductions:
+                prefetch = {best: 32}  # a block touches more rows than the hardware can follow
+        elif outer and best not in outer and body <= 120 and sizes.at_least(_SHORT_ROW * width, volume(inner)):
+            # A short row is one long chain of dependent steps, so several rows go side by side.
+            unroll = {outer[-1]: 4}
+        elif kernel.summed and best not in kernel.summed and not kernel.reductions and body <= 16:
             # Several rows at a time, so that the sums in memory are read and written less often.
             unroll = {best: 2, [axis for axis in order if axis in kernel.summed][-1]: 4}
 
@@ -77,8 +86,9 @@ def _unroll_for(body_cost: int, is_outer: bool, kernel: Kernel, target: Target) 
 
 def _transposed_axis(kernel: Kernel, vector: Axis, others: list[Axis]) -> Axis | None:
     """The axis along which an access is contiguous, if the vector axis cuts across it."""
+    rank = max(len(offset.axes) for offset in kernel.offsets)
     for offset in kernel.offsets:
-        if offset.stride(vector) is not None and is_gathered(offset, vector):
+        if len(offset.axes) == rank and offset.stride(vector) is not None and is_gathered(offset, vector):
             for axis in others:
                 if offset.stride(axis) is ONE:
                     return axis

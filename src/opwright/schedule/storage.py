@@ -98,7 +98,7 @@ def _domain(tensor: Definition) -> tuple[Axis, ...]:
 
 def _cuts(program: Program, sizes: Sizes) -> set[Definition]:
     """Where to break a long body, because LLVM's time grows faster than a kernel's length."""
-    cuts = set()
+    cuts: set[Definition] = set()
     inlined: dict[Definition, dict[Definition, int]] = {}  # what each would bring with it, and at what cost
     for tensor in program.definitions:
         below = inlined[tensor] = {}
