@@ -4,6 +4,7 @@ import argparse
 
 import fused
 import pairwise
+import sparse
 import startup
 import torch
 
@@ -20,6 +21,7 @@ SECTIONS = {
     "matmul": pairwise.matmul,
     "convolution": pairwise.convolution,
     "attention": pairwise.naive_attention,
+    "sparse": sparse.block_sparse,
 }
 
 

@@ -32,6 +32,16 @@ METHODS = {
     "source": "(*args, target='cpu', **kwargs)",
 }
 ERRORS = ["CheckError", "OpwrightError", "TraceError"]
+SPARSE = {
+    "StaticSparseLinear": "(weight, bias=None)",
+    "StaticSparseMatrix": "(matrix)",
+    "block_coo_spmm": "(sparse, dense, mode)",
+    "block_coo_spmm_gs": "(sparse, dense, mode)",
+    "block_coo_to_dense": "(sparse)",
+    "block_coo_transpose": "(sparse)",
+    "magnitude_prune": "(matrix, block_size, density, ord=2)",
+    "sparsify": "(model, block_size, density)",
+}
 
 
 def signature(function):
@@ -46,6 +56,12 @@ def test_the_public_names():
 
 def test_the_signatures():
     assert {name: signature(getattr(ow, name)) for name in LIBRARY | FUNCTIONS} == LIBRARY | FUNCTIONS
+
+
+def test_the_sparse_names_and_signatures():
+    assert {name: signature(getattr(ow.sparse, name)) for name in ow.sparse.__all__} == SPARSE
+    assert all(getattr(ow.sparse, name).__doc__ for name in SPARSE)
+    assert signature(ow.sparse.StaticSparseLinear.from_linear) == "(linear, block_size, density)"
 
 
 def test_the_attributes_of_an_op():

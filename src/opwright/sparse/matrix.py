@@ -72,13 +72,9 @@ class StaticSparseMatrix:
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        # This serves modules that read a layer's `.weight`. PyTorch's transformer layers also see it, and call their
-        # linear layers instead of a fused dense kernel.
-        if func is torch.nn.functional.linear:
-            return _linear(*args, **(kwargs or {}))
-        if func in (torch.matmul, Tensor.matmul, Tensor.__matmul__) and len(args) == 2 and not kwargs:
-            return args[0].__matmul__(args[1]) if isinstance(args[0], cls) else args[1].__rmatmul__(args[0])
-        return NotImplemented
+        """For modules that read a layer's `.weight`. It also turns PyTorch's transformers from their dense kernel."""
+        # Never matmul: torch.compile sends both `a @ b` and `b @ a` here with the tensor first.
+        return _linear(*args, **(kwargs or {})) if func is torch.nn.functional.linear else NotImplemented
 
     def __repr__(self) -> str:
         count, height, width = self.values.shape

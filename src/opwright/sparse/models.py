@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from torch import nn
+from torch import Tensor, nn
 
 from opwright.sparse.layer import StaticSparseLinear
 from opwright.sparse.pruning import BlockSize, block_shape, check_density
@@ -24,7 +24,7 @@ def sparsify(model: nn.Module, block_size: BlockSize, density: float) -> list[st
             "sparsify cannot replace the model itself. Use StaticSparseLinear.from_linear(linear, block_size, density)."
         )
     replacements: dict[nn.Module, StaticSparseLinear] = {}
-    values: dict[nn.Parameter, nn.Parameter] = {}
+    values: dict[Tensor, nn.Parameter] = {}
     for linear in _convertible(model, block):
         layer = replacements[linear] = StaticSparseLinear.from_linear(linear, block, density)
         layer.values, layer.bias = values.setdefault(linear.weight, layer.values), linear.bias
@@ -36,7 +36,8 @@ def sparsify(model: nn.Module, block_size: BlockSize, density: float) -> list[st
 
 
 def _convertible(model: nn.Module, block: tuple[int, int]) -> list[nn.Linear]:
-    owners, needed_dense = defaultdict(set), set[nn.Module]()
+    owners: dict[Tensor, set[nn.Module]] = defaultdict(set)
+    needed_dense: set[nn.Module] = set()
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             owners[parameter].add(module)
