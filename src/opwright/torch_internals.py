@@ -1,10 +1,12 @@
 """Every private PyTorch name that the compiler uses, so that a new release can break only this file."""
 
 import ctypes
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, reduce
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -31,6 +33,9 @@ NAMES = {
     "set_forward_grad": "autograd.forward_ad._set_fwd_grad_enabled",
     "storage_users": "_C._storage_Use_Count",
     "storage_handle": "UntypedStorage._cdata",
+    "set_frame_strategy": "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "frame_strategy": "_C._dynamo.eval_frame._FrameExecStrategy",
+    "skip_frame": "_C._dynamo.eval_frame._FrameAction.SKIP",
     "dual_level": "autograd.forward_ad._current_level",
     "is_zero_tensor": "Tensor._is_zerotensor",
     "without_dispatch_modes": "utils._python_dispatch._disable_current_modes",
@@ -81,6 +86,9 @@ def exact_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
     It covers the dispatch keys too, so it fails under a transform, a dispatch mode or a change of autocast.
     """
+    if len(set(map(id, tensors))) < len(tensors):  # PyTorch's check refuses a tensor that is given twice
+        checks = [exact_check([tensor]) for tensor in tensors]
+        return lambda *given: all(map(operator.call, checks, given))
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     return private("tensor_guards")(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
@@ -90,14 +98,19 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return private("function_base").__dict__["apply"].__get__(None, function)
 
 
+def hide_from_dynamo(code: CodeType) -> None:
+    """After a graph break, `torch.compile` would otherwise try to compile this code and all that it calls."""
+    private("set_frame_strategy")(code, private("frame_strategy")(private("skip_frame"), private("skip_frame")))
+
+
 def storage_users(storage: torch.UntypedStorage) -> int:
     """The tensors on a storage, plus one for its Python object."""
     return private("storage_users")(storage._cdata)
 
 
-def size_hint(size: Any) -> int:
-    """The value of a size in the example that PyTorch is tracing, without specialising on it."""
-    if not isinstance(size, torch.SymInt):
+def size_hint(size: Any) -> Any:
+    """The value of a size or a float in the example that PyTorch is tracing, without specialising on it."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat):
         return size
     if size.node.hint is None:
         raise OpwrightError(

@@ -82,6 +82,11 @@ def test_shards_may_differ_in_size_or_be_empty(size):
     for combine, f in PAIRWISE.items():
         check_ring(f, uneven((2, 3, 0, 1), 3), uneven((0, 5, 1, 0), 3), combine=combine, order=2)
     check_ring(PAIRWISE["sum"], per_rank(size, 2, 3), per_rank(size, 0, 3))
+    x, ys = torch.randn(2, 3), uneven((0, 5, 1, 0), 3)
+    found = ring_reduce(
+        lambda x, y, k: PAIRWISE["min"](x, y) * k, x, ys[dist.get_rank()], torch.tensor(2.0), combine="min"
+    )
+    torch.testing.assert_close(found, 2 * PAIRWISE["min"](x, torch.cat(ys)))
 
 
 def test_without_a_process_group_it_is_one_call():

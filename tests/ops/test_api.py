@@ -109,7 +109,7 @@ class TestRegisteredBackward:
 def test_a_registered_backward_is_compiled_and_works_under_transforms():
     f = ow.op(lambda x, w: (x * w).sum(-1))
     f.register_backward(lambda g, x, w: (g[..., None] * w, g[..., None] * x))
-    args = torch.randn(3, 4).double().requires_grad_(), torch.randn(4).double().requires_grad_()
+    args = torch.randn(6, 7).double().requires_grad_(), torch.randn(7).double().requires_grad_()
     assert gradcheck(f, args, check_forward_ad=True)
     assert gradcheck(torch.func.vmap(f, (0, None)), args)
     result, before = f(*args).sum(), ow.cache_info().launches

@@ -15,9 +15,11 @@ from opwright.ir.definitions import (
     define,
     definitions_under,
 )
-from opwright.ir.expressions import const
+from opwright.ir.dtypes import FLOAT64
+from opwright.ir.expressions import Scalar, const
 from opwright.ir.index import ZERO, Axis, Index, axes_of, index, volume
 from opwright.ir.node import Node, postorder, rewrite
+from opwright.ir.primitives import detach
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
 
@@ -73,6 +75,13 @@ def worth_saving(forward: Program, wanted: Sequence[bool], sizes: Sizes) -> tupl
 
 def with_outputs(forward: Program, extra: Sequence[Definition]) -> Program:
     return Program(forward.inputs, (*forward.outputs, *extra), forward.budget, forward.layouts + (None,) * len(extra))
+
+
+def floats_as_inputs(forward: Program, count: int) -> Program:
+    extra = [Input(len(forward.inputs) + slot, (), FLOAT64) for slot in range(count)]
+    loaded = rewrite(forward.outputs, given={Scalar(slot): detach(tensor.element) for slot, tensor in enumerate(extra)})
+    outputs = tuple(loaded[output] for output in forward.outputs)
+    return Program((*forward.inputs, *extra), outputs, forward.budget, forward.layouts)
 
 
 def _if_empty(tensor: Input) -> Definition | None:

@@ -36,8 +36,8 @@ class Inverse:
         return under_mask(substitute(expr, self.point), self.mask)
 
 
-def invert(indices: Shape, shape: Shape, domain: Sequence[Axis]) -> Inverse | None:
-    """None if the points cannot be told without a search, as with most indices that are read from data."""
+def invert(indices: Shape, shape: Shape, domain: Sequence[Axis], searches: bool = False) -> Inverse | None:
+    """Most indices that are read from data can only be inverted by a search. Without `searches`, that gives None."""
     unknowns = [Axis(f"unknown{position}", axis.extent) for position, axis in enumerate(domain)]
     renamed = dict(zip(domain, map(index, unknowns), strict=True))
     sides = [substitute(position, renamed) for position in indices]
@@ -49,15 +49,15 @@ def invert(indices: Shape, shape: Shape, domain: Sequence[Axis]) -> Inverse | No
     for left, right in equations:
         if _is_affine(left):
             solver.solve(left, right)
-    mask = solver.mask
-    for left, right in equations:
-        if not _is_affine(left):
-            if not left.axes <= solver.point.keys() or solver.over:
-                return None
-            mask = mask & under_mask(same_index(substitute(left, solver.point), right), solver.mask)
+    looked_up = [(left, right) for left, right in equations if not _is_affine(left)]
+    if not searches and any(solver.over or not left.axes <= solver.point.keys() for left, _ in looked_up):
+        return None
     for unknown in unknowns:
         if unknown not in solver.point and index(unknown) is not ZERO:
             solver.leave_free(unknown)
+    mask = solver.mask
+    for left, right in looked_up:
+        mask = mask & under_mask(same_index(substitute(left, solver.point), right), solver.mask)
     point = {axis: solver.point.get(unknown, ZERO) for axis, unknown in zip(domain, unknowns, strict=True)}
     return Inverse(point, tuple(solver.over), mask)
 

@@ -174,7 +174,7 @@ def _reinterpret(x: np.ndarray, source: DType, target: DType) -> Any:
     return x.view(target.name)
 
 
-CAST = Primitive("cast", lambda x: x, lambda g, y, x: (cast(g, x.dtype.compute),))
+CAST: Primitive = Primitive("cast", lambda x: x, lambda g, y, x: (cast(g, x.dtype.compute),))
 BITCAST = Primitive("bitcast", _reinterpret)
 
 
@@ -182,6 +182,8 @@ def cast(x: Expr, dtype: DType) -> Expr:
     """Convert as C does. The 16-bit floats convert only to and from float32."""
     if x.dtype is dtype:
         return x
+    if x.dtype is dtype.compute and (inner := operands_of(x, CAST)) and inner[0].dtype is dtype:
+        return inner[0]  # widened and narrowed again, which must keep the bits of a NaN
     if FLOAT32 not in (x.dtype, dtype) and FLOAT32 in (x.dtype.compute, dtype.compute):
         x = cast(x, FLOAT32)
     return Apply.build(CAST, (x,), dtype)

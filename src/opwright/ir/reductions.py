@@ -49,8 +49,12 @@ def axes_outside(over: Iterable[Axis], body: Node) -> frozenset[Axis]:
 
 def bound_axes(entries: Iterable[Axis | Index]) -> tuple[Axis, ...]:
     """A binder's axes after a rewrite, in which an axis replaced by an index stands for the axes of that index."""
-    axes = (axis for entry in entries for axis in ([entry] if isinstance(entry, Axis) else in_order(entry.axes)))
+    axes = (axis for entry in entries for axis in ([entry] if isinstance(entry, Axis) else _terms_of(entry)))
     return tuple(axis for axis in dict.fromkeys(axes) if axis.extent is not ONE)
+
+
+def _terms_of(position: Index) -> list[Axis]:
+    return in_order({atom for atom in position.children if isinstance(atom, Axis)})
 
 
 class Reduce(Expr):

@@ -7,7 +7,7 @@ import torch
 
 from opwright.ops.execution import LIBRARY, as_operator, execute, instance_of
 from opwright.ops.instance import Flags, Instance, Tensors, Training
-from opwright.torch_internals import bare_apply, in_dual_level, private
+from opwright.torch_internals import bare_apply, hide_from_dynamo, in_dual_level, private
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -71,6 +71,7 @@ class OpwrightOp(torch.autograd.Function):
         return None, None, *derivative.spread(execute(derivative.instance, floats, tensors))
 
 
+hide_from_dynamo(OpwrightOp.backward.__code__)
 train = bare_apply(OpwrightOp)
 _transforms_active = private("transforms_active")
 

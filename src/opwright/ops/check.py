@@ -1,6 +1,7 @@
 """Comparing an op with its own body, run by PyTorch in float64."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +9,18 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from opwright.errors import CheckError, OpwrightError
+from opwright.ir.expressions import operands_of
+from opwright.ir.node import postorder
+from opwright.ir.primitives import BITCAST
 from opwright.ops import eager
-from opwright.ops.op import NoBackEnd, Op
+from opwright.ops.method import BoundOp
+from opwright.ops.op import Op
 from opwright.trace.trees import tensors_of, tree_map
 
-# An element may be off by this many times PyTorch's own worst error, plus this many epsilons of itself, plus some of
+# An element may be off by this many times PyTorch's own error, plus this many epsilons of itself, plus some of
 # the typical element, which allows for cancellation.
 _EAGER_ERRORS, _OWN_EPSILONS, _TYPICAL_EPSILONS = 4, 8, 16
+_SEED = 0x0F3A_7C51  # one that the caller will not have used for the arguments
 
 
 @dataclass(frozen=True)
@@ -26,19 +32,16 @@ class _Results:
 def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Raise `CheckError` unless `f`'s values and gradients match its body's, on these and on strided arguments.
 
-    Gradients are checked for every floating-point tensor, captured ones included, and none's `.grad` is touched.
+    Gradients are checked for the tensors that require one, or for all that could if none does. No `.grad` is touched.
     """
-    if hasattr(f, "__self__") and isinstance(getattr(f, "__func__", None), Op):
-        f, args = f.__func__, (f.__self__, *args)  # type: ignore[attr-defined]
+    if isinstance(f, BoundOp):
+        return check(f.__func__, f.__self__, *args, **kwargs)
     if not isinstance(f, Op):
         raise TypeError(f"check() takes an op, but got {type(f).__name__}. Decorate the function with @op.")
     given = tensors_of((args, kwargs))
-    try:
-        inputs = f._resolve(args, kwargs).inputs
-    except NoBackEnd as reason:
-        raise OpwrightError(
-            f"there is nothing to check: Opwright has no back end for {reason}. Use CPU tensors."
-        ) from None
+    inputs = f._resolve(args, kwargs).inputs
+    if any(tensor.is_meta for tensor in given):
+        raise OpwrightError("meta tensors have no values to check. Use CPU tensors.")
     if any(tensor is None for tensor in inputs):
         raise OpwrightError(f"{f.__name__} draws random numbers, which differ from PyTorch's. Test it statistically.")
     captured = [tensor for tensor in inputs[len(given) :] if tensor.requires_grad]
@@ -47,39 +50,57 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
     names = names if len(names) == len(given) else [f"tensor {n}" for n in range(len(given))]
     names += ["a captured tensor"] * len(captured)
 
-    def run(function: Callable[..., Any], copy: Callable[[torch.Tensor], torch.Tensor], wide: bool = False) -> _Results:
+    trained = [tensor.requires_grad for tensor in given]
+    chosen = any(trained)
+
+    def run(function: Callable[..., Any], copy: Callable[[Any], Any], mode: Any = None) -> _Results:
+        flags = iter(trained)
+
         def leaf(item: Any) -> Any:
-            return (
-                copy(item.detach()).requires_grad_(item.is_floating_point()) if isinstance(item, torch.Tensor) else item
-            )
+            return copy(item.detach()).requires_grad_(next(flags)) if isinstance(item, torch.Tensor) else item
 
         own_args, own_kwargs = tree_map(leaf, (args, kwargs))
-        if wide:
-            with _InFloat64():
-                result = function(*own_args, **own_kwargs)
-        else:
+        # Copies are saved, so that a body may overwrite a value that PyTorch's backward needs, as an op may.
+        with mode or nullcontext(), torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
             result = function(*own_args, **own_kwargs)
         return _differentiated(tensors_of(result), tensors_of((own_args, own_kwargs)) + captured, copy)
 
+    def is_differentiable(position: int) -> bool:
+        trained[:] = [n == position for n in range(len(given))]
+        try:
+            run(f.reference, _widened, _InFloat64())
+        except RuntimeError:  # as for the class weights of a loss
+            return False
+        return True
+
     with torch.inference_mode(False), torch.enable_grad():
         with eager.forced():
-            exact = run(f.reference, _widened, wide=True)
+            if not chosen:
+                trained[:] = [t.is_floating_point() and is_differentiable(n) for n, t in enumerate(given)]
             try:
                 usual = run(f.reference, torch.clone)
             except NotImplementedError:  # PyTorch lacks the operator at this dtype
                 usual = None
+            is_bitwise = any(operands_of(node, BITCAST) for node in postorder([f._resolve(args, kwargs).trace.program]))
+            exact = usual if is_bitwise and usual else run(f.reference, _widened, _InFloat64())
+        derived = run(Op(f.reference), _as_given) if f._body.backward else None
         for layout, copy in (("", _as_given), (" on non-contiguous arguments", _strided)):
             ours = run(f, copy)
             for n, output in enumerate(ours.outputs):
-                _compare(
-                    f"{f.__name__}: output {n}{layout}", output, exact.outputs[n], usual and usual.outputs[n], False
-                )
+                _compare(f"{f.__name__}: output {n}{layout}", output, exact.outputs[n], usual and usual.outputs[n])
             for n, (found, expected) in enumerate(zip(ours.gradients, exact.gradients, strict=True)):
                 if found is not None or expected is not None:
                     like = (given + captured)[n]
                     found, expected = (torch.zeros_like(like) if g is None else g for g in (found, expected))
-                    subject = f"{f.__name__}: the gradient of {names[n]}{layout}"
-                    _compare(subject, found, expected, usual and usual.gradients[n], True)
+                    # An untaken branch, or a norm at zero, is NaN in PyTorch. There the derived gradient is the rule.
+                    rule: Any = found if derived is None or derived.gradients[n] is None else derived.gradients[n]
+                    expected = expected.where(~expected.isnan() | ~rule.isfinite(), rule)
+                    _compare(
+                        f"{f.__name__}: the gradient of {names[n]}{layout}",
+                        found,
+                        expected,
+                        usual and usual.gradients[n],
+                    )
 
 
 class _InFloat64(TorchFunctionMode):
@@ -122,7 +143,7 @@ def _differentiated(outputs: list[torch.Tensor], inputs: list[torch.Tensor], cop
     if live and wanted:
         # The weights are exact in every float type, and the same for an output whichever others have gradients.
         weights = [
-            torch.randn(out.shape, generator=torch.Generator().manual_seed(n)).bfloat16().to(out.dtype)
+            torch.randn(out.shape, generator=torch.Generator().manual_seed(_SEED + n)).bfloat16().to(out.dtype)
             for n, out in enumerate(outputs)
             if out.requires_grad
         ]
@@ -132,7 +153,7 @@ def _differentiated(outputs: list[torch.Tensor], inputs: list[torch.Tensor], cop
     return _Results([out.detach() for out in outputs], [next(remaining) if t.requires_grad else None for t in inputs])
 
 
-def _compare(subject: str, ours: torch.Tensor, exact: torch.Tensor, usual: Any, is_gradient: bool) -> None:
+def _compare(subject: str, ours: torch.Tensor, exact: torch.Tensor, usual: Any) -> None:
     usual = usual if isinstance(usual, torch.Tensor) else exact.to(ours.dtype)
     if (ours.shape, ours.dtype) != (usual.shape, usual.dtype):
         raise CheckError(
@@ -140,8 +161,6 @@ def _compare(subject: str, ours: torch.Tensor, exact: torch.Tensor, usual: Any, 
         )
     # Overflow, casts and near-ties depend on the dtype, so PyTorch's answer at that dtype is right too.
     excess = _excess(ours, exact, usual) if ours.is_floating_point() else ((ours != exact) & (ours != usual)).double()
-    if is_gradient:  # an untaken branch, or a norm at zero, gives NaN in PyTorch and a number here
-        excess = excess.masked_fill(exact.isnan() & ours.isfinite(), 0)
     if wrong := int(excess.count_nonzero()):
         worst = tuple(int(i) for i in torch.unravel_index(excess.argmax(), excess.shape)) if excess.ndim else ()
         raise CheckError(
@@ -156,14 +175,13 @@ def _excess(ours: torch.Tensor, exact: torch.Tensor, usual: torch.Tensor) -> tor
     info = torch.finfo(ours.dtype)
     rounded, (ours, exact, usual) = exact.to(ours.dtype).double(), (t.double() for t in (ours, exact, usual))
     finite = exact.nan_to_num(0, 0, 0).abs()
-    typical = finite.mean() if finite.numel() else 0
+    errors = (usual - exact).abs().nan_to_num(0, 0, 0)
+    # The bulk sets the scale, so that a few huge elements cannot hide errors in all the others.
+    typical, typical_error = _typical(finite), _typical(errors)
     tolerance = info.eps * (_OWN_EPSILONS * finite + _TYPICAL_EPSILONS * typical) + info.tiny * info.eps
     if info.bits == 64:  # the reference is then no more exact than we are
-        tolerance = tolerance * 64
-    # PyTorch's error counts up to a point: beyond it, it is a flipped comparison and not rounding.
-    errors = (usual - exact).abs().nan_to_num(0, 0, 0)
-    worst = errors.clamp(max=(finite + typical) * max(info.eps**0.5, 1e-3)).max() if errors.numel() else 0
-    tolerance = tolerance + _EAGER_ERRORS * errors.clamp(min=worst)
+        tolerance = tolerance * 64 + 1e-13
+    tolerance = tolerance + _EAGER_ERRORS * (errors + 4 * typical_error)
 
     def distance(reference: torch.Tensor) -> torch.Tensor:
         same = (ours == reference) | (ours.isnan() & reference.isnan())
@@ -171,3 +189,8 @@ def _excess(ours: torch.Tensor, exact: torch.Tensor, usual: torch.Tensor) -> tor
 
     nearest = distance(exact).minimum(distance(usual)).minimum(distance(rounded))
     return nearest.masked_fill(nearest <= 1, 0)
+
+
+def _typical(magnitudes: torch.Tensor) -> float:
+    nonzero = magnitudes[magnitudes > 0]
+    return nonzero.kthvalue((2 * len(nonzero) + 2) // 3).values.item() if len(nonzero) else 0.0

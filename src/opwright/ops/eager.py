@@ -41,18 +41,23 @@ def run_eagerly(body: Body, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
     cut_args, cut_kwargs = tree_map(lambda item: item.detach() if isinstance(item, torch.Tensor) else item, arguments)
     result = body.function(*cut_args, **cut_kwargs)
     results = tensors_of(result)
-    outputs = iter(_GivenGradient.apply((body, bound, len(results)), *results, *tensors_of(arguments)))
+    outputs = iter(_GivenGradient.apply(lambda: (body, bound, len(results)), *results, *tensors_of(arguments)))
     return tree_map(lambda item: next(outputs) if isinstance(item, torch.Tensor) else item, result)
 
 
 class _GivenGradient(torch.autograd.Function):
     """The results pass their gradient on as well, which reaches only the tensors that the body captured."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, call: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.call = call
-        ctx.save_for_backward(*tensors[call[2] :])
-        return tuple(result.clone() for result in tensors[: call[2]])
+    def forward(call: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(result.clone() for result in tensors[: call()[2]])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.call = inputs[0]()
+        ctx.save_for_backward(*inputs[1 + ctx.call[2] :])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> Any:

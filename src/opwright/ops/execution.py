@@ -16,7 +16,8 @@ from opwright.ir import serialise
 from opwright.ir.definitions import Program
 from opwright.ir.index import Size
 from opwright.ir.node import postorder
-from opwright.ops.instance import Instance, Tensors, is_plain
+from opwright.ops.instance import Instance, Tensors
+from opwright.ops.tensor_kinds import is_plain
 from opwright.torch_internals import private
 
 LIBRARY = torch.library.Library("opwright", "DEF")
@@ -45,7 +46,8 @@ def instance_of(text: str, sizes: Sequence[Any]) -> Instance:
 
 
 def _launch(instance: Instance, floats: Sequence[float], tensors: Tensors) -> Tensors:
-    # A lazily negated tensor and a lazy zero do not hold their values in memory.
+    # A sparse gradient, a lazily negated tensor and a lazy zero do not hold their values in plain memory.
+    tensors = [t if t.layout is torch.strided else t.to_dense() for t in tensors]
     tensors = [t.clone() if t.is_neg() or private("is_zero_tensor")(t) else t for t in tensors]
     for tensor in tensors:
         reach = tensor.storage_offset() + sum(
@@ -69,6 +71,8 @@ def _sizes_of(program: Program) -> list[Size]:
 def _known_instance(text: str, sizes: Sequence[Any]) -> Instance:
     with COMPILING:
         program = _loads(text)
+        if any(isinstance(size, int) and size < 1 for size in sizes):
+            raise RuntimeError("an op in this graph was exported for tensors that are not empty. Skip an empty batch.")
         return Instance(program, dict(zip(_sizes_of(program), sizes, strict=True)))
 
 

@@ -15,7 +15,7 @@ from opwright.ir.definitions import Definition, Program
 from opwright.ir.index import Size, index
 from opwright.ir.sizes import Decided, SizeValues
 from opwright.schedule.layout import Orders, stride_class
-from opwright.torch_internals import exact_check, private, size_hint
+from opwright.torch_internals import exact_check, size_hint
 from opwright.trace.value import to_torch
 
 Tensors = Sequence[torch.Tensor]
@@ -124,6 +124,11 @@ class Instance:
 
         return self._cached(("batched", batched, count), build) if isinstance(count, int) else build()
 
+    def with_floats_as_inputs(self, count: int) -> "Instance":
+        """It takes the floats as 0-d float64 tensors, after its other inputs."""
+        with COMPILING:
+            return Instance(transforms.floats_as_inputs(self.program, count), self.values)
+
     def _derivative(self, key: Any, derive: Callable[[], transforms.Derived]) -> Derivative:
         def build() -> Derivative:
             derived = derive()
@@ -147,11 +152,5 @@ class Instance:
             if (list(tensor.shape), tensor.dtype) != expected:
                 raise RuntimeError(
                     f"an op expected a tensor of shape {expected[0]} and {expected[1]}, but got {list(tensor.shape)} "
-                    f"and {tensor.dtype}. Do not change a tensor's data between forward and backward."
+                    f"and {tensor.dtype}. Keep a tensor as it was in forward, or when the graph was exported."
                 )
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a kernel may read the tensor's memory."""
-    has_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.is_cpu
-    return has_memory and not any(private(test)(tensor) for test in ("is_functional", "is_legacy_batched"))

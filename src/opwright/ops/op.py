@@ -3,7 +3,6 @@
 import copy
 import functools
 import sys
-import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,13 +13,15 @@ from torch.compiler import is_dynamo_compiling
 
 from opwright.ops import eager
 from opwright.ops.autograd import apply
-from opwright.ops.instance import Instance, is_plain
-from opwright.ops.traces import Arguments, Snapshot, Traces
+from opwright.ops.instance import Instance
+from opwright.ops.method import BoundOp
+from opwright.ops.tensor_kinds import NoBackEnd, device_of, is_ordinary, result_class
+from opwright.ops.traces import MOST_OBJECTS, Arguments, Snapshot, Traces
 from opwright.ops.warm import MISS, WarmCall, draw_seed, warm_call
-from opwright.torch_internals import in_dual_level, private
+from opwright.torch_internals import hide_from_dynamo, in_dual_level, private
 from opwright.trace.body import Body
 from opwright.trace.tracer import ACTIVE, Settings, Trace
-from opwright.trace.trees import flatten, unflatten
+from opwright.trace.trees import flatten, has_objects, unflatten
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,10 +44,6 @@ class Call:
 
     def seeded_inputs(self) -> list[torch.Tensor]:
         return [draw_seed(self.settings.device) if tensor is None else tensor for tensor in self.inputs]
-
-
-class NoBackEnd(Exception):
-    """The tensors are of a kind that no kernel can read."""
 
 
 class Op(Generic[P, R]):
@@ -77,19 +74,19 @@ class Op(Generic[P, R]):
         self._forget()
         return backward
 
-    def explain(self, *args: Any, **kwargs: Any) -> str:
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """The kernels of forward and backward for these arguments, their schedules, and what is saved between them."""
         from opwright.ops.explain import explain
 
         return explain(self.__name__, self._resolve(args, kwargs))
 
-    def source(self, *args: Any, target: str = "cpu", **kwargs: Any) -> str:
+    def source(self, /, *args: Any, target: str = "cpu", **kwargs: Any) -> str:
         """The code generated for these arguments."""
         from opwright.ops.explain import source
 
         return source(self._resolve(args, kwargs), target)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():
             from opwright.ops.under_compile import call_in_graph
 
@@ -101,9 +98,9 @@ class Op(Generic[P, R]):
         return self._call(args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None:
+        if instance is None or isinstance(self.reference, staticmethod):
             return self
-        return functools.partial(self, instance) if is_dynamo_compiling() else types.MethodType(self, instance)
+        return functools.partial(self, instance) if is_dynamo_compiling() else BoundOp(self, instance)
 
     def __repr__(self) -> str:
         return f"<op {self.__name__}>"
@@ -130,6 +127,12 @@ class Op(Generic[P, R]):
         copied._body.backward = copy.deepcopy(self._body.backward, memo)
         return copied
 
+    def _with_empty_caches(self) -> "Op[P, R]":
+        twin = Op(self.reference)
+        twin._body = self._body
+        twin._forget()
+        return twin
+
     def _forget(self) -> None:
         self._traces = Traces(self._body, self.__name__)
         self._warm: dict[Any, WarmCall] = {}
@@ -149,13 +152,19 @@ class Op(Generic[P, R]):
         except NoBackEnd as reason:
             return self._without_back_end(str(reason), args, kwargs)
         inputs = call.seeded_inputs()
-        outputs = apply(call.instance, call.floats, inputs)
+        outputs = apply(call.instance, tuple(map(float, call.floats)), inputs)
         if key is not None and _can_stay_warm(call):
             if len(self._warm) >= _MOST_WARM_CALLS:
                 self._warm.clear()
+            if has_objects(key[0]):
+                structures = list(dict.fromkeys(old[0] for old in list(self._warm) if has_objects(old[0])))
+                stale = structures[:-MOST_OBJECTS]
+                self._warm = {old: warm for old, warm in list(self._warm.items()) if old[0] not in stale}
             state = call.snapshot.state
             warm = warm_call(self._body, args, kwargs, state, call.trace, call.instance, inputs, call.settings)
             self._warm[key], self._recent = warm, (warm, *self._recent[: _RECENT - 1])
+        if kind := result_class(inputs):
+            outputs = [output.as_subclass(kind) for output in outputs]
         return unflatten(call.trace.result, iter(outputs), iter(()))
 
     def _resolve(
@@ -163,22 +172,20 @@ class Op(Generic[P, R]):
     ) -> Call:
         arguments = Arguments.of(self._body, args, kwargs)
         snapshot, captured = state or self._traces.snapshot(arguments.structure)
-        device = _device_of(arguments.tensors or captured[:1])
+        device = device_of(arguments.tensors or captured[:1])
         autocast = (
             torch.get_autocast_dtype("cpu") if device.type == "cpu" and torch.is_autocast_enabled("cpu") else None
         )
         settings = Settings(device, torch.get_default_dtype(), autocast)
         trace, instance = self._traces.find(arguments, snapshot, captured, settings)
         inputs = trace.inputs(arguments.tensors, captured)
-        _device_of([tensor for tensor in inputs if tensor is not None])
+        device_of([tensor for tensor in inputs if tensor is not None])
         return Call(snapshot, settings, trace, instance, arguments.floats, inputs)
 
     def _without_back_end(self, reason: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if reason not in self._warned:
             self._warned.add(reason)
-            warnings.warn(
-                f"Opwright has no back end for {reason}, so {self.__name__} runs in PyTorch, unfused.", stacklevel=4
-            )
+            warnings.warn(f"{reason}, so {self.__name__} runs in PyTorch, unfused.", stacklevel=4)
         return eager.run_eagerly(self._body, args, kwargs)
 
 
@@ -193,7 +200,7 @@ def _exact_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if private("function_mode_enabled")() or private("dispatch_modes")() or private("transforms_active")():
         return None
     structure = flatten((args, kwargs), tensors, [])
-    if in_dual_level() or torch.jit.is_tracing() or not all(map(_is_ordinary, tensors)):
+    if in_dual_level() or torch.jit.is_tracing() or not all(map(is_ordinary, tensors)):
         return None
     layouts = [(type(t), t.dtype, t.shape, t.stride(), t.requires_grad, t.is_inference()) for t in tensors]
     return (
@@ -205,33 +212,9 @@ def _exact_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     )
 
 
-def _is_ordinary(tensor: torch.Tensor) -> bool:
-    if tensor.layout is not torch.strided or tensor.is_nested or not is_plain(tensor):
-        return False
-    return not (tensor.is_neg() or private("is_zero_tensor")(tensor) or private("is_transformed")(tensor))
-
-
 def _can_stay_warm(call: Call) -> bool:
     tensors = [tensor for tensor in call.inputs if tensor is not None]
-    return bool(tensors) and all(map(_is_ordinary, tensors)) and call.snapshot.state.current() is not None
+    return bool(tensors) and all(map(is_ordinary, tensors)) and call.snapshot.state.current() is not None
 
 
-def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
-    if torch.jit.is_tracing():
-        raise NoBackEnd("torch.jit.trace")
-    for tensor in tensors:
-        if tensor.device.type not in ("cpu", "meta"):
-            raise NoBackEnd(f"the device {tensor.device.type}")
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            raise NoBackEnd("sparse or nested tensors")
-        kind = type(tensor)
-        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not kind.__module__.startswith(
-            ("torch._subclasses", "opwright")
-        ):
-            raise NoBackEnd(f"the tensor subclass {kind.__name__}")
-    devices = {tensor.device.type for tensor in tensors if tensor.ndim or tensor.is_meta}
-    if len(devices) > 1:
-        raise RuntimeError(
-            "Expected all tensors to be on the same device, but found at least two devices, cpu and meta"
-        )
-    return torch.device(devices.pop() if devices else "cpu")
+hide_from_dynamo(Op._call.__code__)

@@ -14,9 +14,10 @@ from opwright.trace.body import Body
 from opwright.trace.scan import scan
 from opwright.trace.state import State
 from opwright.trace.tracer import Settings, Trace, kind_of, trace
-from opwright.trace.trees import Structure, flatten, unflatten
+from opwright.trace.trees import Structure, flatten, has_objects, unflatten
 
 _MOST_STRUCTURES = 256
+MOST_OBJECTS = 8
 _MOST_STATES = 8
 _MOST_TRACES = 256
 _MOST_INSTANCES = 512
@@ -69,9 +70,13 @@ class Traces:
                 before = self._statics(next(reversed(self._snapshots)))
                 changed = [n for n, v in arguments.items() if flatten(v, [], None) != flatten(before[n], [], None)]
                 self._cause = f"the argument `{changed[0]}`" if changed else self._cause
-            snapshot = Snapshot(scan(self._body, arguments))
+            objects = {name: value for name, value in arguments.items() if has_objects(flatten(value, [], None))}
+            snapshot = Snapshot(scan(self._body, objects))
             self._snapshots[structure] = [snapshot, *self._snapshots.pop(structure, [])[: _MOST_STATES - 1]]
             _trim(self._snapshots, _MOST_STRUCTURES)
+            # An object made for one call, such as a batch, must not be kept for long, with its tensors.
+            for stale in [key for key in self._snapshots if has_objects(key)][:-MOST_OBJECTS]:
+                del self._snapshots[stale]
             return snapshot, [read.value for read in snapshot.state.tensor_reads]
 
     def find(

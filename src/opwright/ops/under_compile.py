@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from opwright.ops import eager
 from opwright.ops.autograd import apply
-from opwright.ops.op import NoBackEnd, Op
+from opwright.ops.op import Call, Op
+from opwright.ops.tensor_kinds import NoBackEnd
 from opwright.ops.traces import Arguments
 from opwright.trace.state import MISSING
-from opwright.trace.trees import flatten, unflatten
+from opwright.trace.trees import unflatten
 
 
 class _Site:
@@ -30,10 +32,11 @@ class _Site:
         self.snapshot = op._traces.snapshot(Arguments.of(op._body, args, kwargs).structure)[0]
         state = self.snapshot.state
         self.reads = [
-            (read.kind, read.owner, read.key, read in state.tensor_reads, _is_compared(read.value))
+            (read.kind, read.owner, read.key, read in state.tensor_reads, _is_compared(read.value), read.value)
             for read in state.reads
-            if read.kind != "bytes"
+            if read.key not in ("__code__", "__class__")
         ]
+        self.is_visible = all(read.kind != "bytes" for read in state.reads)
 
 
 class _Sites:
@@ -50,17 +53,25 @@ def call_in_graph(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     tensors: list[torch.Tensor] = []
     floats: list[float] = []
     statics: list[Any] = []
-    name = _new_site(op, _split((args, kwargs), tensors, floats, statics), *statics)
+    name = _new_site(op, op._body.backward, _split((args, kwargs), tensors, floats, statics), *statics)
     site = getattr(_SITES, name)
-    captured, compared = [], []
-    for kind, owner, key, is_tensor, is_compared in site.reads:
+    if not site.is_visible:
+        return _outside_graph(op, args, kwargs)
+    captured = []
+    for kind, owner, key, is_tensor, is_compared, before in site.reads:
         value = _read(kind, owner, key)
         if is_tensor:
             captured.append(value)
-        elif is_compared:
-            compared.append(value)
-    outputs = _run(name, tensors, floats, captured, compared)
+        # The comparison is what makes Dynamo guard the value. It fails if the graph itself has changed the state.
+        elif is_compared and value != before and before == before:
+            return _outside_graph(op, args, kwargs)
+    outputs = _run(name, tensors, floats, captured)
     return _joined(site.result[0], iter(outputs), iter(()), iter(site.result[1]))
+
+
+@torch.compiler.disable(reason="this op reads a NumPy array, or Python state that the compiled code itself changes")
+def _outside_graph(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op._call(args, kwargs)
 
 
 def _is_compared(value: Any) -> bool:
@@ -90,7 +101,7 @@ def _split(tree: Any, tensors: list[Any], floats: list[Any] | None, statics: lis
     if isinstance(tree, tuple | list):
         statics.append(type(tree))
         return "sequence", (), tuple([_split(item, tensors, floats, statics) for item in tree])
-    statics.append(tree.__index__() if type(tree) is int else tree)
+    statics.append(guard_scalar(tree) if type(tree) is int else tree)
     return "static"
 
 
@@ -110,21 +121,19 @@ def _runs_eagerly() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _new_site(op: Op[..., Any], layout: Any, *statics: Any) -> str:
+def _new_site(op: Op[..., Any], backward: Any, layout: Any, *statics: Any) -> str:
     name = f"site{len(vars(_SITES))}"
     setattr(_SITES, name, _Site(op, layout, statics))
     return name
 
 
 @torch.compiler.allow_in_graph
-def _run(name: str, tensors: list[Any], floats: list[Any], captured: list[Any], compared: list[Any]) -> list[Any]:
-    for value in compared:  # a number that Dynamo has made symbolic must be guarded after all
-        flatten(value, [], [])
+def _run(name: str, tensors: list[Any], floats: list[Any], captured: list[Any]) -> list[Any]:
     site = getattr(_SITES, name)
     args, kwargs = _joined(site.layout, iter(tensors), iter(floats), iter(site.statics))
     try:
         call = site.op._resolve(args, kwargs, (site.snapshot, captured))
-        outputs = apply(call.instance, call.floats, call.seeded_inputs())
+        outputs = _apply(call)
         result = unflatten(call.trace.result, iter(outputs), iter(()))
     except NoBackEnd as reason:
         result = site.op._without_back_end(str(reason), args, kwargs)
@@ -134,3 +143,12 @@ def _run(name: str, tensors: list[Any], floats: list[Any], captured: list[Any], 
     if site.result is None:
         site.result = layout, statics
     return results
+
+
+def _apply(call: Call) -> Sequence[torch.Tensor]:
+    inputs = call.seeded_inputs()
+    if call.trace.float_guards or not any(isinstance(number, torch.SymFloat) for number in call.floats):
+        return apply(call.instance, tuple(map(float, call.floats)), inputs)
+    # PyTorch keeps a float symbolic only where it is an operand of tensor arithmetic.
+    numbers = [torch.ones((), dtype=torch.float64, device=call.settings.device) * number for number in call.floats]
+    return apply(call.instance.with_floats_as_inputs(len(numbers)), (), inputs + numbers)

@@ -12,7 +12,7 @@ import torch
 
 from opwright.ops.autograd import train
 from opwright.ops.instance import Instance
-from opwright.torch_internals import exact_check, in_dual_level, private
+from opwright.torch_internals import exact_check, hide_from_dynamo, in_dual_level, private
 from opwright.trace.body import Body
 from opwright.trace.context import float_guards_hold
 from opwright.trace.state import State
@@ -123,7 +123,9 @@ def warm_call(
     else:
         lines.append(f"return {constant(unflatten)}({constant(trace.result)}, iter({call}), None)")
     exec(_code("\n    ".join(["def warm(args, kwargs):", *lines])), source.names)
-    return source.names.pop("warm")
+    warm = source.names.pop("warm")
+    hide_from_dynamo(warm.__code__)
+    return warm
 
 
 @lru_cache(maxsize=1024)

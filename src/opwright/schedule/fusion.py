@@ -15,6 +15,7 @@ from opwright.ir.node import Node
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
 from opwright.schedule.limits import COSTLY, LONGEST_KERNEL, PARALLEL_WORK, TASKS_PER_CORE
+from opwright.schedule.segments import segment_of
 from opwright.schedule.statements import Statement, is_nested_axis
 from opwright.schedule.target import Target
 
@@ -157,6 +158,9 @@ class Fuser:
         if rows is None or role is Role.PARTIAL:
             return False
         if not statement.over:  # work after the reductions
+            segments = filter(None, (segment_of(m.reducer, m.over, m.value) for m, _ in group.members))
+            if any(statement.indices[-1].axes & segment.count.axes for segment in segments):
+                return False  # segments end one at a time, and would each write a sliver of many cache lines
             return any(free == set(member.axes) for member, _ in group.members)
         if not pairwise or not set(statement.over) <= set(group.axes) - rows:
             return False

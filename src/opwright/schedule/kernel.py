@@ -21,6 +21,7 @@ class Buffer(Definition):
 
     slot: int
     dtype: DType
+    layout: tuple[tuple[Index, Index], ...]  # the extent and the stride of each of the tensor's dimensions
     shape = ()
 
 
@@ -115,7 +116,7 @@ class Kernel:
     ) -> "Kernel":
         """With axes replaced, in the loops that bind them too, or with sizes replaced."""
         of_sizes = any(isinstance(key, Size) for key in given or ())
-        enter = (lambda node: not isinstance(node, Definition)) if of_sizes else is_local
+        enter = (lambda node: True) if of_sizes else is_local
         new = rewrite(self.writes, rule, given, enter)
 
         def follow(axes: frozenset[Axis]) -> frozenset[Axis]:

@@ -17,6 +17,7 @@ from opwright.schedule.unrolling import combine_along, unrolled
 
 _MOST_NODES = 2000  # unrolling and cutting stop before a kernel grows past this
 _MOST_WRITES = 64
+_MOST_REDUCTIONS = 24
 
 
 def normalise(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
@@ -57,7 +58,8 @@ def _find_tiny_axis(kernel: Kernel, sizes: Sizes) -> Axis | None:
         inner |= (kernel.pairwise or axis.extent.constant is not None) and cost(kernel.nodes) > 2 * cost(
             kernel.nodes, axis
         )
-        if axis in reduced and any(axis in reduction.axes for reduction in kernel.reductions):
+        inside = sum(axis in reduction.axes for reduction in kernel.reductions)
+        if inside and (axis in reduced or inside * TINY > _MOST_REDUCTIONS):
             continue  # each copy would need a loop and accumulators of its own
         copied = sum(axis in node.axes for node in kernel.nodes)
         affordable = len(kernel.writes) * TINY <= _MOST_WRITES and copied * TINY <= _MOST_NODES

@@ -44,14 +44,8 @@ def cut_into_parts(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> tuple[Ke
     number = flatten(map(index, counted), (other.extent for other in counted))
     kernel = kernel.rewritten({axis: index(part) * length + offset}).rewritten({PART: number})
     within = kernel.summed - set(counted)
-    schedule = replace(
-        schedule,
-        order=tuple(order),
-        grid=tuple(other for other in grid if other.extent is not ONE),
-        vector=frozenset(offset if other is axis else other for other in schedule.vector),
-        unroll={offset if other is axis else other: count for other, count in schedule.unroll.items()},
-        parts=volume(counted),
-    )
+    grid = tuple(other for other in grid if other.extent is not ONE)
+    schedule = replace(schedule.renamed(axis, offset), order=tuple(order), grid=grid, parts=volume(counted))
     writes = tuple(_accumulated(write, within, schedule) if write.reducer else write for write in kernel.writes)
     return replace(kernel, writes=writes), schedule
 

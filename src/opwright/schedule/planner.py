@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opwright.ir.definitions import Definition, Input, Load, Program, Scatter, is_local
+from opwright.ir.definitions import Definition, Input, Load, Program, Scatter, is_local, reads_data
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import FALSE, TRUE
 from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, Size, index, indices_of, total, volume
@@ -14,6 +14,7 @@ from opwright.schedule.fusion import Fuser, Group, Role
 from opwright.schedule.kernel import PART, Buffer, Kernel, Write
 from opwright.schedule.layout import Orders, StrideClass, dense_strides, input_strides
 from opwright.schedule.limits import PARALLEL_WORK, REUSE, SUM_BLOCK, TASKS_PER_CORE, TINY
+from opwright.schedule.segments import segment_of
 from opwright.schedule.statements import Inliner, Statement
 from opwright.schedule.storage import choose_stored
 from opwright.schedule.target import Target
@@ -104,7 +105,8 @@ class _Planner:
             self.fuser.add(statement, Role.SCATTER if statement.reducer else Role.PLAIN)
             return
         pairwise = self._is_pairwise(statement)
-        if statement.reducer.finds_position or not self._wants_parts(statement, pairwise, is_broadcast):
+        is_segmented = segment_of(statement.reducer, statement.over, statement.value) is not None
+        if statement.reducer.finds_position or is_segmented or not self._wants_parts(statement, pairwise, is_broadcast):
             self.fuser.add(statement, pairwise=pairwise)
             return
         tensor = statement.target
@@ -122,15 +124,16 @@ class _Planner:
         if not statement.axes or not statement.loads:
             return False
         domain = statement.axes + statement.over
-        for load in statement.loads:
-            if load.axes >= set(domain) and not self.sizes.at_least(volume(domain), load.source.numel * REUSE * 8):
-                return False
-        if statement.nested:
-            return True
-        return all(
-            load.axes >= set(domain) or self.sizes.at_least(volume(set(domain) - load.axes), REUSE)
-            for load in statement.loads
-        )
+
+        def is_reused(load: Load) -> bool:
+            missing = volume(set(domain) - load.axes)
+            if any(map(reads_data, load.indices)):  # the same rows of a table come up again and again
+                return self.sizes.at_least(volume(domain), load.source.numel * REUSE)
+            if missing is ONE:  # overlapping windows
+                return self.sizes.at_least(volume(domain), load.source.numel * REUSE * 8)
+            return bool(statement.nested) or self.sizes.at_least(missing, REUSE)
+
+        return all(map(is_reused, statement.loads))
 
     def _wants_parts(self, statement: Statement, pairwise: bool, is_broadcast: bool) -> bool:
         """Parts give threads work when results are few, and let a column sum read its rows in order."""
@@ -184,7 +187,8 @@ class _Planner:
         return self.part_counts.setdefault(group, Size(f"parts{len(self.part_counts)}"))
 
     def _allocate(self, tensor: Definition, shape: Shape, strides: Shape) -> None:
-        self.memory[tensor] = Allocation(Buffer(len(self.memory), tensor.dtype), shape, strides)
+        layout = tuple(pair for pair in zip(shape, strides, strict=True) if pair[0] is not ONE)
+        self.memory[tensor] = Allocation(Buffer(len(self.memory), tensor.dtype, layout), shape, strides)
 
     def _strides(self, tensor: Definition) -> Shape:
         if tensor in self.memory:

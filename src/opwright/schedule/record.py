@@ -1,7 +1,7 @@
 """A schedule: plain data that says how a kernel's loops are ordered, shared, vectorised and unrolled."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from opwright.ir.index import ONE, Axis, Index
 
@@ -29,6 +29,17 @@ class Schedule:
 
     def sorted(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
         return tuple(sorted(axes, key=self.order.index))
+
+    def renamed(self, old: Axis, new: Axis) -> "Schedule":
+        def follow(axis: Axis) -> Axis:
+            return new if axis is old else axis
+
+        return replace(
+            self,
+            order=tuple(map(follow, self.order)),
+            vector=frozenset(map(follow, self.vector)),
+            unroll={follow(axis): count for axis, count in self.unroll.items()},
+        )
 
     def step(self, axis: Axis) -> int:
         """How many elements one iteration of a grid loop covers."""

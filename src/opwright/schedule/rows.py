@@ -1,9 +1,10 @@
 """The Map, Row and Scatter strategies: walk memory in order, in vectors along the contiguous axis."""
 
-from opwright.ir.index import ONE, Axis, volume
+from opwright.ir.index import ONE, Axis
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel
 from opwright.schedule.record import Schedule
+from opwright.schedule.segments import ragged_axes
 from opwright.schedule.statements import is_nested_axis
 from opwright.schedule.target import Target
 from opwright.schedule.traits import best_vector_axis, contiguity, cost, is_gathered, lanes, memory_order
@@ -18,15 +19,16 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
     own = memory_order(kernel, [axis for axis in kernel.axes if axis not in nested], sizes)
     outer = [axis for axis in own if axis in kernel.outer] if kernel.rows is not None else []
     inner = [axis for axis in own if axis not in outer]
-    best = best_vector_axis(kernel, own, sizes)
+    even = [axis for axis in own if axis not in ragged_axes(kernel)]
+    best = best_vector_axis(kernel, even, sizes)
     vector = {best} if best in outer else _inner_vector_axes(kernel, inner, sizes)
     order = _vectors_last(outer, vector) + _vectors_last(inner, vector) + nested
 
     width = lanes(kernel, target)
-    unroll = {axis: _unroll_for(cost(kernel.nodes, axis), axis in outer, kernel, target) for axis in vector}
+    unroll = {axis: _unroll_for(axis, kernel, target) for axis in vector}
     prefetch: dict[Axis, int] = {}
     if len(vector) == 1 and best is not None:
-        body, across = cost(kernel.nodes), _transposed_axis(kernel, best, own)
+        body, across = cost(kernel.nodes), _transposed_axis(kernel, best, even)
         if across is not None and body <= _MOST_COPIED // 4:
             unroll = {across: min(width, next(n for n in (16, 8, 4) if n * body <= _MOST_COPIED))}
             if (across in outer) == (best in outer):
@@ -34,7 +36,21 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
                 order.insert(order.index(best), across)
             if not kernel.reductions:
                 prefetch = {best: 32}  # a block touches more rows than the hardware can follow
-        elif outer and best not in outer and body <= 120 and sizes.at_least(_SHORT_ROW * width, volume(inner)):
+        elif (
+            kernel.pairwise
+            and best not in outer
+            and (shared := _sharing_axes(kernel, outer, even, sizes))
+            and body <= 16
+        ):
+            # Dot products side by side share their loads.
+            unroll = dict.fromkeys(shared, 4 if target.registers > 16 or len(shared) == 1 else 2)
+        elif (
+            outer
+            and outer[-1] in even
+            and best not in outer
+            and body <= 120
+            and sizes.at_least(_SHORT_ROW * width, best.extent)
+        ):
             # A short row is one long chain of dependent steps, so several rows go side by side.
             unroll = {outer[-1]: 4}
         elif kernel.summed and best not in kernel.summed and not kernel.reductions and body <= 16:
@@ -73,15 +89,22 @@ def _inner_vector_axes(kernel: Kernel, inner: list[Axis], sizes: Sizes) -> set[A
     return chosen
 
 
+def _sharing_axes(kernel: Kernel, outer: list[Axis], even: list[Axis], sizes: Sizes) -> list[Axis]:
+    loads = [offset for offset in kernel.offsets[len(kernel.writes) :] if not offset.axes <= set(outer)]
+    shared = [axis for axis in outer if axis in even and any(axis not in offset.axes for offset in loads)]
+    return [axis for axis in shared if sizes.at_least(axis.extent, 4)][-2:]
+
+
 def _vectors_last(axes: list[Axis], vector: set[Axis]) -> list[Axis]:
     return sorted(axes, key=lambda axis: axis in vector)
 
 
-def _unroll_for(body_cost: int, is_outer: bool, kernel: Kernel, target: Target) -> int:
+def _unroll_for(axis: Axis, kernel: Kernel, target: Target) -> int:
     """Short bodies need several vectors in flight to hide latency. Long ones would only spill and compile slowly."""
-    accumulators = len(kernel.reductions) if is_outer else 1
-    most = 4 if body_cost <= 30 else 2 if body_cost <= 120 else 1
-    return max(1, min(most, target.registers // 2 // max(1, accumulators)))
+    body = cost(kernel.nodes, axis)
+    accumulators = sum(axis in reduction.axes or axis in reduction.over for reduction in kernel.reductions)
+    most = 4 if body <= 30 else 2 if body <= 120 else 1
+    return next(n for n in (4, 2, 1) if n == 1 or (n <= most and n * accumulators <= target.registers * 5 // 8))
 
 
 def _transposed_axis(kernel: Kernel, vector: Axis, others: list[Axis]) -> Axis | None:

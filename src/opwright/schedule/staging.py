@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from opwright.ir.definitions import Load, is_local, loads_in
 from opwright.ir.dtypes import BOOL
-from opwright.ir.expressions import Apply, Expr
+from opwright.ir.expressions import TRUE, Apply, Expr
 from opwright.ir.index import ONE, ZERO, Axis, Index, Least, index, product, substitute
 from opwright.ir.node import Node, Steps, run_steps
 from opwright.ir.reductions import Reduce
@@ -14,7 +14,7 @@ from opwright.schedule.kernel import Kernel, Stage, Staged, Write
 from opwright.schedule.limits import SUM_BLOCK
 from opwright.schedule.record import Schedule
 from opwright.schedule.statements import is_nested_axis
-from opwright.schedule.traits import is_gathered
+from opwright.schedule.traits import is_gathered, table_row
 
 _WORTH_KEEPING = 10  # operations
 _NESTED = 1000
@@ -83,6 +83,21 @@ def _pass_depths(kernel: Kernel) -> dict[Node, int]:
     return depths
 
 
+def stage_tables(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> tuple[Kernel, Schedule]:
+    """Pack a tile's columns of a matrix whose rows are picked by data, as in a sparse product."""
+    (vector,) = schedule.vector
+    staged = {}
+    for load in (node for node in kernel.nodes if isinstance(node, Load) and node.mask is TRUE):
+        if (found := table_row(load, vector)) is not None:
+            row, count, stride = found
+            if sizes.at_least(product(map(capacity, load.axes - {vector})), count * 4):
+                rows = Axis("table", count)
+                whole = load.source.at([load.indices[0] + (index(rows) - row) * stride])
+                stage, schedule = _stage_in_own_loops(whole, (rows,), replace(schedule, order=(*schedule.order, rows)))
+                staged[load] = Staged(stage, (row,))
+    return kernel.rewritten(staged), schedule
+
+
 def stage_across_loops(kernel: Kernel, schedule: Schedule, budget: Index, sizes: Sizes) -> tuple[Kernel, Schedule]:
     """Keep what does not depend on some loop around it: a tile's panel, or a nested reduction."""
     stager = _LoopStager(schedule, budget, sizes)
@@ -125,7 +140,9 @@ class _LoopStager:
         if self.schedule.strategy == "Tile" and vector is not None and skipped[-1] > vector:
             first = next(place for place in skipped if place > vector)
             over = tuple(axis for axis in loops[first:] if axis in node.axes)
-            if loops[-1] not in self.schedule.grid and self._fits(over) and loads_in([node]):
+            steps = [(self.schedule.step(loops[place]), capacity(loops[place])) for place in skipped if place > vector]
+            is_used_once = isinstance(node, Load) and all(self.sizes.at_least(*pair) for pair in steps)
+            if not is_used_once and loops[-1] not in self.schedule.grid and self._fits(over) and loads_in([node]):
                 return over
         if isinstance(node, Reduce):
             for first in skipped:
@@ -135,7 +152,7 @@ class _LoopStager:
         return ()
 
     def _fits(self, over: tuple[Axis, ...]) -> bool:
-        return len(over) == 1 or self.sizes.at_least(self.budget, product(map(capacity, over)) * 16)
+        return self.sizes.at_least(self.budget, product(map(capacity, over)) * (1 if len(over) == 1 else 16))
 
 
 def _stage_in_own_loops(node: Expr, over: tuple[Axis, ...], schedule: Schedule) -> tuple[Stage, Schedule]:

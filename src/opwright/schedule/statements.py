@@ -19,11 +19,12 @@ from opwright.ir.index import (
     in_order,
     index,
     indices_of,
+    never_negative,
     volume,
 )
 from opwright.ir.inlining import open_load
 from opwright.ir.node import Node, postorder, rewrite
-from opwright.ir.primitives import detach, row_major, select, where, with_gradient_of
+from opwright.ir.primitives import CAST, cast, detach, row_major, select, where, with_gradient_of
 from opwright.ir.reductions import Reduce, Reducer, bound_axes
 from opwright.ir.sizes import Sizes
 from opwright.schedule.limits import TINY
@@ -94,7 +95,7 @@ class Inliner:
         self._sizes = sizes
         self._target = target
         self._stored = set(stored)
-        self._done: dict[Node, Node] = {}
+        self._done: dict[Node, Any] = {}
         self._opened: dict[Load, Expr] = {}
         # Nested reductions name their axes by depth, so that one never captures the axis of another around it.
         self._depths: dict[Definition, int] = {}
@@ -112,7 +113,9 @@ class Inliner:
         if isinstance(tensor, Scatter):
             indices = tuple(map(self._inline, tensor.indices))
             value, mask = self._inline(tensor.value), self._inline(tensor.mask)
-            return Statement(tensor, indices, _looped(tensor.domain), value, tensor.reducer, mask=mask)
+            return _split_divided_axes(
+                Statement(tensor, indices, _looped(tensor.domain), value, tensor.reducer, mask=mask)
+            )
         if not isinstance(tensor, Define):
             return self.whole(tensor, tensor.sources[0])
         body, place = tensor.body, (tensor, indices_of(tensor.shape), _looped(tensor.shape))
@@ -150,6 +153,8 @@ class Inliner:
             return self._done[node.operands[0]]
         if isinstance(node, Apply) and node.primitive is where:
             return Apply.build(select, tuple(self._done[operand] for operand in node.operands), node.dtype)
+        if isinstance(node, Apply) and node.primitive is CAST:
+            return cast(self._done[node.operands[0]], node.dtype)
         rebuilt = node.rebuilt(self._done)
         while isinstance(rebuilt, Reduce) and self._sizes.at_least(TINY, volume(rebuilt.over)):
             axis = rebuilt.over[-1]
@@ -190,7 +195,7 @@ def _find_split(statement: Statement) -> tuple[Axis, Index] | None:
                 if stride is None or stride is ZERO:
                     continue
                 inner, inexact = node.divisor.divided(stride)
-                if inexact is ZERO and inner is not ONE and (inner.constant or 1) > 0:
+                if inexact is ZERO and inner is not ONE and never_negative(inner - 1):
                     outer, inexact = axis.extent.divided(inner)
                     if inexact is ZERO and outer is not ONE:
                         return axis, inner

@@ -3,8 +3,9 @@
 from collections import defaultdict
 
 from opwright.ir.definitions import Define, Definition, Input, Load, Program, RuleResult, Scatter, local_nodes
-from opwright.ir.expressions import TRUE, Apply
+from opwright.ir.expressions import TRUE, Apply, operands_of
 from opwright.ir.index import ONE, ZERO, Axis, Index, axes_of, volume
+from opwright.ir.primitives import row_major
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
 from opwright.schedule.limits import COSTLY, LONGEST_KERNEL, TINY
@@ -50,10 +51,12 @@ def _saves_work(
     if cost and (copies > _MOST_COPIES or (cost >= _LONG_CHAIN and max(copies, consumers) > _MOST_CONSUMERS)):
         return True
     padded = any(load.mask is not TRUE for load in tensor.loads)
-    if tensor not in evaluations or not (cost >= COSTLY or padded):
+    is_packed = any(operands_of(node, row_major) for node in local_nodes([tensor.body]))  # the body asked for a copy
+    # Index arithmetic is cheap beside the loads that it steers, and a sparse product computes few of its elements.
+    if tensor not in evaluations or not tensor.dtype.is_float or not (cost >= COSTLY or padded or is_packed):
         return False
     work = evaluations[tensor]
-    return sizes.at_least(work, _MUCH_WORK) and sizes.at_least(work, tensor.numel * (3 if cost >= COSTLY else 32))
+    return sizes.at_least(work, _MUCH_WORK) and sizes.at_least(work, tensor.numel * (3 if cost >= COSTLY else 16))
 
 
 def _pass_to_sources(
@@ -74,7 +77,7 @@ def _pass_to_sources(
         if source.shape == tensor.shape and load is source.element:
             uses[source] |= mine
         else:
-            view = hash(tuple(position.digest for position in load.indices))
+            view = hash(tuple(position.digest for position in (*load.indices, load.mask)))
             copies = range(2 if is_tiny_reduction(tensor, sizes) else 1)
             uses[source] |= {(root, hash((path, view, copy))) for root, path in mine for copy in copies}
         if work is not source.numel and not isinstance(source, Input):

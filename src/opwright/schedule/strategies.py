@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from math import prod
 
 from opwright.ir.definitions import Load
 from opwright.ir.expressions import Apply
@@ -15,12 +16,14 @@ from opwright.schedule.online_softmax import stream_softmax
 from opwright.schedule.parts import cut_into_parts
 from opwright.schedule.record import Schedule, SumBlock
 from opwright.schedule.rows import scatter_schedule, streaming_schedule
-from opwright.schedule.staging import capacity, stage_across_loops, stage_between_passes
+from opwright.schedule.segments import end_loops_at_counts
+from opwright.schedule.staging import capacity, stage_across_loops, stage_between_passes, stage_tables
 from opwright.schedule.statements import is_nested_axis
 from opwright.schedule.target import Target
 from opwright.schedule.tiles import nested_rows, tile_schedule
 
 _SHORT_BLOCK = 16
+_MOST_COPIES = 6000  # of nodes in the generated code
 
 
 def schedule_kernel(kernel: Kernel, budget: Index, sizes: Sizes, target: Target) -> tuple[Kernel, Schedule]:
@@ -36,11 +39,15 @@ def schedule_kernel(kernel: Kernel, budget: Index, sizes: Sizes, target: Target)
     if kernel.summed:
         kernel, schedule = cut_into_parts(kernel, schedule, sizes)
     if kernel.reductions:
+        kernel, schedule = end_loops_at_counts(kernel, schedule)
+        if schedule.strategy == "Tile":
+            kernel, schedule = stage_tables(kernel, schedule, sizes)
         streamed = stream_softmax(kernel, schedule, sizes) if schedule.strategy == "Tile" else None
         kernel, schedule = streamed or stage_between_passes(kernel, schedule, sizes)
         kernel, schedule = stage_across_loops(kernel, schedule, budget, sizes)
     if schedule.strategy == "Tile":
         schedule = _tile_nested_reductions(kernel, schedule, target)
+    schedule = _within_code_limit(kernel, schedule)
     searched = [r.over[0] for r in kernel.reductions if r.reducer.finds_position]
     wide_positions = any(sizes.at_least(axis.extent, 2**31) for axis in searched)
     return kernel, replace(schedule, blocks=_sum_blocks(kernel, schedule, sizes), wide_positions=wide_positions)
@@ -69,6 +76,22 @@ def _tile_nested_reductions(kernel: Kernel, schedule: Schedule, target: Target) 
             ):
                 siblings = sum(home in other.axes for other in kernel.reductions if other.over == reduction.over)
                 unroll[home] = max(1, nested_rows(schedule, target) // siblings)
+    return replace(schedule, unroll=unroll)
+
+
+def _within_code_limit(kernel: Kernel, schedule: Schedule) -> Schedule:
+    """Each unrolled loop around a node multiplies its copies, by its own count and one more for the remainder."""
+    counts = Counter(node.axes for node in kernel.nodes if isinstance(node, Apply | Load | Reduce))
+    unroll = dict(schedule.unroll)
+
+    def copies(axis: Axis) -> int:
+        return unroll.get(axis, 1) + (unroll.get(axis, 1) > 1 or axis in schedule.vector)
+
+    while sum(count * prod(map(copies, axes)) for axes, count in counts.items()) > _MOST_COPIES:
+        widest = max(schedule.sorted(unroll), key=unroll.__getitem__, default=None)
+        if widest is None or unroll[widest] == 1:
+            break
+        unroll[widest] //= 2
     return replace(schedule, unroll=unroll)
 
 

@@ -4,26 +4,29 @@ A block of results stays in registers while the reduction runs: some vectors alo
 another. What varies along the vectors is packed into a panel, and what varies along the rows is broadcast.
 """
 
-from opwright.ir.definitions import Load, local_nodes
+from opwright.ir.definitions import Load, local_nodes, reads_data
 from opwright.ir.expressions import Expr
 from opwright.ir.index import ONE, Axis
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel
 from opwright.schedule.record import Schedule
+from opwright.schedule.segments import ragged_axes
 from opwright.schedule.statements import is_nested_axis
 from opwright.schedule.target import Target
-from opwright.schedule.traits import cost, is_gathered, lanes, memory_order
+from opwright.schedule.traits import cost, is_gathered, lanes, memory_order, table_row
 
 # Rows by vectors, best first.
-_SHAPES = [(6, 4), (4, 4), (8, 2), (6, 2), (3, 4), (4, 2), (12, 1), (3, 2), (8, 1), (2, 2), (4, 1)]
+_SHAPES = [(6, 4), (4, 4), (8, 2), (6, 2), (3, 4), (4, 2), (16, 1), (12, 1), (3, 2), (8, 1), (2, 2), (4, 1)]
+_LONG_STRIP = 1 << 16
 
 
 def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | None:
-    """None if no axis of the results is long enough for vectors."""
+    """None if no axis of the results suits vectors."""
     width = lanes(kernel, target)
     outer = memory_order(kernel, [axis for axis in kernel.outer if axis not in kernel.summed], sizes)
-    candidates = [axis for axis in outer if sizes.at_least(axis.extent * 2, width + 1)]
+    ragged = ragged_axes(kernel)
+    candidates = [axis for axis in outer if axis not in ragged and sizes.at_least(axis.extent * 2, width + 1)]
     if not candidates:
         return None
     looped = {axis for write in kernel.writes for axis in write.loops} - kernel.summed
@@ -33,15 +36,22 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
 
     def reusing(vector: Axis) -> list[Axis]:
         """The loops across which what is loaded along `vector` stays the same."""
-        along = [load for load in operands if vector in load.axes]
-        return [a for a in kernel.axes if a in looped and a is not vector and any(a not in o.axes for o in along)]
+        along = [{vector} if table_row(load, vector) else load.axes for load in operands if vector in load.axes]
+        return [a for a in kernel.axes if a in looped and a is not vector and any(a not in axes for axes in along)]
+
+    def gathers(vector: Axis) -> bool:
+        """Whether some operand would be put together lane by lane, for one use."""
+        others = looped - {vector} if not nested else set()
+        for load in (load for load in operands if vector in load.axes and not table_row(load, vector)):
+            offset = load.indices[0]
+            if is_gathered(offset, vector) and ((others and others <= load.axes) or reads_data(offset)):
+                return True
+        return False
 
     def merit(vector: Axis) -> tuple[int, ...]:
-        others = looped - {vector} if not nested else set()
-        unshared = [o for o in operands if vector in o.axes and others and others <= o.axes]
         return (
             all(vector in reduction.axes for reduction in nested),
-            not any(is_gathered(load.indices[0], vector) for load in unshared),
+            not gathers(vector),
             bool(reusing(vector)),
             sizes.at_least(vector.extent, width),
             all(write.offset.stride(vector) is ONE for write in kernel.writes),
@@ -49,9 +59,11 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
         )
 
     vector = max(reversed(candidates), key=merit)
+    if gathers(vector) and not nested:
+        return None
     reuse = memory_order(kernel, reusing(vector), sizes)
     inside = [axis for axis in outer if axis in reuse]
-    row = next((axis for axis in reversed(reuse) if sizes.at_least(axis.extent, 4)), None)
+    row = next((axis for axis in reversed(reuse) if axis not in ragged and sizes.at_least(axis.extent, 4)), None)
     grid = [axis for axis in outer if axis not in reuse and axis is not vector] + [vector]
     grid += sorted(inside, key=lambda axis: axis is row)
     wide = sorted((axis for axis in kernel.axes if axis in looped and axis not in outer), key=lambda axis: axis is row)
@@ -59,8 +71,14 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
     order = grid + wide + serial + [axis for axis in kernel.axes if is_nested_axis(axis)]
 
     rows, vectors = _tile_shape(kernel, vector, row, reduced, width, sizes, target)
+    if nested and any(sizes.at_least(axis.extent, _LONG_STRIP) for axis in serial):
+        vectors = 1  # a strip of pairwise values may be staged, as wide as the tile
     unroll = {vector: vectors, **{axis: rows for axis in ([row] if row else []) + wide[-1:]}}
     return Schedule("Tile", tuple(order), tuple(grid), frozenset([vector]), width, unroll)
+
+
+def _nearly_divides(rows: int, row: Axis, sizes: Sizes) -> bool:
+    return sizes.at_least(row.extent, rows) and sizes.at_least(row.extent, row.extent % rows * 8)
 
 
 def nested_rows(schedule: Schedule, target: Target) -> int:
@@ -88,6 +106,11 @@ def _tile_shape(
         return 1, next(n for n in (4, 2, 1) if n == 1 or (n <= most_vectors and n * live + spare <= target.registers))
     for rows, vectors in _SHAPES:
         fits = rows * vectors * live + vectors + spare <= target.registers and rows * vectors * per_term <= 400
-        if fits and vectors <= most_vectors and sizes.at_least(row.extent, rows):
+        # Rows that are left over go one by one, which a short axis cannot afford.
+        if (
+            fits
+            and vectors <= most_vectors
+            and (sizes.at_least(row.extent, 8 * rows) or _nearly_divides(rows, row, sizes))
+        ):
             return rows, vectors
     return 2, 1

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from functools import cmp_to_key
 
-from opwright.ir.definitions import Load
+from opwright.ir.definitions import Load, reads_data
 from opwright.ir.dtypes import BOOL
 from opwright.ir.expressions import Apply
-from opwright.ir.index import ONE, ZERO, Axis, Index, never_negative
+from opwright.ir.index import ONE, ZERO, Axis, Index, index, never_negative
 from opwright.ir.node import Node
 from opwright.ir.primitives import CAST
 from opwright.ir.sizes import Sizes
-from opwright.schedule.kernel import Kernel
+from opwright.schedule.kernel import Buffer, Kernel
 from opwright.schedule.limits import TINY
 from opwright.schedule.target import Target
 
@@ -19,6 +19,19 @@ def is_gathered(offset: Index, axis: Axis) -> bool:
     """Whether a vector along `axis` has to be put together lane by lane."""
     stride = offset.stride(axis)
     return stride is None or stride.constant is None or not -1 <= stride.constant <= TINY
+
+
+def table_row(load: Load, vector: Axis) -> tuple[Index, Index, Index] | None:
+    """If the load reads along a row of a matrix, chosen by data: the row, how many there are, and their stride."""
+    offset = load.indices[0]
+    along = offset.stride(vector)
+    if not isinstance(load.source, Buffer) or along in (None, ZERO) or not reads_data(offset):
+        return None
+    across = [pair for pair in load.source.layout if pair != (vector.extent, along)]
+    if len(across) != 1 or len(load.source.layout) != 2:
+        return None
+    row, inexact = (offset - index(vector) * (along or ZERO)).divided(across[0][1])
+    return (row, *across[0]) if inexact is ZERO else None
 
 
 def contiguity(kernel: Kernel, axis: Axis) -> int:

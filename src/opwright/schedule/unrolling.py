@@ -3,7 +3,7 @@
 from functools import reduce
 
 from opwright.ir.dtypes import INT64
-from opwright.ir.expressions import Expr, const, operands_of
+from opwright.ir.expressions import Expr, const, is_constant, operands_of
 from opwright.ir.index import Axis, index, substitute
 from opwright.ir.primitives import eq, fma, is_nan, mul, select
 from opwright.ir.reductions import ARGMAX, SUM, Reduce, Reducer
@@ -17,6 +17,9 @@ def unrolled(reduction: Reduce, axis: Axis, count: int, target: Target) -> Expr:
 
 
 def combine_along(reducer: Reducer, body: Expr, axis: Axis, count: int, target: Target) -> Expr:
+    choice = operands_of(body, select)
+    if choice and reducer is SUM and is_constant(choice[2], 0) and axis not in choice[0].axes:
+        return select(choice[0], combine_along(reducer, choice[1], axis, count, target), 0)
     terms = [substitute(body, {axis: index(position)}) for position in range(count)]
     if reducer.finds_position:
         best = terms[0]

@@ -24,10 +24,13 @@ class Ring:
     def is_vacant(self, owner: int) -> bool:
         """Whether `owner` has no elements to send though some rank has. A minimum over none would be an error."""
 
-        def empty(shapes: list[list[int]]) -> bool:
-            return all(0 in shape for shape in shapes)
+        # A tensor of one shape on every rank, such as a parameter, says nothing about who holds elements.
+        varying = [shapes for shapes in zip(*self.shapes, strict=True) if any(shape != shapes[0] for shape in shapes)]
 
-        return empty(self.shapes[owner]) and not all(map(empty, self.shapes))
+        def empty(rank: int) -> bool:
+            return all(0 in shapes[rank] for shapes in varying)
+
+        return empty(owner) and not all(map(empty, range(len(self.shapes))))
 
     def with_copies_of(self, indices: Sequence[int]) -> "Ring":
         """The ring on which further tensors travel too, shaped like those at `indices`."""

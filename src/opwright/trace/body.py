@@ -7,6 +7,8 @@ from typing import Any
 
 from opwright.trace.trees import is_container, leaves_of, tensors_of
 
+OWN_ATTRIBUTE = "_opwright_ops"  # where an object keeps the caches of its methods
+
 
 class Body:
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -29,19 +31,13 @@ class Body:
     def given_gradients(self, cotangents: Sequence[Any], bound: inspect.BoundArguments) -> list[Any]:
         """Run the registered backward. It gives one gradient, or None, for each tensor among the arguments."""
         assert self.backward is not None
-        args, kwargs, wanted = bound.args, bound.kwargs, inspect.signature(self.backward)
-        try:
-            wanted.bind(*cotangents, *args, **kwargs)
-        except TypeError:  # it may take the optional arguments by keyword alone, or leave them out
-            optional = [name for name, p in self._signature.parameters.items() if p.default is not p.empty]
-            args = args[: len(args) - len(set(optional) - set(kwargs))]
-            kwargs = {
-                k: v
-                for k, v in (kwargs | bound.arguments).items()
-                if k in wanted.parameters and (k in optional or k in kwargs)
-            }
+        args, kwargs = _arguments_for(inspect.signature(self.backward), len(cotangents), bound)
         found = self.backward(*cotangents, *args, **kwargs)
         gradients = leaves_of(found) if is_container(found) else [found]
+        if len(tensors_of(gradients)) < sum(gradient is not None for gradient in gradients):
+            raise TypeError(
+                "a registered backward must return tensors or None. Multiply the gradient that it is given."
+            )
         arguments = leaves_of([bound.args, bound.kwargs])
         tensors = tensors_of(arguments)
         # An absent optional tensor, or every argument as in torch.autograd.Function, may have a place too.
@@ -52,3 +48,28 @@ class Body:
             f"the registered backward returned {len(gradients)} gradients for {len(tensors)} tensor arguments. "
             "Return one for each, or None where there is none."
         )
+
+
+def _arguments_for(
+    backward: inspect.Signature, cotangents: int, bound: inspect.BoundArguments
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """By name if the backward uses the op's own names, and otherwise in order. It may leave optional ones out."""
+    parameters = list(backward.parameters.values())[cotangents:]
+    kinds = {parameter.kind for parameter in (*parameters, *bound.signature.parameters.values())}
+    named = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
+    takes_rest = len(named) < len(parameters)
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in backward.parameters.values()):
+        return bound.args, bound.kwargs
+    rest = {name: value for name, value in bound.arguments.items() if name not in named}
+    is_by_name = kinds.isdisjoint({inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY})
+    count = next((n for n, name in enumerate(named) if set(named[n:]) <= bound.arguments.keys()), len(named))
+    if not is_by_name or count > len(bound.args):
+        return bound.args, bound.kwargs
+    by_order = list(bound.arguments)[:count]
+    if not set(by_order).isdisjoint(named[count:]):
+        return bound.args[: len(named)], bound.kwargs
+    extra = {name: value for name, value in rest.items() if name not in by_order} if takes_rest else {}
+    for name, parameter in bound.signature.parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            extra |= extra.pop(name, {})
+    return bound.args[:count], {name: bound.arguments[name] for name in named[count:]} | extra

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from opwright.ir.definitions import Define
-from opwright.ir.dtypes import FLOAT32, FLOAT64, DType
+from opwright.ir.dtypes import FLOAT32, FLOAT64
 from opwright.ir.index import ZERO
 from opwright.ir.primitives import with_gradient_of
 from opwright.torch_internals import private
@@ -22,7 +22,7 @@ from opwright.trace.numbers import SymbolicNumber, wrap
 from opwright.trace.symbolic import Cell, Symbolic
 from opwright.trace.table import OPERATORS, Aliasing, Autocast, Lowering
 from opwright.trace.trees import leaves_of, tensors_of, tree_map
-from opwright.trace.value import Value, elementwise, normalise_dim, to_torch
+from opwright.trace.value import Value, elementwise, from_torch, normalise_dim, to_torch
 
 MOST_OPERATIONS = 50_000
 
@@ -65,13 +65,10 @@ _MEASURES = (*_RANKS, "shape", "size", "numel", "nelement", "__len__", "is_conti
 class Dispatcher(TorchFunctionMode):
     """`capture` gives the symbolic tensor for a real one that the body has reached."""
 
-    def __init__(
-        self, context: Context, device: torch.device, autocast: DType | None, capture: Callable[[Any], Symbolic]
-    ) -> None:
+    def __init__(self, context: Context, device: torch.device, capture: Callable[[Any], Symbolic]) -> None:
         super().__init__()
         self.context = context
         self.device = device
-        self._autocast = autocast
         self._capture = capture
         self._operations = 0
 
@@ -164,8 +161,9 @@ class Dispatcher(TorchFunctionMode):
     def _lower(self, name: str, lowering: Lowering, values: list[Any], options: dict[str, Any]) -> Any:
         tensors = [leaf for leaf in leaves_of([values, options]) if isinstance(leaf, Value)]
         # An einsum of one operand multiplies nothing, so autocast leaves it alone.
-        if self._autocast and lowering.autocast is not Autocast.KEEP and (name != "einsum" or len(tensors) > 1):
-            dtype = self._autocast if lowering.autocast is Autocast.LOW else FLOAT32
+        is_autocast = self.device.type == "cpu" and torch.is_autocast_enabled("cpu")
+        if is_autocast and lowering.autocast is not Autocast.KEEP and (name != "einsum" or len(tensors) > 1):
+            dtype = from_torch(torch.get_autocast_dtype("cpu")) if lowering.autocast is Autocast.LOW else FLOAT32
 
             def autocast(item: Any) -> Any:
                 is_eligible = isinstance(item, Value) and item.dtype.is_float and item.dtype is not FLOAT64

@@ -4,21 +4,25 @@ A chain such as `config.layer.scale` is followed exactly. An object that is pass
 that analysis, and is then guarded for every attribute name that any of the code mentions.
 """
 
+import array
 import builtins
 import collections
 import functools
+import importlib
 import inspect
+import logging
+import operator
 import os
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, MappingView
 from typing import Any
 
 import numpy as np
 import torch
 
 from opwright.errors import TraceError
-from opwright.trace.body import Body
+from opwright.trace.body import OWN_ATTRIBUTE, Body
 from opwright.trace.bytecode import reads_of
 from opwright.trace.state import MISSING, READERS, Read, State
 from opwright.trace.trees import VALUES
@@ -30,7 +34,16 @@ _LIBRARIES = frozenset({"torch", "numpy", "scipy", "einops", "opwright", *sys.st
 _CHANGING_MODULES = ("random", "_random", "secrets", "time", "uuid", "numpy.random")
 _CHANGING_NAMES = {"now", "utcnow", "today", "urandom", "getpid", "open", "input", "getenv"}
 _WRITE_ONLY = {"append", "add", "extend"}
-_BY_COMPUTED_NAME = (getattr, hasattr, vars)
+_BY_COMPUTED_NAME = (getattr, hasattr, vars, AttributeError, operator.attrgetter)
+_MODES: tuple[Any, ...] = (
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.vmap,
+    torch.func.grad,
+    torch.func.jvp,
+)
+_MODES += (torch.func.vjp, torch.func.jacrev, torch.func.jacfwd, torch.func.hessian)
+_LIBRARY_PROTOCOL = {"__getitem__", "__contains__", "__iter__", "__len__", "__getattr__"}
 _OPAQUE = (globals, eval, exec, __import__)
 _NOT_CALLED_BY_USE = {"__init__", "__new__", "__post_init__", "__repr__", "__del__", "__setstate__", "__getstate__"}
 
@@ -86,7 +99,9 @@ class _Scanner:
                 self.escape(*self.pending.pop())
             for holder, place, text, done in list(self.holders):
                 own = [*getattr(holder, "__dict__", ()), *getattr(holder, "__slots__", ())] if self.any_name else []
-                for name in sorted(self.names.union(n for n in own if not n.startswith("__")) - done):
+                if self.any_name and isinstance(getattr(holder, "__dict__", None), dict):  # one may yet be added
+                    self.read("members", holder.__dict__, None, place, text)
+                for name in sorted(self.names.union(n for n in own if not n.startswith(("__", OWN_ATTRIBUTE))) - done):
                     done.add(name)
                     if _may_have(holder, name):
                         self.pending.append((self.attribute(holder, name, place, text), place, f"{text}.{name}"))
@@ -110,7 +125,10 @@ class _Scanner:
         return value
 
     def function(self, function: Any, bound: Mapping[str, Any], place: str) -> None:
-        if not isinstance(function, types.FunctionType) or _is_library(function):
+        # Of a library's code only methods are read, and only for what they do with their own object.
+        is_library = _is_library(function)
+        is_opaque = not bound or any(isinstance(value, torch.nn.Module | logging.Logger) for value in bound.values())
+        if not isinstance(function, types.FunctionType) or (is_library and (is_opaque or not place)):
             self.pending += [(function, place, "the body"), *((value, place, name) for name, value in bound.items())]
             return
         if not self.is_new("function", function, *bound.values()):
@@ -119,15 +137,20 @@ class _Scanner:
         reads, cells = reads_of(code), dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         place = f"{code.co_filename}:{code.co_firstlineno}, in {code.co_name}: "
         self.names |= reads.attributes
+        self.read("attribute", function, "__code__", place, code.co_name)  # which a notebook's autoreload swaps
         for name in ("__defaults__", "__kwdefaults__"):
-            if getattr(function, name):
+            if getattr(function, name) and not is_library:
                 self.pending.append((self.read("attribute", function, name, place, name), place, "a default argument"))
         if "__class__" in cells:  # super() passes `self` on without naming it
             self.pending += [(value, place, name) for name, value in bound.items()]
         for chain in reads.chains:
             text = chain.root
+            if is_library and (chain.scope != "local" or text not in bound):
+                continue
             if chain.scope == "module":
-                value = sys.modules.get(text)
+                value = _imported(text)
+                if text in _CHANGING_MODULES:
+                    self.refuse_changing(place, text)
             elif chain.scope == "global" and text in function.__globals__:
                 value = self.read("entry", function.__globals__, text, place, text)
             elif chain.scope == "global":
@@ -139,7 +162,9 @@ class _Scanner:
             for name in chain.attributes:
                 if isinstance(value, list | set | collections.deque) and name in _WRITE_ONLY:
                     value = None
-                if isinstance(value, (*VALUES, float, torch.Tensor)) or value is MISSING:
+                if (isinstance(value, (*VALUES, float, torch.Tensor)) or value is MISSING) and not _has_own(
+                    value, name
+                ):
                     break
                 value, text = self.attribute(value, name, place, text), f"{text}.{name}"
             self.pending.append((value, place, text))
@@ -151,6 +176,10 @@ class _Scanner:
             return getattr(owner, name, None)
         found = inspect.getattr_static(owner, name, MISSING)
         is_own = isinstance(owner, type | types.ModuleType) or name in getattr(owner, "__dict__", ())
+        is_method = isinstance(found, types.FunctionType | staticmethod | property)
+        if is_method and not is_own and not _is_library(type(owner)):
+            self.read("attribute", owner, "__class__", place, text)
+            self.read("attribute", type(owner), name, place, text)
         if isinstance(found, classmethod | staticmethod):
             self.pending += [
                 (found.__func__, place, text),
@@ -179,20 +208,31 @@ class _Scanner:
         else:
             self.pending += [(function, place, text), (owner, place, text)]
 
+    def refuse_changing(self, place: str, text: str) -> None:
+        raise TraceError(
+            f"{place}`{text}` gives a new value each time, and a compiled op would keep the first. "
+            "Pass the value as an argument, or use torch.rand_like for random numbers."
+        )
+
     def escape(self, value: Any, place: str, text: str) -> None:
         if isinstance(value, (*VALUES, float, complex, np.generic, torch.Tensor)) or not self.is_new("value", value):
             return
         if _changes_by_itself(value):
-            raise TraceError(
-                f"{place}`{text}` gives a new value each time, and a compiled op would keep the first. "
-                "Pass the value as an argument, or use torch.rand_like for random numbers."
-            )
+            self.refuse_changing(place, text)
         if any(value is builtin for builtin in _OPAQUE):
             raise TraceError(f"{place}`{text}` reaches state that cannot be guarded. Name the variables in the code.")
+        if any(value is query for query in _MODES):
+            raise TraceError(
+                f"{place}`{text}` cannot be used inside an op, whose derivatives are its own. Use it outside."
+            )
         self.any_name |= any(value is builtin for builtin in _BY_COMPUTED_NAME)
         inside: list[Any] = []
         if (body := _body_of(value)) is not None:
-            inside = [body.function, self.read("attribute", body, "backward", place, text)]
+            inside = [
+                body.function,
+                self.read("attribute", body, "backward", place, text),
+                getattr(value, "__self__", None),
+            ]
         elif isinstance(value, types.MethodType) and isinstance(value.__func__, types.FunctionType):
             self.function(value.__func__, {value.__func__.__code__.co_varnames[0]: value.__self__}, place)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
@@ -202,7 +242,7 @@ class _Scanner:
         elif isinstance(value, types.FunctionType):
             if not _is_library(value):
                 self.function(value, {}, place)
-            inside = [getattr(value, "__wrapped__", None)]
+            inside = [vars(value)] if vars(value) else []  # `__wrapped__`, a dispatch registry, or a user's attributes
         elif isinstance(value, np.ndarray):
             if value.nbytes > MOST_ARRAY_BYTES:
                 raise TraceError(
@@ -215,10 +255,11 @@ class _Scanner:
         self.pending += [(item, place, text) for item in inside]
 
     def _contents(self, value: Any, place: str, text: str) -> None:
-        if isinstance(value, dict | set | frozenset) or value is os.environ:
+        if isinstance(value, dict | set | frozenset | types.MappingProxyType | MappingView) or value is os.environ:
             members = self.read("members", value, None, place, text)
-            items = [(key, self.read("item", value, key, place, text)) for key in members if isinstance(value, Mapping)]
-        elif isinstance(value, list | tuple | collections.deque | bytearray):
+            is_mapping = isinstance(value, Mapping)
+            items = [(key, self.read("item", value, key, place, text) if is_mapping else key) for key in members]
+        elif isinstance(value, list | tuple | collections.deque | bytearray | array.array):
             length = self.read("length", value, None, place, text)
             items = [(position, self.read("item", value, position, place, text)) for position in range(length)]
         else:
@@ -238,8 +279,9 @@ class _Scanner:
             ]:
                 self.pending.append((self.read("attribute", value, name, place, f"{text}.{name}"), place, text))
         for kind in value.__mro__ if isinstance(value, type) else type(value).__mro__:
-            for name, found in vars(kind).items() if not _is_library(kind) else ():
-                if name.startswith("__") and isinstance(found, types.FunctionType):
+            for name, found in vars(kind).items():
+                is_used = name in _LIBRARY_PROTOCOL if _is_library(kind) else name.startswith("__")
+                if is_used and isinstance(found, types.FunctionType) and value is not os.environ:
                     if isinstance(value, type):
                         self.pending.append((found, place, text))
                     elif name not in _NOT_CALLED_BY_USE:
@@ -248,8 +290,20 @@ class _Scanner:
 
 def _body_of(value: Any) -> Body | None:
     """If the value is an op."""
-    body = inspect.getattr_static(value, "_body", None)
+    body = inspect.getattr_static(value.__func__ if type(value).__name__ == "BoundOp" else value, "_body", None)
     return body if isinstance(body, Body) else None
+
+
+def _imported(name: str) -> Any:
+    """A module that the body is about to import, so that what it reads there is guarded from the first call."""
+    try:
+        return importlib.import_module(name)
+    except (ImportError, ValueError):
+        return None
+
+
+def _has_own(value: Any, name: str) -> bool:
+    return isinstance(value, torch.Tensor) and name in vars(value)
 
 
 def _may_have(holder: Any, name: str) -> bool:

@@ -79,7 +79,7 @@ class Trace:
         except ZeroDivisionError:  # a factor is zero only where an earlier guard fails
             return None
         plain = {size: int(value) for size, value in values.items()} if self.float_guards else values
-        return values if float_guards_hold(self.float_guards, plain, floats) else None
+        return values if float_guards_hold(self.float_guards, plain, list(map(size_hint, floats))) else None
 
 
 class _Active(threading.local):
@@ -122,14 +122,14 @@ class Tracer:
     def __init__(
         self, floats: Sequence[float], state: State, captured: Sequence[torch.Tensor], settings: Settings
     ) -> None:
-        self._context = Context(floats, from_torch(settings.default_dtype))
-        autocast = from_torch(settings.autocast) if settings.autocast else None
-        self._dispatcher = Dispatcher(self._context, settings.device, autocast, self._capture)
+        self._context = Context(list(map(size_hint, floats)), from_torch(settings.default_dtype))
+        self._dispatcher = Dispatcher(self._context, settings.device, self._capture)
         self._slots = {id(tensor): slot for slot, tensor in enumerate(state.current() or ())}
         self._captured = captured
         self._lifted: dict[int, Symbolic] = {}
         self._kinds: dict[Definition, Kind] = {}
         self._cotangents = 0
+        self._in_backward: set[Body] = set()
 
     def run(self, body: Body, structure: Structure, tensors: Sequence[torch.Tensor]) -> Trace:
         context = self._context
@@ -158,7 +158,7 @@ class Tracer:
 
     def inline(self, body: Body, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Make an op's body part of this trace, with its registered backward if it has one."""
-        if body.backward is None:
+        if body.backward is None or body in self._in_backward:  # a backward may call its own op
             return body.function(*args, **kwargs)
         dispatcher = self._dispatcher
 
@@ -178,11 +178,14 @@ class Tracer:
             dispatcher.symbolic(Value(self._context, c, r.dtype), True)
             for c, r in zip(cotangents, results, strict=True)
         ]
+        self._in_backward.add(body)
         try:
             with torch.enable_grad():
                 gradients = [next(iter(values_of(gradient)), None) for gradient in body.given_gradients(given, bound)]
         except NotImplementedError:  # PyTorch's way to say "no gradient", which must not stop the forward pass
             gradients = [x.map(lambda a: check_gradient(FALSE, a)) if x.dtype.is_float else None for x in arguments]
+        finally:
+            self._in_backward.remove(body)
         rule = GradientRule(
             tuple(value.definition for value in arguments),
             tuple(value.definition for value in results),

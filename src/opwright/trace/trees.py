@@ -70,7 +70,7 @@ def flatten(tree: Any, tensors: list[Any], floats: list[Any] | None, depth: int 
     if isinstance(tree, torch.SymInt):  # PyTorch is tracing the caller, and an int argument is static
         tree = int(tree)
     if isinstance(tree, float | torch.SymFloat) and floats is not None:
-        floats.append(float(tree))
+        floats.append(tree if isinstance(tree, torch.SymFloat) else float(tree))
         return FLOAT
     if isinstance(tree, (*VALUES, float)):
         return "value", type(tree), tree
@@ -91,3 +91,9 @@ def unflatten(structure: Structure, tensors: Iterator[Any], floats: Iterator[Any
         return contents if kind == "value" else contents.value
     items = [unflatten(item, tensors, floats) for item in contents]
     return dict(zip(detail, items, strict=True)) if kind == "dict" else rebuild(detail, items)
+
+
+def has_objects(structure: Structure) -> bool:
+    if isinstance(structure, str) or structure[0] == "value":
+        return False
+    return structure[0] == "object" or any(map(has_objects, structure[2]))

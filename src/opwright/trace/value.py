@@ -44,10 +44,13 @@ class Value:
     def at(self, indices: Iterable[IndexLike], mask: Expr = TRUE) -> Expr:
         return cast(self.definition.at(map(index, indices), mask), self.dtype.compute)
 
-    def broadcast_at(self, indices: Shape) -> Expr:
+    def broadcast_place(self, indices: Shape) -> Shape:
         """The element that broadcasting puts at `indices` of a larger tensor."""
         own = indices[len(indices) - self.ndim :]
-        return self.at(ZERO if extent is ONE else i for i, extent in zip(own, self.definition.shape, strict=True))
+        return tuple(ZERO if extent is ONE else i for i, extent in zip(own, self.definition.shape, strict=True))
+
+    def broadcast_at(self, indices: Shape) -> Expr:
+        return self.at(self.broadcast_place(indices))
 
     def new(self, shape: Iterable[Index], element: Callable[[Shape], Expr], dtype: DType | None = None) -> "Value":
         return make(self.context, shape, element, dtype or self.dtype)

@@ -3,13 +3,35 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from opwright.ir.definitions import Define, Definition, Input, Load, defined, definitions_under, is_local, local_nodes
+from opwright.ir.definitions import (
+    Cotangent,
+    Define,
+    Definition,
+    Input,
+    Load,
+    defined,
+    definitions_under,
+    is_local,
+    local_nodes,
+)
 from opwright.ir.dtypes import INT32, INT64
 from opwright.ir.expressions import Expr, IndexValue, Lookup
-from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, axes_of, index, total
+from opwright.ir.index import (
+    ONE,
+    ZERO,
+    Index,
+    IndexLike,
+    Shape,
+    axes_of,
+    index,
+    indices_of,
+    never_negative,
+    substitute,
+    total,
+)
 from opwright.ir.inlining import open_load
 from opwright.ir.node import Node, Steps, run_steps
-from opwright.ir.primitives import cast, check_index, detach, eq, select
+from opwright.ir.primitives import cast, check_index, detach, eq, select, with_gradient_of
 from opwright.ir.reductions import Reduce
 from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.views import at_least, expand, flatten, reshape
@@ -25,6 +47,11 @@ def checked(indices: Value, extent: Index, wraps: bool = False) -> Value:
         return indices.map(lambda position: cast(position, INT64), INT64)
     if extent is ZERO:
         raise IndexError("an index is out of range for a dimension of size 0")
+    known = _arithmetic(indices, indices_of(indices.shape))
+    if known is not None and all(never_negative(known.stride(axis) or -ONE) for axis in known.axes):
+        first, last = (substitute(known, {a: (a.extent - 1) * end for a in known.axes}) for end in (0, 1))
+        if indices.context.at_least(first, 0) and indices.context.at_least(extent - 1, last):
+            return indices
     limit = IndexValue.build(extent)
 
     def safe(position: Expr) -> Expr:
@@ -37,19 +64,41 @@ def checked(indices: Value, extent: Index, wraps: bool = False) -> Value:
 
 
 def looked_up(indices: Value, place: Iterable[Index]) -> Index:
-    return Lookup.build(indices.at(place))
+    place = tuple(place)
+    return _arithmetic(indices, place) or Lookup.build(indices.at(place))
+
+
+def _arithmetic(indices: Value, place: Shape) -> Index | None:
+    """The index itself, if it comes straight from `arange` and not from data."""
+    value = indices.at(place)
+    while isinstance(value, Load) and isinstance(value.source, Define) and not value.source.is_reduction:
+        value = open_load(value)
+    return value.index if isinstance(value, IndexValue) else None
 
 
 def gathered(x: Value, shape: Iterable[Index], place: Callable[[Shape], Iterable[IndexLike]]) -> Value:
     """Like `view`, for places that are read from data.
 
-    A pairwise tensor is computed at those places alone. Its gradient then costs as much as the result, where a scatter
-    into the pairwise tensor would cost as much as that.
+    The gradient of a pairwise tensor is taken at those places alone. It then costs as much as the result, where a
+    scatter into the pairwise tensor would cost as much as that.
     """
     shape = tuple(shape)
-    inputs = total(tensor.numel for tensor in definitions_under([x.definition]) if isinstance(tensor, Input))
+    inputs = total(
+        tensor.numel for tensor in definitions_under([x.definition]) if isinstance(tensor, Input | Cotangent)
+    )
     pusher = _Pusher(lambda tensor: not x.context.at_least(inputs, tensor.numel))
-    return x.new(shape, lambda i: run_steps(pusher.push(x.definition.at(map(index, place(i))), shape)))
+
+    def element(i: Shape) -> Expr:
+        value = x.definition.at(map(index, place(i)))
+        pushed = run_steps(pusher.push(value, shape))
+        # The moved sums may add in another order, so the value is not theirs: it must be an element of `x` exactly.
+        return (
+            value
+            if pushed is value or not value.dtype.is_float
+            else with_gradient_of(x.at(place(i)), cast(pushed, x.dtype.compute))
+        )
+
+    return x.new(shape, element)
 
 
 class _Pusher:

@@ -5,12 +5,13 @@ from typing import Any
 
 from opwright.ir import elementary as el
 from opwright.ir import primitives as p
-from opwright.ir.definitions import Scatter
+from opwright.ir.definitions import Scatter, defined
 from opwright.ir.dtypes import BOOL, INT64
 from opwright.ir.expressions import TRUE, Expr, IndexValue, Lookup
-from opwright.ir.index import ZERO, Index, Shape, flatten, indices_of, unflatten
+from opwright.ir.index import ZERO, Index, Shape, axes_of, flatten, indices_of, unflatten, volume
+from opwright.ir.inversion import invert
 from opwright.ir.primitives import cast, eq, select, where
-from opwright.ir.reductions import MAX, MIN, PRODUCT, SUM, Reducer
+from opwright.ir.reductions import MAX, MIN, PRODUCT, SUM, Reduce, Reducer
 from opwright.trace.lowerings.casts import detach
 from opwright.trace.lowerings.constructors import filled
 from opwright.trace.lowerings.divisions import floor_divide
@@ -20,6 +21,7 @@ from opwright.trace.table import lowers
 from opwright.trace.value import Number, Value, elementwise, normalise_dim, replaced
 
 Place = Callable[[Shape], Iterable[Index]]  # where each element of the source goes
+_FEW_CANDIDATES = 4
 
 
 def combined(reducer: Reducer, x: Value, place: Place, source: Value) -> Value:
@@ -27,6 +29,14 @@ def combined(reducer: Reducer, x: Value, place: Place, source: Value) -> Value:
     if source.numel is ZERO or x.numel is ZERO:
         return x
     i, initial = indices_of(source.shape), x.map(lambda a: a).definition
+    # If only a few elements can name each place, each place looks for its own. That fuses, and stores nothing.
+    inverse = invert(tuple(place(i)), x.shape, axes_of(source.shape), searches=True)
+    assert inverse is not None
+    if x.context.at_least(_FEW_CANDIDATES, volume(inverse.over)):
+        term = select(inverse.mask, inverse.of(source.at(i)), reducer.identity(initial.dtype))
+        found = Value(x.context, defined(x.shape, Reduce.build(reducer, inverse.over, term)), x.dtype)
+        result = elementwise(reducer.combine, x, found)
+        return result if reducer is SUM else detach(result)
     return Value(x.context, Scatter(initial, reducer, source.shape, tuple(place(i)), source.at(i), TRUE), x.dtype)
 
 

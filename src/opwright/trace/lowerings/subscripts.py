@@ -8,7 +8,7 @@ import torch
 
 from opwright.ir.definitions import Cotangent, Load
 from opwright.ir.dtypes import BOOL, INT32, INT64, UINT8
-from opwright.ir.expressions import FALSE, Expr, Lookup
+from opwright.ir.expressions import FALSE, Expr
 from opwright.ir.index import ONE, ZERO, Index, Shape, axes_of, indices_of
 from opwright.ir.inlining import open_load
 from opwright.ir.inversion import invert
@@ -18,7 +18,7 @@ from opwright.trace.context import Unsupported
 from opwright.trace.lowerings import slices, views
 from opwright.trace.lowerings.casts import convert
 from opwright.trace.lowerings.constructors import as_tensor, copy
-from opwright.trace.lowerings.gathers import checked, gathered
+from opwright.trace.lowerings.gathers import checked, gathered, looked_up
 from opwright.trace.lowerings.logic import where
 from opwright.trace.lowerings.scatters import Place, combined, overwritten
 from opwright.trace.table import lowers
@@ -85,7 +85,8 @@ def _advanced(x: Value, tensors: dict[int, Value]) -> tuple[Shape, Place]:
     def place(i: Shape) -> list[Index]:
         chosen, others = i[first : first + len(common)], iter(i[:first] + i[first + len(common) :])
         return [
-            Lookup.build(positions[d].broadcast_at(chosen)) if d in positions else next(others) for d in range(x.ndim)
+            looked_up(positions[d], positions[d].broadcast_place(chosen)) if d in positions else next(others)
+            for d in range(x.ndim)
         ]
 
     return (*rest[:first], *common, *rest[first:]), place
