@@ -23,6 +23,12 @@ def squared(a, b):
     return ((a[..., :, None, :] - b[..., None, :, :]) ** 2).sum(-1)
 
 
+def without_diagonal(distances):
+    index = torch.arange(distances.shape[-2])
+    distances[..., index, index] = 1e9
+    return distances
+
+
 def rotary(x, cos, sin):
     low, high = x.chunk(2, -1)
     return x * cos + torch.cat([-high, low], -1) * sin
@@ -64,6 +70,8 @@ PAIRWISE = {
     "log-sum-exp": (lambda a, b, v: (-squared(a, b)).logsumexp(-1), 2),
     "total": (lambda a, b, v: torch.cdist(a, b, 1.5).mean(), 6),
     "variance": (lambda a, b, v: (a @ b.mT).var(-2), 7),
+    "masked diagonal": (lambda a, b, v: without_diagonal(squared(a, b)).amin(-1), 8),
+    "histogram": (lambda a, b, v: a.new_zeros(9).scatter_add(0, (n := (a @ b.mT).flatten()).ge(99).long(), n), 8),
     "attention": (lambda a, b, v: (a @ b.mT).softmax(-1) @ v, 8),
     "masked attention": (lambda a, b, v: F.scaled_dot_product_attention(a, b, v, is_causal=True), 8),
 }
@@ -82,6 +90,29 @@ def test_nothing_the_size_of_the_pairs_is_allocated(name, batch):
     result = body(*exact)
     expected = result, torch.autograd.grad(result, exact, weights.double(), materialize_grads=True)
     assert_close(found, expected, rtol=2e-3, atol=2e-3, check_dtype=False)
+
+
+@pytest.mark.parametrize("width", [3, 20, 200, 300])
+def test_an_extreme_of_a_pairwise_tensor_is_one_of_its_elements(width):
+    def body(a, b):
+        distances = squared(a, b)
+        return (distances == distances.min(1, keepdim=True).values).sum(1)
+
+    assert ow.op(body)(torch.randn(1500, width), torch.randn(1400, width)).min() >= 1
+
+
+@pytest.mark.parametrize("shape", [(37, 50, 70), (5, 300, 1), (40, 9, 16)])
+def test_a_sum_masked_by_a_count_of_any_size(shape):
+    rows, slots, width = shape
+
+    def body(table, indices, counts):
+        is_used = torch.arange(indices.shape[1]) < counts[:, None]
+        return torch.where(is_used[..., None], table[indices], 0).sum(1)
+
+    table, indices = torch.randn(11, width), torch.randint(11, (rows, slots))
+    counts = torch.randint(-1, slots + 3, (rows,))
+    expected = body(table, indices, counts)
+    assert_close(ow.op(body)(table, indices, counts), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_pairwise_softmax_keeps_one_block_of_scores():

@@ -48,7 +48,7 @@ def compare(seed):
             assert_close(ours.double(), exact, rtol=0, atol=tolerance.item(), msg=lambda text: f"{text}\n{source}")
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(60), 2100, 2302])
 def test_a_random_program_matches_pytorch(seed):
     compare(seed)
 

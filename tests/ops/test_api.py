@@ -1,7 +1,10 @@
+import gc
 import inspect
 import os
 import subprocess
 import sys
+import types
+import weakref
 
 import pytest
 import torch
@@ -88,6 +91,27 @@ class TestRegisteredBackward:
         x = leaf(2.0)
         assert torch.autograd.grad(torch.autograd.grad(f(x), x, create_graph=True)[0], x)[0].item() == 12
 
+    def test_may_call_its_own_op(self):
+        f = ow.op(lambda x: x.exp())
+        f.register_backward(lambda g, x: 2 * g * f(x))
+        assert gradient(f, leaf(0.0))[0].item() == 2
+
+    @pytest.mark.parametrize(
+        "backward",
+        [
+            lambda g, x, b, a: g * b,
+            lambda g, x, *, b: g * b,
+            lambda g, x, **rest: g * rest["b"],
+            lambda g, first, second, third: g * third,
+            lambda g, *args: g * args[2],
+        ],
+    )
+    def test_gets_arguments_by_name_or_in_order(self, backward):
+        f = ow.op(lambda x, a=2.0, b=1.0: x * a * b)
+        f.register_backward(backward)
+        assert gradient(f, leaf(1.0), b=5.0, a=3.0)[0].item() == 5
+        assert torch.func.grad(f)(torch.tensor(1.0)).item() == 1
+
     def test_that_is_not_implemented_raises_only_in_backward(self):
         def refuse(g, x):
             raise NotImplementedError("no gradient")
@@ -160,6 +184,32 @@ class TestCheck:
         with pytest.raises(ow.CheckError, match="output 0"):
             ow.check(ow.op(lambda x: x + x.is_contiguous()), torch.randn(6, 6).T)
 
+    @pytest.mark.parametrize(
+        ("body", "backward"),
+        [
+            (lambda x: torch.where(x > 0, x.sqrt(), x), lambda g, x: torch.where(x > 0, g * 0.5 / x.sqrt(), 7 * g)),
+            (lambda x: x.exp(), lambda g, x: torch.where(x > 0, g * x.exp(), 0)),
+        ],
+    )
+    def test_finds_errors_beside_nans_and_huge_values(self, body, backward):
+        f = ow.op(body)
+        f.register_backward(backward)
+        with pytest.raises(ow.CheckError):
+            ow.check(f, torch.linspace(-20, 20, 1000))
+
+    @pytest.mark.parametrize(
+        "body",
+        [
+            lambda x, w: (x * w).softmax(-1).sum(-1),
+            lambda x, w: (x - x.mean(-1, keepdim=True)).sum(-1),
+            lambda x, w: torch.nn.functional.cross_entropy(x, torch.arange(64), weight=w.abs()),
+            lambda x, w: x.exp().mul_(w),
+            lambda x, w: (x.view(torch.int32) & -65536).view(torch.float32) * w,
+        ],
+    )
+    def test_passes_ops_that_cancel_or_that_pytorch_cannot_fully_differentiate(self, body):
+        ow.check(ow.op(body), torch.randn(64, 300), torch.randn(300))
+
     def test_takes_only_ops(self):
         with pytest.raises(TypeError, match="Decorate"):
             ow.check(torch.sin, torch.ones(1))
@@ -188,6 +238,43 @@ def test_source_is_valid_llvm_and_holds_nothing_of_the_ops_name():
     assert f(torch.arange(2)).tolist() == [1, 2]
     with pytest.raises(ow.OpwrightError, match="no target 'metal'"):
         f.source(torch.arange(5), target="metal")
+
+
+def test_a_method_is_inspected_with_its_object_and_dies_with_it():
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(5))
+
+        @ow.op
+        def forward(self, x):
+            return x * self.weight
+
+    layer, x = Layer(), torch.randn(5)
+    assert_close(layer(x), layer.forward.reference(x))
+    assert "Map" in layer.forward.explain(x)
+    ow.check(layer.forward, x)
+    reference = weakref.ref(layer)
+    del layer
+    gc.collect()
+    assert reference() is None
+
+
+def test_objects_made_for_one_call_are_not_kept():
+    f, references = ow.op(lambda batch: batch.x * 2), []
+    for _ in range(40):
+        x = torch.randn(5)
+        f(types.SimpleNamespace(x=x))
+        references.append(weakref.ref(x))
+    gc.collect()
+    assert sum(reference() is not None for reference in references) <= 10
+
+
+def test_a_tensor_given_twice_takes_the_warm_path(monkeypatch):
+    f, x = ow.op(lambda a, b: a * b), torch.randn(5)
+    f(x, x)
+    monkeypatch.setattr(f, "_call", None)
+    assert_close((f(x, x), f(x, x + 1)), (x * x, x * (x + 1)))
 
 
 def test_errors_name_the_users_file_and_line():

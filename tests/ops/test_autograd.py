@@ -207,6 +207,39 @@ def test_autocast_applies_to_the_body_as_in_pytorch():
         assert torch.autograd.grad(f(*args)[1].sum(), args[0])[0].dtype is torch.float32
 
 
+def test_an_autocast_block_inside_a_body_is_obeyed():
+    def body(x):
+        with torch.autocast("cpu", enabled=False):
+            exact = x @ x
+        with torch.autocast("cpu", torch.float16):
+            return exact, x @ x
+
+    x = torch.randn(4, 4)
+    with torch.autocast("cpu"):
+        assert_close(ow.op(body)(x), body(x))
+
+
+def test_a_sparse_gradient_is_accepted():
+    x = torch.randn(4, 6, requires_grad=True)
+    F.embedding(torch.tensor([0, 1]), ow.cube(x), sparse=True).sum().backward()
+    assert_close(x.grad, 3 * x**2 * torch.tensor([[1], [1], [0], [0]]))
+
+
+def test_a_subclass_is_kept_and_its_overrides_are_obeyed():
+    class Tagged(torch.Tensor):
+        pass
+
+    class Contrary(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return super().__torch_function__(torch.cos if func is torch.sin else func, types, args, kwargs)
+
+    f, x = ow.op(lambda x: torch.sin(x)), torch.zeros(3)
+    assert [type(f(x.as_subclass(Tagged))) for _ in range(2)] == [Tagged] * 2
+    with pytest.warns(UserWarning, match="subclass Contrary"):
+        assert f(x.as_subclass(Contrary)).tolist() == [1] * 3
+
+
 def test_the_default_dtype_is_followed():
     f, x = ow.op(lambda x: x / 2), torch.arange(3)
     assert f(x).dtype is f(x).dtype is torch.float32

@@ -107,6 +107,44 @@ def test_any_arguments_and_results_pass_through_a_graph():
         assert_close(compiled(a, b, scale), caller(a, b, scale))
 
 
+def test_floats_and_sizes_may_change_without_end_in_a_graph():
+    f = ow.op(lambda x, k: x * k)
+    by_float = torch.compile(lambda x, k: f(x, k), backend="aot_eager", fullgraph=True)
+    by_size = torch.compile(lambda x: f(x, x.shape[0] ** -0.5), backend="aot_eager", fullgraph=True, dynamic=True)
+    for step in range(2, 14):
+        x = torch.randn(step, 3)
+        assert_close((by_float(x[0], step / 10), by_size(x)), (x[0] * step / 10, x * step**-0.5))
+    assert_close(
+        torch.compile(lambda x: f(x, x.shape[0]), backend="aot_eager", fullgraph=True, dynamic=True)(x), x * 13
+    )
+
+
+def test_state_that_the_compiled_code_changes_is_seen():
+    block, x = Block(), torch.rand(3, 8)
+
+    def step(x):
+        before = block.gate(x)
+        block.shift += 2
+        return block.gate(x) - before
+
+    assert_close(torch.compile(step, backend="aot_eager")(x), torch.full((3, 8), 2.0))
+
+
+def test_a_backward_registered_after_compiling_is_seen():
+    f, x = ow.op(lambda x: x * 2), torch.ones(1, requires_grad=True)
+    compiled = torch.compile(lambda x: f(x), backend="aot_eager", fullgraph=True)
+    compiled(x)
+    f.register_backward(lambda g, x: g * 5)
+    assert torch.autograd.grad(compiled(x), x)[0].item() == 5
+
+
+def test_an_op_may_be_made_or_transformed_inside_compiled_code():
+    x = torch.randn(5)
+    assert_close(torch.compile(lambda x: ow.op(lambda y: y * 2)(x), backend="aot_eager")(x), x * 2)
+    tangent = torch.compile(lambda x: torch.func.jvp(ow.cube, (x,), (x,))[1], backend="aot_eager", fullgraph=True)
+    assert_close(tangent(x), 3 * x**3)
+
+
 def test_an_op_can_be_compiled_directly():
     x = torch.randn(5)
     assert_close(torch.compile(ow.cube, backend="aot_eager", fullgraph=True)(x), x**3)

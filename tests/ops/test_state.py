@@ -5,7 +5,7 @@ import random
 import sys
 import time
 import types
-from collections import namedtuple
+from collections import UserDict, namedtuple
 
 import numpy as np
 import pytest
@@ -144,6 +144,32 @@ def test_an_attribute_served_by_getattr_is_seen():
     options = Options()
     assert_follows(ow.op(lambda x: x * options.scale), lambda: options._values.update(scale=3.0))
     assert_follows(ow.op(lambda x, o: x * [o][0].scale), lambda: options._values.update(scale=4.0), options)
+
+
+def test_attributes_that_appear_later_are_seen():
+    thing = types.SimpleNamespace()
+    assert_follows(ow.op(lambda x: x * getattr(thing, "scale", 2)), lambda: setattr(thing, "scale", 3))
+
+
+def test_code_and_defaults_replaced_in_place_are_seen():
+    def inner(x):
+        return x * 2
+
+    def body(x, k=2.0):
+        return inner(x) * k
+
+    f = ow.op(body)
+    assert_follows(f, lambda: setattr(inner, "__code__", (lambda x: -x).__code__))
+    assert_follows(f, lambda: setattr(body, "__defaults__", (5.0,)))
+
+
+def test_state_inside_library_objects_is_seen():
+    table, plain = UserDict(a=2.0), {"a": 2.0}
+    view = types.MappingProxyType(plain)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD([X.clone()], 1.0), 0.5)
+    assert_follows(ow.op(lambda x: x * table["a"]), lambda: table.update(a=3.0))
+    assert_follows(ow.op(lambda x: x * view["a"]), lambda: plain.update(a=3.0))
+    assert_follows(ow.op(lambda x: x * schedule.get_last_lr()[0]), lambda: (schedule.optimizer.step(), schedule.step()))
 
 
 def test_a_changed_environment_variable_is_seen(monkeypatch):

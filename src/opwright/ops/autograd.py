@@ -100,7 +100,7 @@ class _Transformable(torch.autograd.Function):
         (instance, floats), inputs, tangents = ctx.call, ctx.saved_tensors, directions[2:]
         derivative = instance.tangent(tuple(tangent is not None for tangent in tangents))
         # PyTorch turns forward mode off here, which would hide this step from an outer jvp.
-        primals = [torch.autograd.forward_ad.unpack_dual(inputs[slot]).primal for slot in derivative.kept]
+        primals = [torch.autograd.forward_ad.unpack_dual(inputs[slot], level=0).primal for slot in derivative.kept]
         with private("set_forward_grad")(True):
             found = apply(derivative.instance, floats, primals + [t for t in tangents if t is not None])
         results = derivative.spread(found)

@@ -177,11 +177,16 @@ def _excess(ours: torch.Tensor, exact: torch.Tensor, usual: torch.Tensor) -> tor
     finite = exact.nan_to_num(0, 0, 0).abs()
     errors = (usual - exact).abs().nan_to_num(0, 0, 0)
     # The bulk sets the scale, so that a few huge elements cannot hide errors in all the others.
-    typical, typical_error = _typical(finite), _typical(errors)
+    typical = _typical(finite)
+    # PyTorch's worst error counts up to a point: beyond it, it is a flipped comparison and not rounding.
+    scales = (finite + typical).clamp(min=info.tiny)
+    worst = (errors / scales).max().clamp(max=max(info.eps, 1e-4)) if errors.numel() else 0
     tolerance = info.eps * (_OWN_EPSILONS * finite + _TYPICAL_EPSILONS * typical) + info.tiny * info.eps
     if info.bits == 64:  # the reference is then no more exact than we are
         tolerance = tolerance * 64 + 1e-13
-    tolerance = tolerance + _EAGER_ERRORS * (errors + 4 * typical_error)
+    tolerance = tolerance + _EAGER_ERRORS * errors.clamp(min=2 * _typical(errors)).maximum(worst * scales)
+    if finite.numel() and finite.max() <= max(errors.max().item(), 1e-12):  # it all cancels, and only noise is left
+        tolerance = tolerance + _EAGER_ERRORS * errors.max() + 64 * torch.finfo(torch.float32).eps
 
     def distance(reference: torch.Tensor) -> torch.Tensor:
         same = (ours == reference) | (ours.isnan() & reference.isnan())

@@ -191,6 +191,8 @@ class Op(Generic[P, R]):
 
 def op(function: Callable[P, R]) -> Op[P, R]:
     """Compile a function written in PyTorch to fused kernels, with its gradient derived."""
+    if is_dynamo_compiling():  # a new op cannot be part of the graph that makes it
+        return torch.compiler.disable(op)(function)
     return function if isinstance(function, Op) else Op(function)
 
 

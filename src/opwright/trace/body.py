@@ -1,8 +1,8 @@
 """What the tracer needs to know of an op."""
 
 import inspect
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from opwright.trace.trees import is_container, leaves_of, tensors_of
@@ -14,13 +14,18 @@ class Body:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.backward: Callable[..., Any] | None = None
+        self._known: tuple[Any, inspect.Signature] | None = None
 
-    @cached_property
+    @property
     def _signature(self) -> inspect.Signature:
-        try:
-            return inspect.signature(self.function, follow_wrapped=False)
-        except ValueError:  # a builtin such as torch.relu
-            return inspect.signature(lambda *args, **kwargs: None)
+        defaults = getattr(self.function, "__defaults__", None), getattr(self.function, "__kwdefaults__", None)
+        if self._known is None or not all(map(operator.is_, defaults, self._known[0])):
+            try:
+                signature = inspect.signature(self.function, follow_wrapped=False)
+            except ValueError:  # a builtin such as torch.relu
+                signature = inspect.signature(lambda *args, **kwargs: None)
+            self._known = defaults, signature
+        return self._known[1]
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
         """With defaults filled in, so that every way of spelling a call shares one trace."""

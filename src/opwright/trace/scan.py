@@ -7,6 +7,8 @@ that analysis, and is then guarded for every attribute name that any of the code
 import array
 import builtins
 import collections
+import contextvars
+import enum
 import functools
 import importlib
 import inspect
@@ -15,6 +17,7 @@ import operator
 import os
 import sys
 import types
+import weakref
 from collections.abc import Mapping, MappingView
 from typing import Any
 
@@ -30,6 +33,7 @@ from opwright.trace.trees import VALUES
 MOST_READS = 20_000
 MOST_ARRAY_BYTES = 1 << 16
 
+_ATOMS = (*(kind for kind in VALUES if kind is not enum.Enum), float, complex, np.generic)
 _LIBRARIES = frozenset({"torch", "numpy", "scipy", "einops", "opwright", *sys.stdlib_module_names})
 _CHANGING_MODULES = ("random", "_random", "secrets", "time", "uuid", "numpy.random")
 _CHANGING_NAMES = {"now", "utcnow", "today", "urandom", "getpid", "open", "input", "getenv"}
@@ -74,6 +78,8 @@ def _is_library(value: Any) -> bool:
 
 
 def _changes_by_itself(value: Any) -> bool:
+    if isinstance(value, contextvars.ContextVar):
+        return True
     if isinstance(value, types.ModuleType) or not _is_library(value if callable(value) else type(value)):
         owner = getattr(value, "__self__", None) if isinstance(value, types.BuiltinMethodType) else None
         return owner is not None and not isinstance(owner, types.ModuleType) and _changes_by_itself(owner)
@@ -151,10 +157,9 @@ class _Scanner:
                 value = _imported(text)
                 if text in _CHANGING_MODULES:
                     self.refuse_changing(place, text)
-            elif chain.scope == "global" and text in function.__globals__:
-                value = self.read("entry", function.__globals__, text, place, text)
             elif chain.scope == "global":
-                value = getattr(builtins, text, None)
+                value = self.read("entry", function.__globals__, text, place, text)
+                value = getattr(builtins, text, None) if value is MISSING else value
             elif text in cells:
                 value = self.read("attribute", cells[text], "cell_contents", place, text)
             else:
@@ -162,9 +167,7 @@ class _Scanner:
             for name in chain.attributes:
                 if isinstance(value, list | set | collections.deque) and name in _WRITE_ONLY:
                     value = None
-                if (isinstance(value, (*VALUES, float, torch.Tensor)) or value is MISSING) and not _has_own(
-                    value, name
-                ):
+                if (isinstance(value, (*_ATOMS, torch.Tensor)) or value is MISSING) and not _has_own(value, name):
                     break
                 value, text = self.attribute(value, name, place, text), f"{text}.{name}"
             self.pending.append((value, place, text))
@@ -177,6 +180,8 @@ class _Scanner:
         found = inspect.getattr_static(owner, name, MISSING)
         is_own = isinstance(owner, type | types.ModuleType) or name in getattr(owner, "__dict__", ())
         is_method = isinstance(found, types.FunctionType | staticmethod | property)
+        if isinstance(found, staticmethod) and is_own:
+            self.read("attribute", owner, name, place, text)
         if is_method and not is_own and not _is_library(type(owner)):
             self.read("attribute", owner, "__class__", place, text)
             self.read("attribute", type(owner), name, place, text)
@@ -215,7 +220,7 @@ class _Scanner:
         )
 
     def escape(self, value: Any, place: str, text: str) -> None:
-        if isinstance(value, (*VALUES, float, complex, np.generic, torch.Tensor)) or not self.is_new("value", value):
+        if isinstance(value, (*_ATOMS, torch.Tensor)) or not self.is_new("value", value):
             return
         if _changes_by_itself(value):
             self.refuse_changing(place, text)
@@ -226,6 +231,7 @@ class _Scanner:
                 f"{place}`{text}` cannot be used inside an op, whose derivatives are its own. Use it outside."
             )
         self.any_name |= any(value is builtin for builtin in _BY_COMPUTED_NAME)
+        self.any_name |= isinstance(value, operator.attrgetter)
         inside: list[Any] = []
         if (body := _body_of(value)) is not None:
             inside = [
@@ -237,6 +243,8 @@ class _Scanner:
             self.function(value.__func__, {value.__func__.__code__.co_varnames[0]: value.__self__}, place)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
             inside = [getattr(value, "__func__", None), value.__self__]
+        elif isinstance(value, weakref.ref):
+            inside = [value()]
         elif isinstance(value, functools.partial):
             inside = [value.func, value.args, value.keywords]
         elif isinstance(value, types.FunctionType):

@@ -227,7 +227,9 @@ class Tracer:
         if isinstance(item, SymbolicNumber):
             return item.plain()
         if not isinstance(item, (*VALUES, float, torch.Tensor)):
-            raise Unsupported(f"an op cannot return a {type(item).__name__}. Return tensors in a tuple, list or dict.")
+            raise Unsupported(
+                f"an op cannot return a {type(item).__name__}. It takes and returns tensors, in tuples or dicts."
+            )
         return self._dispatcher.lifted(item)
 
 

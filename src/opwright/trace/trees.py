@@ -1,6 +1,7 @@
 """Nested arguments and results: tuples, lists and dicts, with tensors and floats at the leaves."""
 
 import enum
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -96,4 +97,8 @@ def unflatten(structure: Structure, tensors: Iterator[Any], floats: Iterator[Any
 def has_objects(structure: Structure) -> bool:
     if isinstance(structure, str) or structure[0] == "value":
         return False
-    return structure[0] == "object" or any(map(has_objects, structure[2]))
+    is_subclass = hasattr(structure[1], "_fields") and any(
+        isinstance(member, types.FunctionType | property) and name[0] != "_"
+        for name, member in inspect.getmembers(structure[1])
+    )  # a named tuple with methods of its own
+    return is_subclass or structure[0] == "object" or any(map(has_objects, structure[2]))
