@@ -18,7 +18,6 @@ from opwright.schedule.traits import cost, is_gathered, lanes, memory_order, tab
 
 # Rows by vectors, best first.
 _SHAPES = [(6, 4), (4, 4), (8, 2), (6, 2), (3, 4), (4, 2), (16, 1), (12, 1), (3, 2), (8, 1), (2, 2), (4, 1)]
-_PANEL_BYTES = 1 << 20  # past which a panel falls out of the second cache
 _LONG_STRIP = 1 << 16
 
 
@@ -103,11 +102,6 @@ def _tile_shape(
     per_term = cost([n for n in inner if (row is None or row in n.axes) and not isinstance(n, Reduce)], vector)
     spare = 1 if per_term <= 1 else 2 if per_term <= 4 else 4
     most_vectors = next(count for count in (4, 2, 1) if count == 1 or sizes.at_least(vector.extent, count * width))
-    tables = [found[1] for load in inner if isinstance(load, Load) and (found := table_row(load, vector))]
-    while most_vectors > 1 and any(
-        sizes.at_least(n * most_vectors * target.vector_bytes, _PANEL_BYTES) for n in tables
-    ):
-        most_vectors //= 2
     if row is None:
         return 1, next(n for n in (4, 2, 1) if n == 1 or (n <= most_vectors and n * live + spare <= target.registers))
     for rows, vectors in _SHAPES:

@@ -14,7 +14,7 @@ from opwright.ir.definitions import (
     is_local,
     local_nodes,
 )
-from opwright.ir.dtypes import INT32, INT64
+from opwright.ir.dtypes import INT32, INT64, UINT64
 from opwright.ir.expressions import Expr, IndexValue, Lookup
 from opwright.ir.index import (
     ONE,
@@ -57,7 +57,7 @@ def checked(indices: Value, extent: Index, wraps: bool = False) -> Value:
     def safe(position: Expr) -> Expr:
         position = cast(position, INT64)
         position = select(position < 0, position + limit, position) if wraps else position
-        inside = (position >= 0) & (position < limit)
+        inside = cast(position, UINT64) < cast(limit, UINT64)  # a negative one is huge
         return check_index(inside, select(inside, position, 0))
 
     return indices.map(safe, INT64)
