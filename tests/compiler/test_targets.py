@@ -43,6 +43,10 @@ def test_random_programs_on_avx2():
 def test_kernels_compile_to_vector_code_for(target, dtype, monkeypatch):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    try:
+        binding.Target.from_triple(target.triple)
+    except RuntimeError:
+        pytest.skip("this build of LLVM has no such back end")
     monkeypatch.setattr(cpu, "host_target", lambda: target)
     f = ow.op(lambda x, w: (F.gelu(x @ w).softmax(-1), x.max(0).values, x.T.sin()))
     text = f.source(torch.randn(40, 50, dtype=dtype), torch.randn(50, 60, dtype=dtype), target="asm")

@@ -69,8 +69,6 @@ def assembly(source: str, target: Target) -> str:
 @cache
 def _machine(target: Target) -> Any:
     llvm = _llvm()
-    if target.is_x86:
-        llvm.initialize_native_asmparser()
     absent = set(llvm.get_host_cpu_features()) - target.features if target.cpu == llvm.get_host_cpu_name() else ()
     features = ",".join([*(f"+{name}" for name in sorted(target.features)), *(f"-{name}" for name in sorted(absent))])
     family = llvm.Target.from_triple(target.triple)

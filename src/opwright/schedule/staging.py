@@ -158,15 +158,22 @@ class _LoopStager:
 def _stage_in_own_loops(node: Expr, over: tuple[Axis, ...], schedule: Schedule) -> tuple[Stage, Schedule]:
     """The loops that fill the stage get axes of their own, so they can be unrolled in their own way."""
     own = tuple(Axis(f"s{axis.name}", axis.extent) for axis in over)
+    renamed = dict(zip(over, map(index, own), strict=True))
     order, unroll = list(schedule.order), dict(schedule.unroll)
-    for axis, twin in zip(over, own, strict=True):
+    twins = dict(zip(over, own, strict=True))
+    # A loop inside whose extent depends on those axes, as a segment's does, becomes a new loop too.
+    for axis in schedule.order:
+        if axis not in twins and not axis.extent.axes.isdisjoint(over):
+            twins[axis] = substitute(axis, renamed)
+            unroll[twins[axis]] = unroll.get(axis, 1)
+    for axis, twin in twins.items():
         if twin not in order:
             order.insert(order.index(axis), twin)
-    body = substitute(node, dict(zip(over, map(index, own), strict=True)))
+    body = substitute(node, renamed)
     for load in loads_in([body]):
         offset = load.indices[0]
         crossed = any(offset.stride(axis) is not ZERO and is_gathered(offset, axis) for axis in schedule.vector)
         if crossed and offset.stride(own[-1]) is ONE:
             unroll[own[-1]] = min(8, schedule.lanes)  # loaded along its rows, and transposed in registers
-    vector = schedule.vector | {twin for axis, twin in zip(over, own, strict=True) if axis in schedule.vector}
+    vector = schedule.vector | {twin for axis, twin in twins.items() if axis in schedule.vector}
     return Stage(own, body), replace(schedule, order=tuple(order), unroll=unroll, vector=vector)

@@ -9,7 +9,7 @@ from opwright.sparse import state_format
 from opwright.sparse.blocks import Blocks, blocks_of
 from opwright.sparse.matrix import StaticSparseMatrix, matrix_over
 from opwright.sparse.operands import times_transpose
-from opwright.sparse.pattern import Pattern, Segments
+from opwright.sparse.pattern import Pattern, Segments, pattern_of
 from opwright.sparse.pruning import BlockSize, largest_blocks
 
 # Buffers, so that whatever moves, replicates or broadcasts a module takes them along. They are not saved.
@@ -69,6 +69,13 @@ class StaticSparseLinear(nn.Module):
 
     def _pattern(self) -> Pattern:
         held: dict[str, Any] = self._buffers  # several times faster than attributes, which matters at batch 1
+        indices, rows = self._arranged
+        if not torch.compiler.is_compiling() and held["indices"] is not indices and held["_rows"] is rows:
+            # Only the saved buffers were swapped, as `functional_call` does with a state dict.
+            _, height, width = self.values.shape
+            return pattern_of(
+                held["indices"][0], held["indices"][1], self.out_features // height, self.in_features // width
+            )
         return Pattern(
             held["_rows"],
             held["_columns"],
@@ -76,11 +83,13 @@ class StaticSparseLinear(nn.Module):
             Segments(held["_column_starts"], held["_column_counts"], held["_others"], held["_slots"]),
         )
 
+    @torch.inference_mode(False)
     def _arrange(self, blocks: Blocks) -> None:
         pattern = blocks.pattern()
         parts: tuple[Any, ...] = (pattern.rows, pattern.columns, *pattern.by_row[:2], *pattern.by_column)
         for name, part in zip(_DERIVED, parts, strict=True):
             self.register_buffer(name, part.to(self.values.device, copy=True), persistent=False)
+        self._arranged = self.indices, self._buffers["_rows"]
 
     def _load_from_state_dict(
         self,
@@ -108,6 +117,7 @@ class StaticSparseLinear(nn.Module):
         if blocks is not None:
             self._arrange(blocks)
 
+    @torch.inference_mode(False)
     def _make_room(self, blocks: Blocks) -> None:
         values, resized = self.values, self.values.shape != blocks.values.shape
         if resized or values.is_meta or not torch.equal(self.indices, blocks.indices.to(values.device)):
