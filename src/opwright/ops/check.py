@@ -39,7 +39,8 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
     if not isinstance(f, Op):
         raise TypeError(f"check() takes an op, but got {type(f).__name__}. Decorate the function with @op.")
     given = tensors_of((args, kwargs))
-    inputs = f._resolve(args, kwargs).inputs
+    call = f._resolve(args, kwargs)
+    inputs = call.inputs
     if any(tensor.is_meta for tensor in given):
         raise OpwrightError("meta tensors have no values to check. Use CPU tensors.")
     if any(tensor is None for tensor in inputs):
@@ -81,7 +82,7 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
                 usual = run(f.reference, torch.clone)
             except NotImplementedError:  # PyTorch lacks the operator at this dtype
                 usual = None
-            is_bitwise = any(operands_of(node, BITCAST) for node in postorder([f._resolve(args, kwargs).trace.program]))
+            is_bitwise = any(operands_of(node, BITCAST) for node in postorder([call.trace.program]))
             exact = usual if is_bitwise and usual else run(f.reference, _widened, _InFloat64())
         derived = run(Op(f.reference), _as_given) if f._body.backward else None
         for layout, copy in (("", _as_given), (" on non-contiguous arguments", _strided)):

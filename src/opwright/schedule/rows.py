@@ -19,7 +19,8 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
     own = memory_order(kernel, [axis for axis in kernel.axes if axis not in nested], sizes)
     outer = [axis for axis in own if axis in kernel.outer] if kernel.rows is not None else []
     inner = [axis for axis in own if axis not in outer]
-    even = [axis for axis in own if axis not in ragged_axes(kernel)]
+    ragged = ragged_axes(kernel)
+    even = [axis for axis in own if axis not in ragged]
     best = best_vector_axis(kernel, even, sizes)
     vector = {best} if best in outer else _inner_vector_axes(kernel, inner, sizes)
     order = _vectors_last(outer, vector) + _vectors_last(inner, vector) + nested

@@ -45,8 +45,11 @@ _MODES: tuple[Any, ...] = (
     torch.vmap,
     torch.func.grad,
     torch.func.jvp,
+    torch.func.vjp,
+    torch.func.jacrev,
+    torch.func.jacfwd,
+    torch.func.hessian,
 )
-_MODES += (torch.func.vjp, torch.func.jacrev, torch.func.jacfwd, torch.func.hessian)
 _LIBRARY_PROTOCOL = {"__getitem__", "__contains__", "__iter__", "__len__", "__getattr__"}
 _OPAQUE = (globals, eval, exec, __import__)
 _NOT_CALLED_BY_USE = {"__init__", "__new__", "__post_init__", "__repr__", "__del__", "__setstate__", "__getstate__"}

@@ -12,7 +12,7 @@ from opwright.ir.definitions import (
     defined,
     definitions_under,
     is_local,
-    local_nodes,
+    reads_data,
 )
 from opwright.ir.dtypes import INT32, INT64, UINT64
 from opwright.ir.expressions import Expr, IndexValue, Lookup
@@ -113,7 +113,11 @@ class _Pusher:
                 for child in filter(is_local, node.children):
                     changed[child] = yield self.push(child, domain)
                 self._done[node, domain] = node.rebuilt(changed)
-            elif not (isinstance(node.source, Define) and _reads_data(node) and self._is_pairwise(node.source)):
+            elif not (
+                isinstance(node.source, Define)
+                and any(map(reads_data, node.indices))
+                and self._is_pairwise(node.source)
+            ):
                 self._done[node, domain] = node
             elif isinstance(node.source.body, Reduce):
                 extents = tuple(axis.extent for axis in node.source.body.over)
@@ -124,10 +128,6 @@ class _Pusher:
             else:
                 self._done[node, domain] = yield self.push(open_load(node), domain)
         return self._done[node, domain]
-
-
-def _reads_data(load: Load) -> bool:
-    return any(isinstance(node, Lookup) for node in local_nodes(load.indices))
 
 
 def gather_unchecked(x: Value, dim: int, positions: Value) -> Value:
