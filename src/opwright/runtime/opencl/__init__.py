@@ -1,0 +1,1 @@
+"""OpenCL devices, their memory and their programs. Nothing here registers the PyTorch device."""
