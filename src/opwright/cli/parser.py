@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from opwright.cli import bench, devices, explain, run
+from opwright.cli import bench, cache, devices, explain, run
 from opwright.cli.errors import UsageError
 from opwright.cli.tensors import parse_dtype, parse_shape
 
@@ -29,7 +29,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     """
     options, rest = _parser().parse_known_args(argv)
     words, options.settings = _words_and_settings(rest)
-    if options.command is devices.command:
+    if options.command in (devices.command, cache.command):
         extra = rest
     elif not words:
         raise UsageError(f"name an op. {_OP_HELP}")
@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add("run", run.command, "OP NUMBER [NUMBER ...]")
     add("devices", devices.command)
+    add("cache", cache.command).add_argument("action", nargs="?", choices=("show", "clear"), default="show")
     explaining = add("explain", explain.command, "OP --shape SHAPE [--shape SHAPE ...]")
     timing = add("bench", bench.command, "OP --shape SHAPE [--shape SHAPE ...]")
     for own in explaining, timing:

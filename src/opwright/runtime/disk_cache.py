@@ -3,13 +3,34 @@
 import contextlib
 import hashlib
 import os
+import re
 import stat
 import tempfile
+import time
+import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
+from opwright.errors import OpwrightError
+
 _SUFFIX = ".kernel"
-_MOST_BYTES = 512 << 20
+_UNFINISHED = "unfinished-"
+_OWN_NAME = re.compile(rf"(?:[0-9a-f]{{64}}|{_UNFINISHED}\w+)\{_SUFFIX}")  # the folder may hold other files too
+_DEFAULT_MEBIBYTES = 512
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_BLOCK_BYTES = 4096  # a file takes whole blocks
+_SLACK = 16  # a process counts the folder again after it has written this fraction of the limit
+_STALE_SECONDS = 3600
+
+_room: dict[tuple[Path, int], int] = {}  # what this process may write before it counts again
+_warned: set[Path] = set()
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size: int
+    used: float
 
 
 def directory() -> Path:
@@ -20,48 +41,100 @@ def directory() -> Path:
     return platformdirs.user_cache_path("opwright")
 
 
+def limit() -> int:
+    """In bytes."""
+    text = os.environ.get("OPWRIGHT_CACHE_MIB") or str(_DEFAULT_MEBIBYTES)
+    if not text.strip().isdecimal():
+        raise OpwrightError(f"OPWRIGHT_CACHE_MIB={text!r} is not a whole number. Give a size in MiB, such as 512.")
+    return int(text) << 20
+
+
 def key_of(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+    return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()
 
 
 def load(key: str) -> bytes | None:
     """None for an entry that is missing, damaged, filed under another key, or that another user could have written."""
+    path = directory() / (key + _SUFFIX)
     try:
-        with open(directory() / (key + _SUFFIX), "rb") as file:
-            status, entry = os.fstat(file.fileno()), file.read()
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            status = os.fstat(file.fileno())
+            if not _is_own(status) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                return None
+            entry = file.read()
     except OSError:
         return None
-    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        return None
     code = entry[_DIGEST_BYTES:]
-    return code if entry[:_DIGEST_BYTES] == _checksum(key, code) else None
+    if entry[:_DIGEST_BYTES] != _checksum(key, code):
+        return None
+    if time.time() - status.st_mtime > _STALE_SECONDS:
+        with contextlib.suppress(OSError):
+            os.utime(path)  # entries in use are the last to go
+    return code
 
 
 def save(key: str, code: bytes) -> None:
     """The entry appears whole or not at all, however many processes write it."""
-    folder = directory()
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, unfinished = tempfile.mkstemp(_SUFFIX, "unfinished-", folder)
-        try:
-            with open(handle, "wb") as file:
-                file.write(_checksum(key, code) + code)
-            os.replace(unfinished, folder / (key + _SUFFIX))
-        finally:
-            Path(unfinished).unlink(missing_ok=True)
-        if key.startswith("00"):  # about one save in 256
-            _trim(folder)
+    folder, entry = directory(), _checksum(key, code) + code
+    try:
+        if _make_room(folder, _on_disk(len(entry))):
+            _write(folder / (key + _SUFFIX), entry)
+    except OSError as error:
+        if folder not in _warned:
+            _warned.add(folder)
+            warnings.warn(
+                f"kernels cannot be kept in {folder} ({error.strerror}), so the next process will compile them again. "
+                "Set OPWRIGHT_CACHE_DIR to a folder that you can write to.",
+                stacklevel=2,
+            )
+
+
+def entries() -> list[Entry]:
+    """This user's entries, finished or not, with the most recently used first."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(directory()) as listing:
+        for item in listing:
+            with contextlib.suppress(OSError):  # another process has removed it
+                if _OWN_NAME.fullmatch(item.name) and _is_own(status := item.stat(follow_symlinks=False)):
+                    found.append(Entry(Path(item.path), _on_disk(status.st_size), status.st_mtime))
+    return sorted(found, key=lambda entry: -entry.used)
+
+
+def _make_room(folder: Path, size: int) -> bool:
+    """Remove the entries used least recently, and what killed processes left, until there is room to spare."""
+    most = limit()
+    if size > most:
+        return False
+    if _room.get((folder, most), 0) < size:
+        _room[folder, most] = total = max(size, most // _SLACK)
+        for entry in entries():
+            is_abandoned = entry.path.name.startswith(_UNFINISHED) and time.time() - entry.used > _STALE_SECONDS
+            total += 0 if is_abandoned else entry.size
+            if is_abandoned or total > most:
+                entry.path.unlink(missing_ok=True)
+    _room[folder, most] -= size
+    return True
+
+
+def _write(path: Path, entry: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, unfinished = tempfile.mkstemp(_SUFFIX, _UNFINISHED, path.parent)
+    try:
+        with open(handle, "wb") as file:
+            file.write(entry)
+        with contextlib.suppress(FileNotFoundError):  # another process has cleared the cache
+            os.replace(unfinished, path)
+    finally:
+        Path(unfinished).unlink(missing_ok=True)
+
+
+def _is_own(status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
-
-
-def _trim(folder: Path) -> None:
-    """Remove the oldest entries beyond the size limit."""
-    entries = [(path.stat(), path) for path in folder.glob("*" + _SUFFIX)]
-    kept = 0
-    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-        kept += status.st_size
-        if kept > _MOST_BYTES:
-            path.unlink(missing_ok=True)
