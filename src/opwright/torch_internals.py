@@ -2,12 +2,14 @@
 
 import ctypes
 import operator
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, reduce
 from pathlib import Path
-from types import CodeType
-from typing import Any
+from types import CellType, CodeType, FunctionType, SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
 
@@ -48,14 +50,41 @@ NAMES = {
     "without_transforms": "_C._DisableFuncTorch",
 }
 
+# Stand-ins for the names that only save time. No call is warm without the guards, and no memory is idle uncounted.
+_SLOWER: dict[str, Any] = {
+    "empty_strided": lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+    "tensor_guards": lambda *tensors, **sizes: SimpleNamespace(check=lambda *given: False),
+    "storage_users": lambda handle: sys.maxsize,
+}
+_OVERRIDE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+@cache
+def has_private(key: str) -> bool:
+    try:
+        reduce(getattr, NAMES[key].split("."), torch)
+    except AttributeError:
+        return False
+    return True
+
 
 @cache
 def private(key: str) -> Any:
-    try:
+    """A missing name raises when it is called, and not before, so that only the feature which needs it fails."""
+    if has_private(key):
         return reduce(getattr, NAMES[key].split("."), torch)
-    except AttributeError:
-        message = f"PyTorch {torch.__version__} has no torch.{NAMES[key]}. Use a release that Opwright supports."
-        raise OpwrightError(message) from None
+    if key in _SLOWER:
+        warnings.warn(f"{_lacks(key)}, so ops are slower. Use a release that Opwright supports.", stacklevel=2)
+        return _SLOWER[key]
+
+    def missing(*args: Any, **kwargs: Any) -> NoReturn:
+        raise OpwrightError(f"{_lacks(key)}, which this call needs. Use a release that Opwright supports.")
+
+    return missing
+
+
+def _lacks(key: str) -> str:
+    return f"PyTorch {torch.__version__} has no torch.{NAMES[key]}"
 
 
 @contextmanager
@@ -78,7 +107,35 @@ def plain_pytorch() -> Iterator[None]:
 
 
 def in_dual_level() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    try:
+        return torch.autograd.forward_ad._current_level >= 0
+    except AttributeError:
+        return private("dual_level")()
+
+
+def redispatch(function: FunctionType, kinds: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run the body of a function that PyTorch writes in Python, past its own test for `__torch_function__`."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, kinds, args, kwargs)
+    return _without_override_tests(function)(*args, **kwargs)
+
+
+def _without_override_tests(function: FunctionType, depth: int = 2) -> FunctionType:
+    """A copy that finds no override, for older releases. Wrappers such as `max_pool2d` test in their cells."""
+    tests = dict.fromkeys(_OVERRIDE_TESTS, lambda *args: False)
+    names = function.__globals__ | tests
+    if "overrides" in function.__code__.co_names:  # as `torch.overrides.has_torch_function(...)`
+        names["overrides"] = SimpleNamespace(**vars(torch.overrides) | tests)
+        names["torch"] = SimpleNamespace(**vars(torch) | {"overrides": names["overrides"]})
+    cells = [
+        CellType(_without_override_tests(cell.cell_contents, depth - 1))
+        if depth and isinstance(cell.cell_contents, FunctionType)
+        else cell
+        for cell in function.__closure__ or ()
+    ]
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, tuple(cells))
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def exact_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -95,17 +152,20 @@ def exact_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which only `torch.func` transforms need."""
+    if not has_private("function_base"):
+        return function.apply
     return private("function_base").__dict__["apply"].__get__(None, function)
 
 
 def hide_from_dynamo(code: CodeType) -> None:
     """After a graph break, `torch.compile` would otherwise try to compile this code and all that it calls."""
-    private("set_frame_strategy")(code, private("frame_strategy")(private("skip_frame"), private("skip_frame")))
+    if all(map(has_private, ("set_frame_strategy", "frame_strategy", "skip_frame"))):
+        private("set_frame_strategy")(code, private("frame_strategy")(private("skip_frame"), private("skip_frame")))
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
     """The tensors on a storage, plus one for its Python object."""
-    return private("storage_users")(storage._cdata)
+    return private("storage_users")(storage._cdata) if has_private("storage_handle") else sys.maxsize
 
 
 def size_hint(size: Any) -> Any:

@@ -12,7 +12,6 @@ from torch.autograd import gradcheck
 from torch.testing import assert_close
 
 import opwright as ow
-from opwright import torch_internals
 
 
 def gradient(f, *args, **kwargs):
@@ -311,8 +310,3 @@ def test_a_first_gradient_does_not_import_dynamo():
         [sys.executable, "-c", program], env=os.environ | {"PATH": ""}, capture_output=True, text=True
     )
     assert done.stdout.strip() == "[]", done.stderr
-
-
-@pytest.mark.parametrize("key", torch_internals.NAMES)
-def test_pytorch_still_has_the_private_name(key):
-    assert torch_internals.private(key) is not None

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from opwright.ir.definitions import Define
 from opwright.ir.dtypes import FLOAT32, FLOAT64
 from opwright.ir.index import ZERO
 from opwright.ir.primitives import with_gradient_of
-from opwright.torch_internals import private
+from opwright.torch_internals import private, redispatch
 from opwright.trace import lowerings  # noqa: F401  (fills the table)
 from opwright.trace.context import Context, Unsupported
 from opwright.trace.lowerings.casts import convert, detach, labelled
@@ -93,7 +93,7 @@ class Dispatcher(TorchFunctionMode):
         # Functions written in Python call the operators in the table. `Tensor.unflatten` reports itself as its callee.
         if isinstance(func, types.FunctionType) and name != "unflatten":
             with self:
-                return redispatch_function(func, kinds, args, kwargs)
+                return redispatch(func, kinds, args, kwargs)
         return self._operate(func, name.removeprefix("special_"), list(args), kwargs)
 
     def _measure(self, name: str, x: Value, dim: int | None = None, **options: Any) -> Any:
