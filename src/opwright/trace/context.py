@@ -22,10 +22,11 @@ class Unsupported(Exception):
 class Context(Sizes):
     """Every dimension starts with a size of its own. Sizes that the body needs to be equal become one."""
 
-    def __init__(self, floats: Sequence[float], default_dtype: DType) -> None:
+    def __init__(self, floats: Sequence[float], default_dtype: DType, device_type: str = "cpu") -> None:
         super().__init__({})
         self.floats = floats
         self.default_dtype = default_dtype
+        self.device_type = device_type  # a few operators save other things for backward on the CPU
         self.inputs: list[Input] = []
         self.factors: dict[Size, Index] = {}  # sizes made by an exact division, and how to compute them
         self.float_guards: dict[Expr, bool] = {}

@@ -9,20 +9,22 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from opwright.ir.definitions import Define
-from opwright.ir.dtypes import FLOAT32, FLOAT64
 from opwright.ir.index import ZERO
 from opwright.ir.primitives import with_gradient_of
 from opwright.torch_internals import private, redispatch
 from opwright.trace import lowerings  # noqa: F401  (fills the table)
+from opwright.trace.autocast import autocast
 from opwright.trace.context import Context, Unsupported
-from opwright.trace.lowerings.casts import convert, detach, labelled
+from opwright.trace.lowerings.casts import detach, labelled
 from opwright.trace.lowerings.constructors import filled
 from opwright.trace.lowerings.subscripts import is_basic
 from opwright.trace.numbers import SymbolicNumber, wrap
+from opwright.trace.overloads import in_schema_order, own_lowering, with_tensors_for_numbers
 from opwright.trace.symbolic import Cell, Symbolic
-from opwright.trace.table import OPERATORS, Aliasing, Autocast, Lowering
+from opwright.trace.table import OPERATORS, Aliasing, Lowering
+from opwright.trace.torch_internals import Overload
 from opwright.trace.trees import leaves_of, tensors_of, tree_map
-from opwright.trace.value import Value, elementwise, from_torch, normalise_dim, to_torch
+from opwright.trace.value import Value, elementwise, normalise_dim, to_torch
 
 MOST_OPERATIONS = 50_000
 
@@ -59,7 +61,7 @@ _AUGMENTED |= {"__ilshift__": "__lshift__", "__irshift__": "__rshift__", "__seti
 _AUGMENTED |= {"__ifloordiv__": "floor_divide", "__imod__": "remainder", "__idiv__": "div"}
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "axis0": "dim0", "axis1": "dim1"}
 _RANKS = ("ndim", "dim", "ndimension")
-_MEASURES = (*_RANKS, "shape", "size", "numel", "nelement", "__len__", "is_contiguous")
+_MEASURES = (*_RANKS, "shape", "size", "sym_size", "numel", "sym_numel", "nelement", "__len__", "is_contiguous")
 
 
 class Dispatcher(TorchFunctionMode):
@@ -83,7 +85,7 @@ class Dispatcher(TorchFunctionMode):
         if func.__name__ == "__set__":
             raise Unsupported(f"a tensor's `{func.__self__.__name__}` cannot be set inside an op. Set it outside.")
         args, kwargs = tree_map(self.lifted, (tuple(args), kwargs or {}))
-        if name in _REFUSED:
+        if name in _REFUSED and name not in OPERATORS:
             raise Unsupported(_REFUSED[name])
         if name in _STATIC or (name == "type" and len(args) + len(kwargs) == 1):
             with private("without_subclass_functions")():
@@ -101,7 +103,7 @@ class Dispatcher(TorchFunctionMode):
             return True
         if name in _RANKS:
             return x.ndim
-        if name in ("numel", "nelement"):
+        if name in ("numel", "sym_numel", "nelement"):
             return wrap(self.context, x.numel)
         if name == "__len__" or dim is not None:
             if not x.ndim:
@@ -115,15 +117,23 @@ class Dispatcher(TorchFunctionMode):
             raise Unsupported(f"the body has more than {MOST_OPERATIONS:,} operations. Call the op in a loop instead.")
         in_place = name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
         base = _AUGMENTED.get(name, name[:-1] if in_place else name)
-        lowering = OPERATORS.get(name) or OPERATORS.get(base)
+        is_overload = isinstance(func, Overload)
+        lowering = (own_lowering(func) if is_overload else None) or OPERATORS.get(name) or OPERATORS.get(base)
         if lowering is None:
             raise Unsupported(
                 f"`{name}` is not supported inside an op. Write it with supported operators, or call it outside the op."
             )
         target = kwargs.pop("out", None)
         if lowering.is_pointwise:  # PyTorch itself judges the types and settings, on tensors of one element
-            func(*tree_map(_miniature, args), **tree_map(_miniature, kwargs))
-        args, kwargs = _normalised(func, name, args, kwargs)
+            small, named = tree_map(_miniature, (args, kwargs))
+            if is_overload:
+                small = with_tensors_for_numbers(func, small)
+                named |= {} if target is None else {"out": _miniature(target).resize_(0)}
+            func(*small, **named)
+        if is_overload:
+            args, kwargs = in_schema_order(func, lowering, args, kwargs)
+        else:
+            args, kwargs = _normalised(func, name, args, kwargs)
         values, options = tree_map(self._unwrapped, (args, kwargs))
         result = self._lower(name, lowering, values, options)
 
@@ -138,7 +148,7 @@ class Dispatcher(TorchFunctionMode):
         if aliasing is Aliasing.SELF and values and result is values[0]:
             return args[0]
         if not torch.is_grad_enabled():
-            result = tree_map(self._without_gradient, result)
+            result = tree_map(lambda value: value and self._without_gradient(value), result)
         tensors = tensors_of(args)
 
         def wrapped(value: Value, position: int | None = None) -> Symbolic:
@@ -156,20 +166,13 @@ class Dispatcher(TorchFunctionMode):
             return args[0].become(wrapped(result).cell)
         if isinstance(result, dict):
             return getattr(torch.return_types, base)(list(map(wrapped, result.values())))
-        return wrapped(result) if isinstance(result, Value) else tuple(map(wrapped, result, range(len(result))))
+        if isinstance(result, Value):
+            return wrapped(result)
+        return tuple(value and wrapped(value, position) for position, value in enumerate(result))
 
     def _lower(self, name: str, lowering: Lowering, values: list[Any], options: dict[str, Any]) -> Any:
+        values, options = autocast(self.device.type, name, lowering, (values, options))
         tensors = [leaf for leaf in leaves_of([values, options]) if isinstance(leaf, Value)]
-        # An einsum of one operand multiplies nothing, so autocast leaves it alone.
-        is_autocast = self.device.type == "cpu" and torch.is_autocast_enabled("cpu")
-        if is_autocast and lowering.autocast is not Autocast.KEEP and (name != "einsum" or len(tensors) > 1):
-            dtype = from_torch(torch.get_autocast_dtype("cpu")) if lowering.autocast is Autocast.LOW else FLOAT32
-
-            def autocast(item: Any) -> Any:
-                is_eligible = isinstance(item, Value) and item.dtype.is_float and item.dtype is not FLOAT64
-                return convert(item, dtype) if is_eligible else item
-
-            values, options = tree_map(autocast, (values, options))
         if tensors and tensors[0].dtype.kind not in lowering.kinds:
             raise NotImplementedError(f"{name} is not implemented for {tensors[0].dtype}")
         if lowering.wants_context:

@@ -78,8 +78,11 @@ class Trace:
                 return None
         except ZeroDivisionError:  # a factor is zero only where an earlier guard fails
             return None
+        return values if self.holds_for(values, floats) else None
+
+    def holds_for(self, values: SizeValues, floats: Sequence[float]) -> bool:
         plain = {size: int(value) for size, value in values.items()} if self.float_guards else values
-        return values if float_guards_hold(self.float_guards, plain, list(map(size_hint, floats))) else None
+        return float_guards_hold(self.float_guards, plain, list(map(size_hint, floats)))
 
 
 class _Active(threading.local):
@@ -122,7 +125,7 @@ class Tracer:
     def __init__(
         self, floats: Sequence[float], state: State, captured: Sequence[torch.Tensor], settings: Settings
     ) -> None:
-        self._context = Context(list(map(size_hint, floats)), from_torch(settings.default_dtype))
+        self._context = Context(list(map(size_hint, floats)), from_torch(settings.default_dtype), settings.device.type)
         self._dispatcher = Dispatcher(self._context, settings.device, self._capture)
         self._slots = {id(tensor): slot for slot, tensor in enumerate(state.current() or ())}
         self._captured = captured

@@ -12,6 +12,7 @@ from opwright.trace.value import Value, from_torch
 
 _METHODS = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16", "bool": "bool"}
 _METHODS |= {"long": "int64", "int": "int32", "short": "int16", "char": "int8", "byte": "uint8"}
+_CHANNELS_LAST = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
 def convert(x: Value, dtype: DType) -> Value:
@@ -36,10 +37,10 @@ def _cast_method(dtype: DType) -> Any:
 for _method, _name in _METHODS.items():
     lowers(_method, aliasing=Aliasing.SELF)(_cast_method(DTYPES[_name]))
 lowers("type_as", aliasing=Aliasing.SELF)(lambda x, other: convert(x, other.dtype))
-lowers("cpu", aliasing=Aliasing.SELF)(lambda x: x)
+lowers("cpu cuda ocl", aliasing=Aliasing.SELF)(lambda x, *placement, **named: x)
 
 
-@lowers("to type _to_copy", aliasing=Aliasing.SELF)
+@lowers("to type", aliasing=Aliasing.SELF)
 def to(x: Value, *args: Any, **kwargs: Any) -> Value:
     """The device is the op's own, whatever the body names."""
     for argument in (*args, *kwargs.values()):
@@ -50,14 +51,25 @@ def to(x: Value, *args: Any, **kwargs: Any) -> Value:
     return clone(x) if kwargs.get("copy") else x
 
 
+@lowers("_to_copy")
+def to_copy(x: Value, *, dtype: Any = None, memory_format: Any = None, **placement: Any) -> Value:
+    return clone(x if dtype is None else convert(x, from_torch(dtype)), memory_format)
+
+
 @lowers("clone")
-def clone(x: Value, memory_format: torch.memory_format | None = None) -> Value:
-    return contiguous(x) if memory_format is torch.contiguous_format else Value(x.context, x.definition, x.dtype)
+def clone(x: Value, memory_format: Any = None) -> Value:
+    is_kept = memory_format in (None, torch.preserve_format)
+    return Value(x.context, x.definition, x.dtype) if is_kept else contiguous(x, memory_format)
 
 
 @lowers("contiguous", aliasing=Aliasing.MAYBE)
 def contiguous(x: Value, memory_format: torch.memory_format = torch.contiguous_format) -> Value:
-    return x.map(p.row_major) if memory_format is torch.contiguous_format else clone(x)
+    if memory_format not in _CHANNELS_LAST:
+        return x.map(p.row_major) if memory_format is torch.contiguous_format else clone(x)
+    if x.ndim != _CHANNELS_LAST[memory_format]:
+        raise RuntimeError(f"required rank {_CHANNELS_LAST[memory_format]} tensor to use {memory_format}")
+    laid = x.new([x.shape[0], *x.shape[2:], x.shape[1]], lambda i: p.row_major(x.at([i[0], i[-1], *i[1:-1]])))
+    return laid.view(x.shape, lambda i: [i[0], *i[2:], i[1]])
 
 
 @lowers("detach data", aliasing=Aliasing.MAYBE)
@@ -72,3 +84,6 @@ def as_step(value: Expr, x: Expr) -> Expr:
 
 def reinterpret(x: Value, dtype: DType) -> Value:
     return x if dtype is x.dtype else x.map(lambda a: p.bitcast(p.cast(a, x.dtype), dtype), dtype)
+
+
+lowers("convert_element_type")(lambda x, dtype: to_copy(x, dtype=dtype))

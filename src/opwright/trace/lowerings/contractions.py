@@ -5,20 +5,14 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opwright.ir import elementary as el
 from opwright.ir.definitions import define_reduction
-from opwright.ir.dtypes import BOOL, INT64
+from opwright.ir.dtypes import INT64
 from opwright.ir.expressions import Expr
 from opwright.ir.index import ONE, ZERO, Index, Shape
-from opwright.ir.primitives import eq, is_infinite, select, sqrt
-from opwright.ir.reductions import MAX, SUM
-from opwright.trace.lowerings.casts import convert, detach, labelled
-from opwright.trace.lowerings.constructors import filled
+from opwright.ir.primitives import eq
+from opwright.ir.reductions import SUM
+from opwright.trace.lowerings.casts import convert
 from opwright.trace.lowerings.joins import stack
-from opwright.trace.lowerings.logic import where
-from opwright.trace.lowerings.matrices import tril
-from opwright.trace.lowerings.random import dropout
-from opwright.trace.lowerings.rearrangements import repeat_interleave
 from opwright.trace.lowerings.reductions import reduce, vector_norm
 from opwright.trace.lowerings.slices import unbind
 from opwright.trace.lowerings.views import expand, transpose, unsqueeze
@@ -192,35 +186,3 @@ def cdist(x1: Value, x2: Value, p: Any = 2.0, compute_mode: Any = None) -> Value
         shapes = f"{context.hints(x1.shape)} and {context.hints(x2.shape)}"
         raise RuntimeError(f"cdist needs shapes (..., M, K) and (..., N, K) and p >= 0, but got {shapes}")
     return vector_norm(unsqueeze(x1, -2) - unsqueeze(x2, -3), 1 if x1.shape[-1] is ZERO else p, -1)
-
-
-@lowers("scaled_dot_product_attention", autocast=Autocast.LOW, kinds="f")
-def attention(
-    query: Value,
-    key: Value,
-    value: Value,
-    attn_mask: Value | None = None,
-    dropout_p: Number = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: Number | None = None,
-    enable_gqa: bool = False,
-) -> Value:
-    """A row that is masked out altogether gives zeros."""
-    context = query.context
-    if enable_gqa:
-        key, value = (repeat_interleave(x, context.floor_div(query.shape[-3], x.shape[-3]), -3) for x in (key, value))
-    scale = 1 / sqrt(scalar(query.shape[-1], query.dtype)) if scale is None else scale
-    scores = matmul(query, transpose(key, -2, -1)) * scale
-    if is_causal:
-        scores = where(tril(filled(context, scores.shape[-2:], True, BOOL)), scores, float("-inf"))
-    if attn_mask is not None:
-        scores = (
-            where(attn_mask, scores, float("-inf"))
-            if attn_mask.dtype is BOOL
-            else labelled(scores + attn_mask, scores.dtype)
-        )
-    shift = reduce(MAX, detach(scores), -1, True).map(lambda top: select(is_infinite(top), 0, top))
-    weights = (scores - shift).map(el.exp)
-    total = reduce(SUM, weights, -1, True).map(lambda a: select(eq(a, 0), 1, a))
-    return matmul(dropout(weights, dropout_p, True), value) / total

@@ -31,7 +31,7 @@ from opwright.ir.index import (
 )
 from opwright.ir.inlining import open_load
 from opwright.ir.node import Node, Steps, run_steps
-from opwright.ir.primitives import cast, check_index, detach, eq, select, with_gradient_of
+from opwright.ir.primitives import cast, check_index, eq, select, with_gradient_of
 from opwright.ir.reductions import Reduce
 from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.views import at_least, expand, flatten, reshape
@@ -182,23 +182,6 @@ def select_along(x: Value, dim: int, positions: Value) -> Value:
 
 
 lowers("take")(lambda x, index: select_along(flatten(x), 0, checked(index, x.numel, wraps=True)))
-
-
-@lowers("embedding")
-def embedding(
-    weight: Value, indices: Value, padding_idx: Any = -1, scale_grad_by_freq: bool = False, sparse: bool = False
-) -> Value:
-    if weight.ndim != 2:
-        raise RuntimeError("'weight' must be 2-D")
-    if scale_grad_by_freq or sparse:
-        raise Unsupported("embedding has no sparse or frequency-scaled gradient here. Look it up outside the op.")
-    rows = select_along(weight, 0, checked(indices, weight.shape[0]))
-    if padding_idx == -1 or not rows.dtype.is_float:
-        return rows
-    padding = IndexValue.build(index(padding_idx))
-    return rows.new(
-        rows.shape, lambda i: select(eq(cast(indices.at(i[:-1]), INT64), padding), detach(rows.at(i)), rows.at(i))
-    )
 
 
 @lowers("one_hot")

@@ -22,9 +22,10 @@ from opwright.ir.primitives import (
 from opwright.trace.lowerings.activations import log_sigmoid
 from opwright.trace.lowerings.casts import convert, labelled
 from opwright.trace.lowerings.gathers import checked, gather_unchecked, select_along
-from opwright.trace.lowerings.normalisations import log_softmax, pairwise_distance
+from opwright.trace.lowerings.normalisations import pairwise_distance
 from opwright.trace.lowerings.pointwise import clamp, minimum, xlogy
 from opwright.trace.lowerings.reductions import mean, sum_over
+from opwright.trace.lowerings.softmaxes import log_softmax
 from opwright.trace.lowerings.views import at_least, reshape, unsqueeze
 from opwright.trace.table import Autocast, lowers
 from opwright.trace.value import Number, Value, elementwise, replaced, scalar
@@ -208,9 +209,7 @@ def nll_loss(
         )
     if target.dtype.name not in ("int64", "uint8"):
         raise RuntimeError(f"expected class indices of dtype int64, but got {target.dtype}")
-    labels = convert(target, INT64)
-    counted = labels.map(lambda label: ne(label, ignore_index), BOOL)
-    classes = checked(labels.map(lambda label: select(eq(label, ignore_index), 0, label)), x.shape[dim])
+    counted, classes = _classes(x, target, ignore_index)
     weighted = _by_class(x, weight)
     scores = gather_unchecked(weighted, dim, classes)
     if context.holds(smoothing > 0):
@@ -218,8 +217,20 @@ def nll_loss(
     losses = scores.new(scores.shape, lambda i: where(counted.at(i), -scores.at(i), 0))
     if reduction != 1:
         return _reduced(losses, reduction)
-    shares = losses.new(losses.shape, lambda i: cast(counted.at(i), x.dtype.compute))
-    return sum_over(losses) / sum_over(shares if weight is None else shares * select_along(weight, 0, classes))
+    return sum_over(losses) / total_weight(x, target, weight, ignore_index)
+
+
+def _classes(x: Value, target: Value, ignore_index: int) -> tuple[Value, Value]:
+    """Which targets count, and a class for each that is safe to read at."""
+    labels = convert(target, INT64)
+    classes = checked(labels.map(lambda label: select(eq(label, ignore_index), 0, label)), x.shape[_class_dim(x)])
+    return labels.map(lambda label: ne(label, ignore_index), BOOL), classes
+
+
+def total_weight(x: Value, target: Value, weight: Value | None, ignore_index: int) -> Value:
+    counted, classes = _classes(x, target, ignore_index)
+    shares = counted.map(lambda counts: cast(counts, x.dtype.compute), x.dtype)
+    return sum_over(shares if weight is None else shares * select_along(weight, 0, classes))
 
 
 @lowers("cross_entropy_loss", **LOSS)

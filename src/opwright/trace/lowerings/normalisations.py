@@ -1,18 +1,16 @@
-"""Softmax and the normalising layers."""
+"""The normalising layers."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from opwright.ir import elementary as el
 from opwright.ir.dtypes import FLOAT64
 from opwright.ir.index import IndexLike
 from opwright.ir.primitives import sqrt, where
-from opwright.ir.reductions import MAX, SUM
+from opwright.ir.reductions import SUM
 from opwright.trace.context import Unsupported
-from opwright.trace.lowerings.casts import contiguous, convert, detach, labelled
-from opwright.trace.lowerings.constructors import chosen_dtype
+from opwright.trace.lowerings.casts import contiguous, labelled
 from opwright.trace.lowerings.pointwise import clamp
 from opwright.trace.lowerings.reductions import mean, reduce, require_float, vector_norm
 from opwright.trace.lowerings.views import broadcast_tensors, reshape, unflatten
@@ -20,47 +18,33 @@ from opwright.trace.table import lowers
 from opwright.trace.value import Dims, Number, Value, elementwise, listed, normalise_dim, replaced, scalar, to_torch
 
 
-def _below_maximum(x: Value, dim: int, dtype: Any) -> Value:
-    x = convert(x, chosen_dtype(dtype, x.dtype))
-    require_float("softmax", x, NotImplementedError)
-    return x - reduce(MAX, detach(x), dim, True)
+def inverse_root(square: Value, eps: Number) -> Value:
+    return (square + eps).map(lambda a: 1 / sqrt(a))
 
 
-@lowers("softmax")
-def softmax(x: Value, dim: int, dtype: Any = None) -> Value:
-    weights = _below_maximum(x, dim, dtype).map(el.exp)
-    return contiguous(weights * reduce(SUM, weights, dim, True).map(lambda total: 1 / total))
-
-
-@lowers("log_softmax")
-def log_softmax(x: Value, dim: int, dtype: Any = None) -> Value:
-    shifted = _below_maximum(x, dim, dtype)
-    return contiguous(shifted - reduce(SUM, shifted.map(el.exp), dim, True).map(el.log))
-
-
-def _scaled_to_unit(x: Value, dims: Dims, eps: Number) -> Value:
-    return x * (mean(x * x, dims, True) + eps).map(lambda square: 1 / sqrt(square))
-
-
-def _standardised(x: Value, dims: Dims, eps: Number) -> Value:
+def standardised(x: Value, dims: Dims, eps: Number) -> tuple[Value, Value, Value]:
+    """The result, the mean and the variance."""
     require_float("a normalisation", x, NotImplementedError)
-    return _scaled_to_unit(x - mean(x, dims, True), dims, eps)
+    centre = mean(x, dims, True)
+    centred = x - centre
+    variance = mean(centred * centred, dims, True)
+    return centred * inverse_root(variance, eps), centre, variance
 
 
-def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+def affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     if any(given and given.dtype not in (x.dtype, x.dtype.compute) for given in (weight, bias)):
         raise RuntimeError(f"expected a weight and a bias of the input's dtype, {x.dtype}")
     result = x if weight is None else x * weight
     return labelled(result if bias is None else result + bias, x.dtype)
 
 
-def _per_channel(x: Value, parameter: Value | None) -> Value | None:
+def per_channel(x: Value, parameter: Value | None) -> Value | None:
     if parameter is not None and not x.context.same_shape(parameter.shape, x.shape[1:2]):
         raise RuntimeError(f"expected one value for each of {x.context.hint(x.shape[1])} channels")
     return parameter and reshape(parameter, [x.shape[1]] + [1] * (x.ndim - 2))
 
 
-def _trailing_dims(x: Value, normalized_shape: Any, *parameters: Value | None) -> list[int]:
+def trailing_dims(x: Value, normalized_shape: Any, *parameters: Value | None) -> list[int]:
     context, shape = x.context, listed([normalized_shape])
     for own in [x.shape[-len(shape) :], *(parameter.shape for parameter in parameters if parameter)]:
         if not shape or not context.same_shape(own, shape):
@@ -77,7 +61,8 @@ def layer_norm(
     eps: Number = 1e-5,
     cudnn_enable: bool = True,
 ) -> Value:
-    return contiguous(_affine(_standardised(x, _trailing_dims(x, normalized_shape, weight, bias), eps), weight, bias))
+    normalised = standardised(x, trailing_dims(x, normalized_shape, weight, bias), eps)[0]
+    return contiguous(affine(normalised, weight, bias))
 
 
 @lowers("rms_norm")
@@ -86,7 +71,7 @@ def rms_norm(
 ) -> Value:
     require_float("rms_norm", x, NotImplementedError)
     eps = torch.finfo(to_torch(x.dtype.compute)).eps if eps is None else eps
-    scaled = _scaled_to_unit(x, _trailing_dims(x, normalized_shape, weight), eps)
+    scaled = x * inverse_root(mean(x * x, trailing_dims(x, normalized_shape, weight), True), eps)
     return scaled if weight is None else labelled(scaled * weight, x.dtype)
 
 
@@ -100,8 +85,8 @@ def group_norm(
     cudnn_enabled: bool = True,
 ) -> Value:
     groups = unflatten(x, 1, [num_groups, -1])
-    normalised = reshape(_standardised(groups, list(range(2, groups.ndim)), eps), x.shape)
-    return _affine(normalised, _per_channel(x, weight), _per_channel(x, bias))
+    normalised = reshape(standardised(groups, list(range(2, groups.ndim)), eps)[0], x.shape)
+    return affine(normalised, per_channel(x, weight), per_channel(x, bias))
 
 
 def _channel_norm(across_batch: bool) -> Any:
@@ -118,14 +103,14 @@ def _channel_norm(across_batch: bool) -> Any:
     ) -> Value:
         if x.ndim < 2:
             raise IndexError(f"expected a batch and channels, but got a tensor of {x.ndim} dimensions")
-        centre, variance = _per_channel(x, running_mean), _per_channel(x, running_var)
+        centre, variance = per_channel(x, running_mean), per_channel(x, running_var)
         if training and centre is None and variance is None:
-            normalised = _standardised(x, [0] * across_batch + list(range(2, x.ndim)), eps)
+            normalised = standardised(x, [0] * across_batch + list(range(2, x.ndim)), eps)[0]
         elif not training and centre is not None and variance is not None:
-            normalised = labelled((x - centre) * (variance + eps).map(lambda v: 1 / sqrt(v)), x.dtype)
+            normalised = labelled((x - centre) * inverse_root(variance, eps), x.dtype)
         else:
             raise Unsupported("an op cannot update running statistics. Pass None for them, or use evaluation mode.")
-        return _affine(normalised, _per_channel(x, weight), _per_channel(x, bias))
+        return affine(normalised, per_channel(x, weight), per_channel(x, bias))
 
     return lowering
 

@@ -39,7 +39,7 @@ def _largest(
     return flat.view(best.shape, lambda i: (*i, Lookup.build(best.at(i)))), best.new(best.shape, position, INT64)
 
 
-def _pool_settings(x: Value, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
+def pool_settings(x: Value, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
     """The size, stride, dilation and padding, and how much further the last window reaches."""
     _require_image(x, rank, rank + 1)
     context, size = x.context, per_dimension(kernel, rank)
@@ -62,7 +62,7 @@ def _register_pools(rank: int) -> None:
     def max_pool(
         x: Value, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
     ) -> tuple[Value, Value]:
-        size, steps, gaps, widths, extra = _pool_settings(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
+        size, steps, gaps, widths, extra = pool_settings(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
         after = [width + more for width, more in zip(widths, extra, strict=True)]
         patches = windows(with_border(x, widths, after, x.dtype.limits[0]), size, steps, gaps)
 
@@ -83,7 +83,7 @@ def _register_pools(rank: int) -> None:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Value:
-        size, steps, gaps, widths, extra = _pool_settings(x, rank, kernel_size, stride, padding, 1, ceil_mode)
+        size, steps, gaps, widths, extra = pool_settings(x, rank, kernel_size, stride, padding, 1, ceil_mode)
 
         def summed(value: Value, fill: int) -> Value:
             padded = with_border(with_border(value, widths, widths, fill), [0] * rank, extra)

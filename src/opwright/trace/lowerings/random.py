@@ -10,8 +10,8 @@ from opwright.ir.expressions import Expr, IndexValue
 from opwright.ir.index import ONE, IndexLike, Shape, flatten, index
 from opwright.ir.primitives import cast, check_probability, maximum, select, sqrt
 from opwright.trace.context import Context, Unsupported
-from opwright.trace.lowerings.casts import as_step, labelled
-from opwright.trace.lowerings.constructors import chosen_dtype
+from opwright.trace.lowerings.casts import as_step, clone, labelled
+from opwright.trace.lowerings.constructors import chosen_dtype, filled
 from opwright.trace.table import OPERATORS, Aliasing, lowers
 from opwright.trace.value import Number, Value, broadcast_shape, elementwise, listed, make, scalar, to_torch
 
@@ -121,7 +121,7 @@ def normal(context: Context, *given: Any, **named: Any) -> Value:
     return labelled(noise * std + mean, dtype).map(lambda value: as_step(value, value))
 
 
-@lowers("normal_", kinds="f")
+@lowers("normal_ normal_functional", kinds="f")
 def normal_in_place(x: Value, mean: Number = 0.0, std: Number = 1.0, *, generator: Any = None) -> Value:
     return normal(x.context, mean, std, x.shape, dtype=to_torch(x.dtype), generator=generator)
 
@@ -195,3 +195,17 @@ def _register_dropouts(prefix: str, mask_shape: Callable[[Shape], Shape]) -> Non
 _register_dropouts("", lambda shape: shape)
 _register_dropouts("feature_", lambda shape: (*shape[:2], *[ONE] * (len(shape) - 2)))
 dropout = OPERATORS["dropout"].function
+
+
+@lowers("native_dropout", kinds="f")
+def native_dropout(x: Value, p: Number, train: bool | None) -> tuple[Value, Value]:
+    if train is False:
+        return clone(x), filled(x.context, x.shape, True, BOOL)
+    chance = scalar(p, x.dtype)
+    mask = _fine_uniform(x).map(lambda u: u >= chance, BOOL)
+    return native_dropout_backward(x, mask, select(chance < 1, 1 / (1 - chance), 0)), mask
+
+
+@lowers("native_dropout_backward", kinds="f")
+def native_dropout_backward(grad: Value, mask: Value, scale: Number) -> Value:
+    return elementwise(lambda keeps, a, factor: a * select(keeps, factor, 0), mask, grad, scale, conditions=1)

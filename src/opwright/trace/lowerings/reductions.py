@@ -237,3 +237,8 @@ def logsumexp(x: Value, dim: Dims, keepdim: bool = False) -> Value:
     shift = reduce(MAX, detach(x), dim, True).map(lambda top: select(is_infinite(top), 0, top))
     result = reduce(SUM, (x - shift).map(el.exp), dim, True).map(log_of_exponentials) + shift
     return result if keepdim else squeeze(result, dim=normalise_dims(dim, x.ndim))
+
+
+@lowers("norm", kinds="f")
+def norm(x: Value, p: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    return vector_norm(x, 2 if p is None else p, dim, keepdim, dtype=dtype)

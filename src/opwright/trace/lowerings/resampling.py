@@ -1,16 +1,17 @@
 """Nearest and linear interpolation, one dimension at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.ir import primitives as p
 from opwright.ir.dtypes import FLOAT32, INT64, DType
 from opwright.ir.expressions import Expr, IndexValue
-from opwright.ir.index import ZERO, Index, Shape, index
+from opwright.ir.index import ZERO, Index, IndexLike, Shape, index
 from opwright.ir.primitives import cast
 from opwright.trace.context import Context
 from opwright.trace.lowerings.gathers import select_along
+from opwright.trace.lowerings.pullbacks import gradient_of, zeros
 from opwright.trace.lowerings.rearrangements import repeat_interleave
 from opwright.trace.table import lowers
 from opwright.trace.value import Value, scalar
@@ -18,14 +19,14 @@ from opwright.trace.value import Value, scalar
 Resize = Callable[[Value, int, Index, float | None], Value]  # a tensor, a dimension, its new size and any scale factor
 
 
-def _resampled(x: Value, rank: int, output_size: Any, scale_factors: Any, resize: Resize) -> Value:
-    context = x.context
-    factors = [None] * rank if scale_factors is None else [context.static(factor) for factor in scale_factors]
-    for dim, factor in enumerate(factors, x.ndim - rank):
-        count = context.extent(output_size[dim - x.ndim] if factor is None else _scaled(context, x.shape[dim], factor))
+def _resampled(x: Value, size: Sequence[IndexLike], factors: Sequence[Any], resize: Resize) -> Value:
+    context, rank = x.context, len(factors)
+    if x.ndim != rank + 2 or len(size) != rank:
+        raise RuntimeError(f"expected a {rank + 2}D input and {rank} sizes, but got {x.ndim}D and {len(size)}")
+    for dim, count, factor in zip(range(2, x.ndim), map(context.extent, size), factors, strict=True):
         if x.shape[dim] is ZERO or not context.at_least(count, 1):
             raise RuntimeError("Input and output sizes should be greater than 0")
-        x = resize(x, dim, count, factor)
+        x = resize(x, dim, count, context.static(factor) or None)
     return x
 
 
@@ -77,17 +78,27 @@ def _linear(align_corners: bool) -> Resize:
     return resize
 
 
-def _register(rank: int, linear_name: str) -> None:
-    lowers(f"upsample_nearest{rank}d")(lambda x, size, factors: _resampled(x, rank, size, factors, _nearest(0)))
-    lowers(f"_upsample_nearest_exact{rank}d")(
-        lambda x, size, factors: _resampled(x, rank, size, factors, _nearest(0.5))
-    )
+def _register(name: str, rank: int, method: Callable[..., Resize], kinds: str = "f") -> None:
+    """`method` takes the settings between the size and the scales: `align_corners`, or nothing."""
 
-    @lowers(f"upsample_{linear_name}{rank}d", kinds="f")
-    def linear(x: Value, size: Any, align_corners: bool, factors: Any) -> Value:
-        return _resampled(x, rank, size, factors, _linear(align_corners))
+    @lowers(f"{name}.default", kinds=kinds)
+    def with_scales(x: Value, size: Sequence[IndexLike], *rest: Any) -> Value:
+        return _resampled(x, size, rest[-rank:], method(*rest[:-rank]))
+
+    @lowers(name, kinds=kinds)
+    def with_size_or_factors(x: Value, size: Any, *rest: Any) -> Value:
+        *settings, factors = rest
+        if factors is not None:
+            size = [_scaled(x.context, n, x.context.static(f)) for n, f in zip(x.shape[2:], factors, strict=True)]
+        return with_scales(x, size, *settings, *(factors or [None] * rank))
+
+    @lowers(f"{name}_backward", kinds="f")
+    def backward(grad: Value, size: Sequence[IndexLike], input_size: Sequence[IndexLike], *rest: Any) -> Value:
+        x = zeros(grad, [*grad.shape[:2], *input_size[2:]])
+        return gradient_of(with_scales, grad, x, size, *rest)
 
 
-_register(1, "linear")
-_register(2, "bilinear")
-_register(3, "trilinear")
+for _rank, _name in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _register(f"upsample_nearest{_rank}d", _rank, lambda: _nearest(0), "biuf")
+    _register(f"_upsample_nearest_exact{_rank}d", _rank, lambda: _nearest(0.5), "biuf")
+    _register(f"upsample_{_name}{_rank}d", _rank, _linear)

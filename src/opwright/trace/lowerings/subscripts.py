@@ -120,9 +120,18 @@ def with_item(x: Value, key: Any, value: Value | Number, accumulate: bool = Fals
     return written_through(x, lambda whole: _split_key(whole, key)[0], new)
 
 
-@lowers("index_put")
-def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False) -> Value:
-    return with_item(x, tuple(slice(None) if item is None else item for item in indices), values, accumulate)
+def _key(indices: Sequence[Value | None]) -> tuple[Any, ...]:
+    return tuple(slice(None) if item is None else item for item in indices)
+
+
+lowers("index _unsafe_index")(lambda x, indices: get_item(x, _key(indices)))
+
+
+@lowers("index_put _index_put_impl _unsafe_index_put")
+def index_put(
+    x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False, unsafe: bool = False
+) -> Value:
+    return with_item(x, _key(indices), values, accumulate)
 
 
 def _scatter_into(x: Value, src: Value, view: Callable[[Value], Value]) -> Value:

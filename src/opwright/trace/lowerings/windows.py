@@ -1,17 +1,15 @@
-"""Sliding windows, and convolution over them."""
+"""Sliding windows."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from opwright.ir.index import ONE, Index, IndexLike, Shape, index
+from opwright.ir.index import Index, IndexLike, Shape, index
 from opwright.ir.reductions import SUM
 from opwright.trace.lowerings import views
 from opwright.trace.lowerings.constructors import filled
-from opwright.trace.lowerings.contractions import contract
 from opwright.trace.lowerings.padding import constant_pad
-from opwright.trace.lowerings.rearrangements import flip
 from opwright.trace.lowerings.scatters import combined
-from opwright.trace.table import Autocast, lowers
+from opwright.trace.table import lowers
 from opwright.trace.value import Number, Value, listed
 
 
@@ -52,84 +50,9 @@ def windows(x: Value, size: Sequence[Index], stride: Sequence[Index], dilation: 
     return x.view(context.shape([*x.shape[:lead], *counts, *size]), place)
 
 
-def _convolve(x: Value, weight: Value, bias: Value | None, stride: Any, dilation: Any, groups: IndexLike) -> Value:
-    """`x` is padded already. Its channels are at the dimension before the spatial ones."""
-    context, rank = x.context, weight.ndim - 2
-    channel = x.ndim - rank - 1
-    if not context.at_least(groups, 1):
-        raise RuntimeError("non-positive groups is not supported")
-    if not context.same(x.shape[channel], weight.shape[1] * groups) or not context.equal(weight.shape[0] % groups, 0):
-        raise RuntimeError(
-            f"Given groups={context.hint(groups)} and a weight of size {context.hints(weight.shape)}, "
-            f"the input cannot have {context.hint(x.shape[channel])} channels"
-        )
-    grouped = views.unflatten(x, channel, [groups, weight.shape[1]])
-    patches = windows(grouped, weight.shape[2:], per_dimension(stride, rank), per_dimension(dilation, rank))
-    batch, positions, taps = ["n"] * channel, [*"xyz"[:rank]], [*"rst"[:rank]]
-    filters = views.unflatten(weight, 0, [groups, -1]), ["g", "o", "c", *taps]
-    result = contract([(patches, [*batch, "g", "c", *positions, *taps]), filters], [*batch, "g", "o", *positions])
-    result = views.flatten(result, channel, channel + 1)
-    if bias is None:
-        return result
-    if bias.dtype is not x.dtype or not context.same_shape(bias.shape, [result.shape[channel]]):
-        raise RuntimeError("the bias must have the input's dtype, and one element for each output channel")
-    return result + views.reshape(bias, [bias.numel] + [1] * rank)
-
-
 def require_rank(name: str, rank: int, x: Value, weight: Value | None = None) -> None:
     if x.ndim - rank not in (1, 2) or (weight is not None and weight.ndim != rank + 2):
         raise RuntimeError(f"{name}: expected a {rank + 1}D or {rank + 2}D input, and any weight {rank + 2}D")
-
-
-def _register_convolutions(rank: int) -> None:
-    @lowers(f"conv{rank}d", autocast=Autocast.LOW, kinds="iuf")
-    def convolution(
-        x: Value, weight: Value, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
-    ) -> Value:
-        require_rank(f"conv{rank}d", rank, x, weight)
-        if isinstance(padding, str) and padding not in ("same", "valid"):
-            raise RuntimeError(f"Invalid padding string: {padding!r}")
-        if padding == "same":
-            if any(step is not ONE for step in per_dimension(stride, rank)):
-                raise RuntimeError("padding='same' is not supported for strided convolutions")
-            totals = [gap * (n - 1) for gap, n in zip(per_dimension(dilation, rank), weight.shape[2:], strict=True)]
-            before = [index(x.context.fix(total) // 2) for total in totals]
-            after = [total - width for total, width in zip(totals, before, strict=True)]
-        else:
-            before = after = border_widths(x, 0 if padding == "valid" else padding, rank)
-        return _convolve(with_border(x, before, after), weight, bias, stride, dilation, groups)
-
-    @lowers(f"conv_transpose{rank}d", autocast=Autocast.LOW, kinds="iuf")
-    def transposed(
-        x: Value,
-        weight: Value,
-        bias: Any = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        output_padding: Any = 0,
-        groups: Any = 1,
-        dilation: Any = 1,
-    ) -> Value:
-        """A plain convolution of the input spread out with zeros, by the mirrored filters."""
-        require_rank(f"conv_transpose{rank}d", rank, x, weight)
-        steps = per_dimension(stride, rank)
-        for dim, step in enumerate(steps, x.ndim - rank):
-            gaps: list[Any] = [0, 0] * (x.ndim - 1 - dim) + [0, step - 1]
-            x = views.flatten(constant_pad(views.unsqueeze(x, dim + 1), gaps), dim, dim + 1)
-        reaches = zip(weight.shape[2:], per_dimension(dilation, rank), border_widths(x, padding, rank), strict=True)
-        before = [gap * (n - 1) - width for n, gap, width in reaches]
-        after = [
-            b + extra - step + 1
-            for b, extra, step in zip(before, per_dimension(output_padding, rank), steps, strict=True)
-        ]
-        filters = views.flatten(views.transpose(views.unflatten(weight, 0, [groups, -1]), 1, 2), 0, 1)
-        return _convolve(
-            with_border(x, before, after), flip(filters, list(range(2, rank + 2))), bias, 1, dilation, groups
-        )
-
-
-for _rank in (1, 2, 3):
-    _register_convolutions(_rank)
 
 
 @lowers("im2col")

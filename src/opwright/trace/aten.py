@@ -1,0 +1,48 @@
+"""Which of ATen's overloads the operator table covers.
+
+A covered overload, called inside a traced function, gives PyTorch's values, dtypes and shapes. It raises `TraceError`
+for arguments that it cannot do, such as a boolean index or a generator.
+"""
+
+from functools import cache
+
+import torch
+
+from opwright.trace import lowerings  # noqa: F401  (fills the table)
+from opwright.trace.overloads import own_lowering
+from opwright.trace.table import OPERATORS
+from opwright.trace.torch_internals import Overload, is_decomposed, is_dispatched, schema_of
+
+# These share a name with an entry that means something else, or could never be traced.
+_OTHER_MEANINGS = frozenset(
+    "addmm.dtype baddbmm.dtype bmm.dtype mm.dtype repeat_interleave.Tensor randint_like.Tensor "
+    "randint_like.Tensor_generator native_channel_shuffle.default".split()
+)
+
+
+@cache
+def is_lowered(overload: Overload) -> bool:
+    """True only of overloads that write to no argument, and that reach a back end without being decomposed."""
+    if not isinstance(overload, Overload) or not is_dispatched(overload):
+        return False
+    if overload.namespace != "aten":
+        return str(overload) == "prims.convert_element_type.default"
+    if schema_of(overload).is_mutable or overload.__name__ in _OTHER_MEANINGS:
+        return False
+    name = overload.__name__.partition(".")[0].removeprefix("special_")
+    return own_lowering(overload) is not None or (name in OPERATORS and not is_decomposed(overload))
+
+
+@cache
+def lowered_overloads() -> tuple[Overload, ...]:
+    """All of them, views and constructors included."""
+    names = {key.partition(".")[0] for key in OPERATORS}
+    packets = (getattr(torch.ops.aten, prefix + name, None) for name in sorted(names) for prefix in ("", "special_"))
+    overloads = (
+        getattr(packet, variant)
+        for packet in packets
+        if hasattr(packet, "overloads")
+        for variant in packet.overloads()
+        if not variant.endswith("out")
+    )
+    return tuple(filter(is_lowered, overloads))

@@ -1,0 +1,45 @@
+"""The casts that autocast makes before an operator. Accelerators have other rules than the CPU."""
+
+from typing import Any
+
+import torch
+
+from opwright.ir.dtypes import FLOAT32, FLOAT64, DType
+from opwright.trace.lowerings.casts import convert
+from opwright.trace.table import Autocast, Lowering
+from opwright.trace.trees import leaves_of, tree_map
+from opwright.trace.value import Value, from_torch
+
+# Where CUDA's lists differ from the CPU's, which are in the table.
+_ON_ACCELERATORS = {
+    **dict.fromkeys("addmv addr mv".split(), Autocast.LOW),
+    **dict.fromkeys(
+        "acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow softplus layer_norm "
+        "native_layer_norm group_norm frobenius_norm cosine_similarity dist renorm logsumexp softmax log_softmax "
+        "cumprod cumsum sum norm linalg_vector_norm linalg_matrix_norm upsample_nearest1d upsample_nearest2d "
+        "upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d".split(),
+        Autocast.FLOAT32,
+    ),
+    "trace": Autocast.KEEP,
+}
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """The narrow dtype, if autocast is on for this type of device."""
+    is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
+
+
+def autocast(device_type: str, name: str, lowering: Lowering, arguments: Any) -> Any:
+    rule = lowering.autocast if device_type == "cpu" else _ON_ACCELERATORS.get(name, lowering.autocast)
+    narrow = None if rule is Autocast.KEEP else autocast_dtype(device_type)
+    # An einsum of one operand multiplies nothing, so autocast leaves it alone.
+    if narrow is None or (name == "einsum" and sum(isinstance(leaf, Value) for leaf in leaves_of(arguments)) < 2):
+        return arguments
+    dtype = from_torch(narrow) if rule is Autocast.LOW else FLOAT32
+    return tree_map(lambda item: _cast(item, dtype), arguments)
+
+
+def _cast(item: Any, dtype: DType) -> Any:
+    is_eligible = isinstance(item, Value) and item.dtype.is_float and item.dtype is not FLOAT64
+    return convert(item, dtype) if is_eligible else item
