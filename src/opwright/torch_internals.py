@@ -1,14 +1,15 @@
 """Every private PyTorch name that the compiler uses, so that a new release can break only this file."""
 
 import ctypes
+import enum
 import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, SimpleNamespace
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -56,6 +57,11 @@ _SLOWER: dict[str, Any] = {
     "tensor_guards": lambda *tensors, **sizes: SimpleNamespace(check=lambda *given: False),
     "storage_users": lambda handle: sys.maxsize,
 }
+_TAKES_OBJECTS = bool(torch.__version__ >= "2.13")
+_CONSTANTS = (
+    *(int, float, str, bytes, range, slice, type, enum.Enum, torch.dtype, torch.device, torch.memory_format),
+    *(FunctionType, BuiltinFunctionType, MethodType, ModuleType, partial),
+)
 _OVERRIDE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -123,7 +129,9 @@ def redispatch(function: FunctionType, kinds: Any, args: Sequence[Any], kwargs: 
 def _without_override_tests(function: FunctionType, depth: int = 2) -> FunctionType:
     """A copy that finds no override, for older releases. Wrappers such as `max_pool2d` test in their cells."""
     tests = dict.fromkeys(_OVERRIDE_TESTS, lambda *args: False)
-    names = function.__globals__ | tests
+    names = function.__globals__ | tests | {"_infer_size": torch.broadcast_shapes}  # the first takes only plain ints
+    if depth and isinstance(helper := names.get(f"_{function.__name__}"), FunctionType):  # as `_meshgrid`
+        names[helper.__name__] = _without_override_tests(helper, depth - 1)
     if "overrides" in function.__code__.co_names:  # as `torch.overrides.has_torch_function(...)`
         names["overrides"] = SimpleNamespace(**vars(torch.overrides) | tests)
         names["torch"] = SimpleNamespace(**vars(torch) | {"overrides": names["overrides"]})
@@ -161,6 +169,19 @@ def hide_from_dynamo(code: CodeType) -> None:
     """After a graph break, `torch.compile` would otherwise try to compile this code and all that it calls."""
     if all(map(has_private, ("set_frame_strategy", "frame_strategy", "skip_frame"))):
         private("set_frame_strategy")(code, private("frame_strategy")(private("skip_frame"), private("skip_frame")))
+
+
+def as_constant(value: Any) -> Any:
+    """Wraps an argument of an `assume_constant_result` function. Older releases take no object, but do guard its id."""
+    if _TAKES_OBJECTS or value is None or isinstance(value, _CONSTANTS):
+        return value
+    return "id", id(value)
+
+
+def from_constant(constant: Any) -> Any:
+    """Dynamo keeps the object alive while it traces."""
+    is_id = not _TAKES_OBJECTS and type(constant) is tuple
+    return ctypes.cast(constant[1], ctypes.py_object).value if is_id else constant
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:

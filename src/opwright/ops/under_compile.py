@@ -15,6 +15,7 @@ from opwright.ops.autograd import apply
 from opwright.ops.op import Call, Op
 from opwright.ops.tensor_kinds import NoBackEnd
 from opwright.ops.traces import Arguments
+from opwright.torch_internals import as_constant, from_constant
 from opwright.trace.state import MISSING
 from opwright.trace.trees import unflatten
 
@@ -53,7 +54,8 @@ def call_in_graph(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     tensors: list[torch.Tensor] = []
     floats: list[float] = []
     statics: list[Any] = []
-    name = _new_site(op, op._body.backward, _split((args, kwargs), tensors, floats, statics), *statics)
+    layout = _split((args, kwargs), tensors, floats, statics)
+    name = _new_site(layout, *[as_constant(value) for value in (op, op._body.backward, *statics)])
     site = getattr(_SITES, name)
     if not site.is_visible:
         return _outside_graph(op, args, kwargs)
@@ -121,7 +123,8 @@ def _runs_eagerly() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _new_site(op: Op[..., Any], backward: Any, layout: Any, *statics: Any) -> str:
+def _new_site(layout: Any, *constants: Any) -> str:
+    op, _, *statics = map(from_constant, constants)  # what the op has registered is passed only to be guarded
     name = f"site{len(vars(_SITES))}"
     setattr(_SITES, name, _Site(op, layout, statics))
     return name
