@@ -1,7 +1,7 @@
 """A caching allocator for device memory.
 
-OpenCL 1.2 has no pointers, so a tensor's `data_ptr()` is a buffer's handle in its high bits and a byte offset in its low
-bits. Handles lie above every host address, so that neither is mistaken for the other.
+OpenCL 1.2 has no pointers, so a tensor's `data_ptr()` is a buffer's handle in its high bits and a byte offset in its
+low bits. Handles lie above every host address, so that neither is mistaken for the other.
 """
 
 import gc

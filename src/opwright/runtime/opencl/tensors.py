@@ -31,11 +31,22 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def new_storage(nbytes: int, index: int) -> torch.UntypedStorage:
+@lru_cache(maxsize=4096)
+def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Whether the elements fill one run of memory, in some order, with no gap and no repeat."""
+    step = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size != 1 and stride != step:
+            return 0 in shape
+        step *= size
+    return True
+
+
+def new_storage(nbytes: int, index: int, capacity: int = 0) -> torch.UntypedStorage:
     opened = device(index)
     if not nbytes:
         return private("storage_at")(0, torch_device(index), 0)
-    block = Block(arena_of(opened).pool(nbytes))
+    block = Block(arena_of(opened).pool(max(nbytes, capacity)))
     storage = private("storage_at")(block.address, torch_device(index), nbytes)
     storage.block = block  # PyTorch keeps a storage's Python object for as long as any tensor uses it
     return storage

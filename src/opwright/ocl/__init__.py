@@ -1,0 +1,12 @@
+"""Importing this package gives PyTorch the device "ocl", and `torch.ocl`."""
+
+from opwright.ocl import copies, geometry  # noqa: F401  (each registers its operators)
+from opwright.ocl.backend import register_backend
+from opwright.ocl.operators import register_table
+from opwright.ocl.storages import patch_storages
+
+__all__: list[str] = []
+
+register_backend()
+patch_storages()
+register_table()

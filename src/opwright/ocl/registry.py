@@ -1,0 +1,35 @@
+"""Which function runs each of PyTorch's operators on the device."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from opwright.ocl.schemas import Operator, overload
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+DEVICE_KEY = "PrivateUse1"
+ATEN = torch.library.Library("aten", "IMPL")
+EVERY_OPERATOR = torch.library.Library("_", "IMPL")
+BY_HAND: set[Operator] = set()  # the table's kernels are not used for these
+
+
+def implements(names: str) -> Callable[[F], F]:
+    """Register a function under space-separated overload names, such as "sort.stable".
+
+    PyTorch leaves out arguments that have their default values, and may pass a Python number for a tensor.
+    """
+
+    def register(function: F) -> F:
+        for name in names.split():
+            implement(overload(name), function)
+        return function
+
+    return register
+
+
+def implement(operator: Operator, function: Callable[..., Any]) -> None:
+    assert operator not in BY_HAND, f"{operator} is implemented twice"
+    BY_HAND.add(operator)
+    ATEN.impl(operator, function, DEVICE_KEY)

@@ -1,0 +1,55 @@
+"""Every private PyTorch name that the device uses or replaces, so that a new release can break only this file."""
+
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Any
+
+import torch
+import torch.utils.backend_registration
+
+from opwright.errors import OpwrightError
+
+NAMES = {
+    "set_up_backend": "utils.backend_registration._setup_privateuseone_for_python_backend",
+    "backend_name": "_C._get_privateuse1_backend_name",
+    "hooks_base": "_C._acc.PrivateUse1Hooks",
+    "guard_base": "_C._acc.DeviceGuard",
+    "device_types": "_C._autograd.DeviceType",
+    "run_backward": "autograd._engine_run_backward",
+    "run_backward_in_graph": "autograd.graph._engine_run_backward",
+    "is_dispatched": "_C._dispatch_has_kernel",
+    "has_kernel": "_C._dispatch_has_kernel_for_dispatch_key",
+    "takes_numbers_as_tensors": "_C._should_allow_numbers_as_tensors",
+    "without_keys": "_C._ExcludeDispatchKeyGuard",
+    "swap_memory": "UntypedStorage._swap_data_ptr_",
+    "set_conjugate": "_C._set_conj",
+    "set_negative": "_C._set_neg",
+    "format_values": "_tensor_str._tensor_str",
+    "accelerator_synchronize": "_C._accelerator_synchronizeDevice",
+    "accelerator_has_allocator": "_C._accelerator_isAllocatorInitialized",
+    "accelerator_empty_cache": "_C._accelerator_emptyCache",
+    "accelerator_statistics": "_C._accelerator_getDeviceStats",
+    "accelerator_reset_peaks": "_C._accelerator_resetPeakStats",
+    "accelerator_reset_totals": "_C._accelerator_resetAccumulatedStats",
+    "accelerator_memory": "_C._accelerator_getMemoryInfo",
+}
+
+
+@cache
+def private(key: str) -> Any:
+    """The name's first value, even after `replace`."""
+    try:
+        return reduce(getattr, NAMES[key].split("."), torch)
+    except AttributeError:
+        message = f"PyTorch {torch.__version__} has no torch.{NAMES[key]}. Use a release that Opwright supports."
+        raise OpwrightError(message) from None
+
+
+def replace(key: str, new: Callable[..., Any]) -> None:
+    private(key)
+    *path, name = NAMES[key].split(".")
+    setattr(reduce(getattr, path, torch), name, new)
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
