@@ -1,13 +1,61 @@
 import os
 import tempfile
+import zlib
 
 import pytest
 import torch
 
 # Set before any kernel is compiled, and inherited by the processes that tests start.
 _CACHE = tempfile.TemporaryDirectory(prefix="opwright-tests-")
-os.environ["OPWRIGHT_CACHE_DIR"] = _CACHE.name
+os.environ["OPWRIGHT_CACHE_DIR"] = os.environ.get("OPWRIGHT_TEST_CACHE_DIR", _CACHE.name)
 os.environ.pop("OPWRIGHT_EAGER", None)
+
+_PORTABLE = ("compiler", "fuzz", "language", "library", "maths", "sparse")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        default="cpu",
+        choices=["cpu", "ocl", "cuda"],
+        help="run the tests that take the `device` fixture, and those in the folder of that name",
+    )
+    parser.addoption(
+        "--kernels",
+        choices=["opencl", "cuda", "emulated-cuda"],
+        help="run the tests of the language, the library and the compiler on that back end's kernels",
+    )
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help="run a fixed sample of the tests")
+
+
+def pytest_configure(config):
+    # Registering a device changes the whole process, so each device has a run of its own.
+    if config.getoption("device") == "ocl":
+        import opwright.ocl  # noqa: F401
+    if config.getoption("device") == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("--device cuda needs an NVIDIA GPU and a CUDA build of PyTorch, and found none.")
+    if config.getoption("kernels"):
+        from staging import stage_through
+
+        stage_through(config.getoption("kernels"))
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_of_device = collection_path.parent.name == "tests" and collection_path.name in ("ocl", "cuda")
+    return True if is_of_device and collection_path.name != config.getoption("device") else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if (device := config.getoption("device")) != "cpu":
+        items[:] = [item for item in items if "device" in item.fixturenames or item.path.parent.name == device]
+    if config.getoption("kernels"):
+        items[:] = [i for i in items if i.path.parent.name in _PORTABLE and not i.get_closest_marker("cpu_only")]
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % config.getoption("one_in") == 0]
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("device")
 
 
 @pytest.fixture(autouse=True)

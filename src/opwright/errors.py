@@ -1,5 +1,7 @@
 """The errors that Opwright itself raises. Bad shapes and dtypes raise the types that PyTorch raises."""
 
+FREED_STORAGE = "an op was given a tensor whose storage has been freed or shrunk. Restore it first."
+
 
 class OpwrightError(Exception):
     """Base class of Opwright's own errors."""

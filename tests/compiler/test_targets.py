@@ -14,6 +14,7 @@ import opwright as ow
 from opwright.runtime import cpu
 from opwright.schedule.target import Target
 
+pytestmark = pytest.mark.cpu_only
 TESTS = Path(__file__).parent.parent
 
 
@@ -56,7 +57,7 @@ def test_kernels_compile_to_vector_code_for(target, dtype, monkeypatch):
 _GUARDED = """
 import ctypes, mmap, torch, opwright as ow
 from compiler.random_programs import body_of, random_program
-from opwright.compiler import launcher
+from opwright.compiler.cpu import Cpu
 
 protect = ctypes.CDLL(None).mprotect
 protect.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
@@ -71,7 +72,7 @@ def guarded(shape, strides, dtype):
     offset = page + (room - size if at_end else 0)
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).as_strided(shape, strides)
 
-launcher.allocator = lambda *layout: lambda: guarded(*layout)
+Cpu.allocator = lambda self, *layout: lambda: guarded(*layout)
 for seed in range(SEEDS):
     source, make_arguments = random_program(seed, 30_000)
     f, arguments = ow.op(body_of(source)), make_arguments([torch.float32, torch.bfloat16, torch.float64][seed % 3])

@@ -25,14 +25,22 @@ class Builder:
         self.block = block
         self._spread: dict[tuple[Value, int], Value] = {}
 
-    def compute(self, primitive: Primitive, *operands: Value | int, dtype: DType | None = None) -> Value:
+    def index(self, primitive: Primitive, *operands: Value | int) -> Value:
+        """Arithmetic on positions, in the widest of their types."""
+        widest = max((x.dtype for x in operands if isinstance(x, Value)), key=lambda dtype: dtype.size)
+        widened = [self.cast(x, widest) if isinstance(x, Value) and x.dtype is not BOOL else x for x in operands]
+        return self.compute(primitive, *widened, is_exact=True)
+
+    def compute(
+        self, primitive: Primitive, *operands: Value | int, dtype: DType | None = None, is_exact: bool = False
+    ) -> Value:
         """Scalars are spread to the width of the other operands, and Python ints take their type."""
         values = [operand for operand in operands[primitive.conditions :] if isinstance(operand, Value)]
         own = values[0].dtype if values else INT64
         typed = [operand if isinstance(operand, Value) else literal(operand, own) for operand in operands]
         lanes = max(operand.lanes for operand in typed)
         result = Value(dtype or primitive.result or own, lanes)
-        self.block.append(ir.Compute(result, primitive, tuple([self.spread(operand, lanes) for operand in typed])))
+        self.block.append(ir.Compute(result, primitive, tuple([self.spread(x, lanes) for x in typed]), is_exact))
         return result
 
     def cast(self, value: Value, dtype: DType) -> Value:
@@ -69,7 +77,20 @@ class Builder:
         return result
 
     def store(self, address: ir.Address, value: Value) -> None:
+        address.memory.is_written = True
         self.block.append(ir.Store(address, value))
+
+    def exchange(self, value: Value, distance: int) -> Value:
+        result = Value(value.dtype, value.lanes)
+        self.block.append(ir.Exchange(result, value, distance))
+        return result
+
+    def barrier(self) -> None:
+        self.block.append(ir.Barrier())
+
+    def local_array(self, dtype: DType, count: int) -> ir.Memory:
+        self.function.local_arrays.append(ir.Memory(dtype, local=count))
+        return self.function.local_arrays[-1]
 
     def variable(self, initial: Value) -> Variable:
         variable = Variable(initial.dtype, initial.lanes)
@@ -88,10 +109,10 @@ class Builder:
     # A nested statement joins the block only when its body is complete, so whatever is hoisted meanwhile precedes it.
 
     @contextmanager
-    def loop(self, start: Value, stop: Value, step: Value) -> "Iterator[tuple[Builder, Value]]":
-        inner, counter = Builder(self.function, []), Value(INT64)
+    def loop(self, start: Value, stop: Value, step: Value, unroll: int = 1) -> "Iterator[tuple[Builder, Value]]":
+        inner, counter = Builder(self.function, []), Value(stop.dtype)
         yield inner, counter
-        self.block.append(ir.Loop(counter, start, stop, step, inner.block))
+        self.block.append(ir.Loop(counter, start, stop, step, inner.block, unroll))
 
     @contextmanager
     def when(self, condition: Value, likely: bool = True) -> "Iterator[Builder]":

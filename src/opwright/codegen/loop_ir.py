@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opwright.ir.dtypes import DType
-from opwright.ir.expressions import Primitive
+from opwright.ir.expressions import Expr, Primitive
 from opwright.ir.index import Index
 
 
@@ -29,10 +29,12 @@ class Variable:
 
 @dataclass(eq=False)
 class Memory:
-    """A buffer of the call, or a piece of the thread's scratch memory that starts `scratch` bytes in."""
+    """A buffer of the call, a piece of a thread's scratch memory, or an array that a work-group shares."""
 
     dtype: DType
-    scratch: Value | None = None
+    scratch: Value | None = None  # where it starts, in bytes
+    local: int = 0  # the elements of a work-group's array
+    is_written: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Address:
     offset: Value
     stride: Value | None = None  # None is one element
     mask: Value | None = None
+    is_aligned: bool = False  # to the whole vector, or to 16 bytes
 
 
 @dataclass
@@ -50,6 +53,7 @@ class Compute:
     result: Value
     primitive: Primitive
     operands: tuple[Value, ...]
+    is_exact: bool = False  # index arithmetic, which neither overflows nor divides by zero
 
 
 @dataclass
@@ -65,6 +69,20 @@ class Shuffle:
 class AnyLane:
     result: Value
     source: Value
+
+
+@dataclass
+class Exchange:
+    """The value of the work-item in the same warp whose number differs from this one's by the bit `distance`."""
+
+    result: Value
+    source: Value
+    distance: int
+
+
+@dataclass
+class Barrier:
+    """Every work-item of the group arrives here, and then sees what the others stored in local memory."""
 
 
 @dataclass
@@ -107,6 +125,7 @@ class Loop:
     stop: Value
     step: Value
     body: "Block"
+    unroll: int = 1  # left to a C compiler
 
 
 @dataclass
@@ -123,20 +142,28 @@ class Fail:
     check: Primitive
 
 
-Statement = Compute | Shuffle | AnyLane | Read | Store | Prefetch | Fetch | Assign | Loop | When | Fail
+Access = Read | Store | Prefetch | Fetch | Assign
+Statement = Compute | Shuffle | AnyLane | Exchange | Barrier | Access | Loop | When | Fail
 Block = list[Statement]
 
 
 @dataclass
 class Function:
-    """Runs the tasks from `begin` up to `end`. The keys of its parameters tell the caller what to pass."""
+    """Runs the tasks from `begin` up to `end`. On a GPU the `items` of a work-group run the one task `begin`.
+
+    The keys of its parameters tell the caller what to pass.
+    """
 
     begin: Value
     end: Value
+    item: Value
     tasks: Index
+    items: int = 1
+    can_fail: bool = False
     scratch_bytes: Value | None = None
     buffers: dict[int, Memory] = field(default_factory=dict)
-    scalars: dict[int, Value] = field(default_factory=dict)
+    scalars: dict[Expr, Value] = field(default_factory=dict)
     integers: dict[Index, Value] = field(default_factory=dict)
+    local_arrays: list[Memory] = field(default_factory=list)
     variables: list[Variable] = field(default_factory=list)
     body: Block = field(default_factory=list)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from opwright.codegen.accumulators import Accumulators
 from opwright.codegen.builder import Builder, lane_numbers, literal
+from opwright.codegen.host_scalars import host_scalars
 from opwright.codegen.loop_ir import Function, Value
 from opwright.codegen.maths import expand
 from opwright.codegen.scopes import Scope, Scopes
@@ -16,7 +17,7 @@ from opwright.codegen.values import Values
 from opwright.codegen.writes import lower_writes
 from opwright.ir.definitions import Load, reads_data
 from opwright.ir.dtypes import INT32, INT64
-from opwright.ir.expressions import Apply
+from opwright.ir.expressions import Apply, Expr
 from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product, substitute
 from opwright.ir.node import Node, postorder
 from opwright.ir.primitives import add, lt, maximum, minimum, mul, quotient, remainder, sub
@@ -36,18 +37,20 @@ class _Job:
 
 
 def lower(kernel: Kernel, schedule: Schedule, target: Target) -> Function:
-    expanded = kernel.rewritten(rule=lambda _, node: expand(node, target) if isinstance(node, Apply) else node)
-    return _Lowering(expanded, schedule, target).lower()
+    on_host = frozenset() if target.language == "llvm" else host_scalars(kernel)
+    kept = {expr: expr for expr in on_host}
+    expanded = kernel.rewritten(kept, lambda _, node: expand(node, target) if isinstance(node, Apply) else node)
+    return _Lowering(expanded, schedule, target, on_host).lower()
 
 
 class _Lowering:
-    def __init__(self, kernel: Kernel, schedule: Schedule, target: Target) -> None:
+    def __init__(self, kernel: Kernel, schedule: Schedule, target: Target, on_host: frozenset[Expr]) -> None:
         self.kernel = kernel
         self.schedule = schedule
         self.target = target
-        self.function = Function(Value(INT64), Value(INT64), self._task_count(schedule.grid))
+        self.function = Function(Value(INT64), Value(INT64), Value(INT64), self._task_count(schedule.grid))
         self.scopes = Scopes(Builder(self.function, self.function.body))
-        self.values = Values(self.function, schedule, self.scopes)
+        self.values = Values(self.function, schedule, self.scopes, on_host)
         self.claimed: set[tuple[Node, Scope]] = set()
         self.waits_for: dict[Node, tuple[Reduce | Stage, ...]] = {}  # the nearest reductions and stages below a node
         for node in kernel.nodes:
@@ -59,7 +62,7 @@ class _Lowering:
         jobs = [_Job(write, self.schedule.sorted(write.loops)) for write in self.kernel.writes]
         self._run(jobs, (function.begin, function.end))
         if self.values.access.scratch_bytes is not ZERO:
-            function.scratch_bytes = self.values.indices.uniform(self.values.access.scratch_bytes)
+            function.scratch_bytes = self.values.indices.argument(self.values.access.scratch_bytes)
         return function
 
     def _task_count(self, grid: tuple[Axis, ...]) -> Index:

@@ -14,7 +14,8 @@ from opwright.schedule.record import Schedule
 
 
 class Values:
-    def __init__(self, function: Function, schedule: Schedule, scopes: Scopes) -> None:
+    def __init__(self, function: Function, schedule: Schedule, scopes: Scopes, on_host: frozenset[Expr]) -> None:
+        self._on_host = on_host
         self._function = function
         self._scopes = scopes
         self.indices = Indices(function, scopes, self.of)
@@ -34,6 +35,8 @@ class Values:
     def _lower(self, expr: Expr, copy: Copy) -> Steps[Bundle]:
         scope, copy = self._scopes.home(expr), restrict(copy, expr.axes)
         match expr:
+            case _ if expr in self._on_host or isinstance(expr, Scalar):
+                bundle: Bundle = (self._function.scalars.setdefault(expr, Value(expr.dtype)),)
             case Apply() if expr.primitive is lazy_select:
                 bundle = yield from self._lazy_select(expr, copy)
             case Apply():
@@ -55,8 +58,6 @@ class Values:
                 bundle = self.indices.lanes(expr.index, copy)
             case NotNegative():
                 bundle = self.indices.test(expr, copy)
-            case Scalar():
-                bundle = (self._function.scalars.setdefault(expr.slot, Value(expr.dtype)),)
             case _:
                 raise AssertionError(f"{type(expr).__name__} is used before its loop has run")
         vector = self._scopes.vector_of(expr.axes)
@@ -89,6 +90,7 @@ class Values:
         build = self._scopes.home(expr).builder
         with build.when(self._any(expr, tuple(build.compute(bit_not, ok) for ok in holds)), likely=False) as inner:
             inner.block.append(Fail(expr.primitive))
+        self._function.can_fail = True
         return value
 
     def _any(self, expr: Expr, conditions: Bundle) -> Value:

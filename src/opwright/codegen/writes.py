@@ -4,6 +4,7 @@ from opwright.codegen.accumulators import merge_lanes
 from opwright.codegen.builder import literal
 from opwright.codegen.scopes import Bundle, Copy, Scopes, across, restrict
 from opwright.codegen.values import Values
+from opwright.ir.definitions import loads_in
 from opwright.ir.expressions import FALSE, TRUE
 from opwright.ir.primitives import select
 from opwright.schedule.kernel import Write
@@ -11,6 +12,11 @@ from opwright.schedule.kernel import Write
 
 def lower_writes(writes: list[Write], scopes: Scopes, values: Values) -> None:
     access = values.access
+    written = {write.buffer for write in writes}
+    for load in loads_in(writes):  # an input that is updated in place is read before any of it is written
+        if load.source in written:
+            for copy in scopes.copies(load.axes):
+                values.of(load, copy)
     while writes:
         write = writes[0]
         memory, siblings = access.memory(write.buffer), _interleaved(write, writes, scopes)

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from opwright.compiler.launcher import FREED_STORAGE
+from opwright.compiler.back_end import has_back_end
 from opwright.compiler.lock import COMPILING
+from opwright.errors import FREED_STORAGE
 from opwright.ir import serialise
 from opwright.ir.definitions import Program
 from opwright.ir.index import Size
 from opwright.ir.node import postorder
 from opwright.ops.instance import Instance, Tensors
-from opwright.ops.tensor_kinds import is_plain
+from opwright.ops.tensor_kinds import is_plain, shared_device
 from opwright.torch_internals import private
 
 LIBRARY = torch.library.Library("opwright", "DEF")
@@ -77,9 +78,8 @@ def _known_instance(text: str, sizes: Sequence[Any]) -> Instance:
 
 
 def _run(text: str, sizes: list[int], floats: list[float], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    if not all(tensor.is_cpu for tensor in tensors):
-        devices = sorted({str(tensor.device) for tensor in tensors})
-        raise RuntimeError(f"this graph holds an op compiled for the CPU, but its tensors are on {devices}. Move them.")
+    if not has_back_end(device := shared_device(tensors)):
+        raise RuntimeError(f"this graph holds an op, which has no kernels for {device}. Move its tensors.")
     return list(execute(instance_of(text, sizes), floats, tensors))
 
 

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from opwright.compiler.executable import CompiledKernel, Executable
-from opwright.compiler.launcher import prepare
+from opwright.codegen.c import program_text
+from opwright.compiler.back_end import back_end_for
+from opwright.compiler.executable import CompiledKernel, Executable, executable_for
+from opwright.compiler.launcher import describe_call
 from opwright.compiler.lock import COMPILING
 from opwright.errors import OpwrightError
 from opwright.ir.definitions import Define, Definition
@@ -18,6 +20,7 @@ from opwright.ops.instance import Instance
 from opwright.runtime import cpu
 from opwright.schedule.kernel import Stage
 from opwright.schedule.staging import capacity
+from opwright.schedule.target import ANY_CUDA_GPU, ANY_OPENCL_GPU, Target
 
 if TYPE_CHECKING:
     from opwright.ops.op import Call
@@ -34,8 +37,15 @@ class _Pass:
 
 
 def explain(name: str, call: "Call") -> str:
-    passes, saved = _passes(call)
-    lines = [f"{name}, for {cpu.host_target().cpu} with vectors of {8 * cpu.host_target().vector_bytes} bits"]
+    device = call.settings.device
+    target = cpu.host_target() if device.type in ("cpu", "meta") else back_end_for(device).target
+    passes, saved = _passes(call, target)
+    traits = (
+        f"up to {target.groups.items} work-items a group"
+        if target.groups
+        else f"vectors of {8 * target.vector_bytes} bits"
+    )
+    lines = [f"{name}, for {target.cpu} with {traits}"]
     for step in passes:
         count = len(step.executable.kernels)
         lines += ["", f"{step.title}: {count} kernel{'s' * (count != 1)}"]
@@ -55,26 +65,39 @@ def explain(name: str, call: "Call") -> str:
     )
 
 
-def source(call: "Call", target: str) -> str:
-    if target not in ("cpu", "asm"):
-        raise OpwrightError(f"there is no target {target!r}. Use 'cpu' for LLVM IR, or 'asm' for this CPU's assembly.")
-    parts = []
+def source(call: "Call", language: str) -> str:
+    """For the tensors' own device if it speaks that language, and otherwise for a typical one."""
+    targets = {"cpu": cpu.host_target(), "asm": cpu.host_target(), "opencl": ANY_OPENCL_GPU, "cuda": ANY_CUDA_GPU}
+    if language not in targets:
+        raise OpwrightError(
+            f"there is no target {language!r}. Use 'cpu' for LLVM IR, 'asm' for this CPU's assembly, "
+            "'opencl' or 'cuda'."
+        )
+    target, device = targets[language], call.settings.device
+    if (device.type, language) in (("ocl", "opencl"), ("cuda", "cuda")):
+        target = back_end_for(device).target
     with COMPILING:
-        for step in _passes(call)[0]:
-            for number, kernel in enumerate(step.executable.kernels, 1):
-                text = kernel.source if target == "cpu" else cpu.assembly(kernel.source, kernel.target)
-                parts.append(f"; {step.title}, kernel {number}\n{text}")
-    return "\n".join(parts)
+        titled = {
+            f"{step.title}, kernel {number}": kernel
+            for step in _passes(call, target)[0]
+            for number, kernel in enumerate(step.executable.kernels, 1)
+            if isinstance(kernel, CompiledKernel)
+        }
+        if target.language != "llvm":
+            contents = [f"// {title}: {kernel.c.name}" for title, kernel in titled.items()]
+            return "\n".join([*contents, program_text([kernel.c for kernel in titled.values()], target)])
+        texts = (k.source if language == "cpu" else cpu.assembly(k.source, target) for k in titled.values())
+        return "\n".join(f"; {title}\n{text}" for title, text in zip(titled, texts, strict=True))
 
 
-def _passes(call: "Call") -> tuple[list[_Pass], list[str]]:
+def _passes(call: "Call", target: Target) -> tuple[list[_Pass], list[str]]:
     """Backward is for the inputs that require a gradient, or for all that could if none does."""
     instance, inputs = call.instance, [torch.empty((), dtype=torch.int64) if t is None else t for t in call.inputs]
     names = [f"in{slot}" for slot in range(len(inputs))]
     wanted = tuple(tensor.requires_grad for tensor in inputs)
     wanted = wanted if any(wanted) else tuple(tensor.is_floating_point() for tensor in inputs)
     if not any(instance.differentiable(wanted)):
-        return [_pass("forward", instance, inputs, names)], []
+        return [_pass("forward", instance, inputs, names, target)], []
     training = instance.training(wanted)
     outputs, count = training.forward.empty_outputs(inputs, _META), len(training.differentiable)
     backward = instance.backward(wanted, training.differentiable, training.saved)
@@ -84,15 +107,15 @@ def _passes(call: "Call") -> tuple[list[_Pass], list[str]]:
     saved = [_describe(names[slot], inputs[slot]) for slot in training.kept]
     saved += [_describe(f"saved{n}, {_origin(d)},", outputs[count + n]) for n, d in enumerate(training.saved)]
     return [
-        _pass("forward", training.forward, inputs, names),
-        _pass("backward", backward.instance, tensors, [*own, *(f"grad{n}" for n in given)]),
+        _pass("forward", training.forward, inputs, names, target),
+        _pass("backward", backward.instance, tensors, [*own, *(f"grad{n}" for n in given)], target),
     ], saved
 
 
-def _pass(title: str, instance: Instance, tensors: Sequence[torch.Tensor], names: list[str]) -> _Pass:
+def _pass(title: str, instance: Instance, tensors: Sequence[torch.Tensor], names: list[str], target: Target) -> _Pass:
     with COMPILING:
-        found = prepare(instance.program, instance.values, [t.shape for t in tensors], [t.stride() for t in tensors])
-    return _Pass(title, *found, names)
+        call, values = describe_call(instance.values, tensors, target)
+        return _Pass(title, executable_for(instance.program, call, values, target), values, names)
 
 
 def _describe(name: str, tensor: torch.Tensor) -> str:

@@ -14,6 +14,7 @@ from opwright.compiler.lock import COMPILING
 from opwright.ir.definitions import Definition, Program
 from opwright.ir.index import Size, index
 from opwright.ir.sizes import Decided, SizeValues
+from opwright.ops.tensor_kinds import shared_device
 from opwright.schedule.layout import Orders, stride_class
 from opwright.torch_internals import exact_check, size_hint
 from opwright.trace.value import to_torch
@@ -73,14 +74,14 @@ class Instance:
         self._derived: dict[Any, Any] = {}
 
     def launcher(self, tensors: Tensors) -> Launcher:
-        """For plain CPU tensors, which later calls can find again in `recent`."""
-        key = tuple([(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors])
+        """For plain tensors, which later calls can find again in `recent`."""
+        key = tuple([(tensor.dtype, tensor.device, tensor.shape, tensor.stride()) for tensor in tensors])
         with COMPILING:
             if key not in self._launchers:
                 self._require_declared(tensors)
                 if len(self._launchers) >= _MOST_LAYOUTS:
                     self._launchers.clear()
-                self._launchers[key] = launcher_for(self.program, self.values, tensors)
+                self._launchers[key] = launcher_for(self.program, self.values, tensors, shared_device(tensors))
             launcher = self._launchers[key]
         self.recent = ((exact_check(tensors), launcher), *self.recent[: _RECENT - 1])
         return launcher

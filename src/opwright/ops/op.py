@@ -15,9 +15,9 @@ from opwright.ops import eager
 from opwright.ops.autograd import apply
 from opwright.ops.instance import Instance
 from opwright.ops.method import BoundOp
-from opwright.ops.tensor_kinds import NoBackEnd, device_of, is_ordinary, result_class
+from opwright.ops.tensor_kinds import NoBackEnd, device_of, draw_seed, is_ordinary, result_class
 from opwright.ops.traces import MOST_OBJECTS, Arguments, Snapshot, Traces
-from opwright.ops.warm import MISS, WarmCall, draw_seed, warm_call
+from opwright.ops.warm import MISS, WarmCall, warm_call
 from opwright.torch_internals import hide_from_dynamo, in_dual_level, private
 from opwright.trace.body import Body
 from opwright.trace.tracer import ACTIVE, Settings, Trace
@@ -173,10 +173,7 @@ class Op(Generic[P, R]):
         arguments = Arguments.of(self._body, args, kwargs)
         snapshot, captured = state or self._traces.snapshot(arguments.structure)
         device = device_of(arguments.tensors or captured[:1])
-        autocast = (
-            torch.get_autocast_dtype("cpu") if device.type == "cpu" and torch.is_autocast_enabled("cpu") else None
-        )
-        settings = Settings(device, torch.get_default_dtype(), autocast)
+        settings = Settings(device, torch.get_default_dtype(), _autocast(device))
         trace, instance = self._traces.find(arguments, snapshot, captured, settings)
         inputs = trace.inputs(arguments.tensors, captured)
         device_of([tensor for tensor in inputs if tensor is not None])
@@ -204,14 +201,19 @@ def _exact_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     structure = flatten((args, kwargs), tensors, [])
     if in_dual_level() or torch.jit.is_tracing() or not all(map(is_ordinary, tensors)):
         return None
-    layouts = [(type(t), t.dtype, t.shape, t.stride(), t.requires_grad, t.is_inference()) for t in tensors]
+    layouts = [(type(t), t.dtype, t.device, t.shape, t.stride(), t.requires_grad, t.is_inference()) for t in tensors]
     return (
         structure,
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
-        torch.is_autocast_enabled("cpu"),
+        *(_autocast(device) for device in {t.device for t in tensors}),
         *layouts,
     )
+
+
+def _autocast(device: torch.device) -> torch.dtype | None:
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
 
 
 def _can_stay_warm(call: Call) -> bool:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
+from opwright.compiler.back_end import has_back_end
 from opwright.errors import OpwrightError
 from opwright.torch_internals import private
 
 _BASE_FUNCTION = torch.Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+_CPU = torch.device("cpu")
 
 
 class NoBackEnd(OpwrightError):
@@ -19,7 +21,7 @@ class NoBackEnd(OpwrightError):
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a kernel may read the tensor's memory."""
-    has_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.is_cpu
+    has_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and has_back_end(tensor.device)
     return has_memory and not any(private(test)(tensor) for test in ("is_functional", "is_legacy_batched"))
 
 
@@ -40,16 +42,32 @@ def device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
     if torch.jit.is_tracing():
         raise NoBackEnd("torch.jit.trace")
     for tensor in tensors:
-        if tensor.device.type not in ("cpu", "meta"):
+        if not (tensor.is_meta or has_back_end(tensor.device)):
             raise NoBackEnd(f"the device {tensor.device.type}")
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise NoBackEnd("sparse or nested tensors")
         if _overrides_operators(type(tensor)):
             raise NoBackEnd(f"the tensor subclass {type(tensor).__name__}")
-    devices = {tensor.device.type for tensor in tensors if tensor.ndim or tensor.is_meta}
+    return shared_device(tensors)
+
+
+def shared_device(tensors: Sequence[torch.Tensor]) -> torch.device:
+    """As in PyTorch, a 0-d tensor on the CPU goes with any device."""
+    devices = list(dict.fromkeys(tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu))
     if len(devices) > 1:
-        raise RuntimeError("Expected all tensors to be on the same device, but found at least two: cpu and meta")
-    return torch.device(devices.pop() if devices else "cpu")
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but found at least two: {devices[0]} and {devices[1]}"
+        )
+    return devices[0] if devices else _CPU
+
+
+def draw_seed(device: torch.device) -> torch.Tensor:
+    """From the device's own generator. An OpenCL kernel takes it from the host, by value."""
+    if device.type != "ocl":
+        return torch.randint(-(2**63), 2**63 - 1, (), device=device)
+    from opwright.runtime.opencl import devices
+
+    return torch.randint(-(2**63), 2**63 - 1, (), device="cpu", generator=devices.device(device.index or 0).generator)
 
 
 def _overrides_operators(kind: type[torch.Tensor]) -> bool:

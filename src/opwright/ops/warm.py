@@ -1,7 +1,4 @@
-"""The path of a call that is exactly like an earlier one, as generated straight-line Python.
-
-Values reach the generated function through its globals, so no text of the user's is ever part of it.
-"""
+"""The path of a call that is exactly like an earlier one, as generated straight-line Python."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -10,8 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from opwright.compiler.script import Script
 from opwright.ops.autograd import train
 from opwright.ops.instance import Instance
+from opwright.ops.tensor_kinds import draw_seed
 from opwright.torch_internals import exact_check, hide_from_dynamo, in_dual_level, private
 from opwright.trace.body import Body
 from opwright.trace.context import float_guards_hold
@@ -23,49 +22,37 @@ MISS: Any = object()
 WarmCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # gives MISS for any other kind of call
 
 
-def draw_seed(device: torch.device) -> torch.Tensor:
-    return torch.randint(-(2**63), 2**63 - 1, (), device=device)
-
-
 class _Leaf:
     def __init__(self, name: str, value: Any) -> None:
         self.name = name
         self.value = value
 
 
-class _Source:
-    def __init__(self) -> None:
-        self.names: dict[str, Any] = {"MISS": MISS}
-        self.lines: list[str] = []
-
-    def constant(self, value: Any) -> str:
-        self.names[name := f"c{len(self.names)}"] = value
-        return name
-
+class _Source(Script):
     def require(self, condition: str) -> None:
-        self.lines.append(f"if not ({condition}): return MISS")
+        self.add(f"if not ({condition}): return {self.name(MISS)}")
 
     def match(self, name: str, value: Any) -> Any:
         """Require `name` to be like `value`, and return `value` with the names of its tensors and floats."""
         if isinstance(value, torch.Tensor):
             return _Leaf(name, value)
-        kind = f"type({name}) is {self.constant(type(value))}"
+        kind = f"type({name}) is {self.name(type(value))}"
         if is_container(value):
             is_dict = type(value) is dict
             keys = list(value) if is_dict else range(len(value))
-            same = f"[*{name}] == {self.constant(keys)}" if is_dict else f"len({name}) == {len(keys)}"
+            same = f"[*{name}] == {self.name(keys)}" if is_dict else f"len({name}) == {len(keys)}"
             self.require(f"{kind} and {same}")
-            self.lines += [f"{name}_{n} = {name}[{self.constant(key)}]" for n, key in enumerate(keys)]
+            self.add(*(f"{name}_{n} = {name}[{self.name(key)}]" for n, key in enumerate(keys)))
             items = [self.match(f"{name}_{n}", value[key]) for n, key in enumerate(keys)]
             return dict(zip(keys, items, strict=True)) if is_dict else items
         if isinstance(value, float | np.floating):
             self.require(kind)
             return _Leaf(name, float(value))
         if isinstance(value, (*VALUES, np.generic)):
-            self.require(f"{kind} and {name} == {self.constant(value)}")
+            self.require(f"{kind} and {name} == {self.name(value)}")
         else:
-            same = f"{self.constant(Identity)}({name}) == {self.constant(Identity(value))}"
-            self.require(f"{name} is {self.constant(value)} or {same}")
+            same = f"{self.name(Identity)}({name}) == {self.name(Identity(value))}"
+            self.require(f"{name} is {self.name(value)} or {same}")
         return None
 
 
@@ -79,13 +66,13 @@ def warm_call(
     inputs: Sequence[torch.Tensor],
     settings: Settings,
 ) -> WarmCall:
-    source = _Source()
-    constant, lines = source.constant, source.lines
+    source = _Source("warm", "args", "kwargs")
+    constant = source.name
     source.require(
         f"len(args) == {len(args)} and " + (f"[*kwargs] == {constant([*kwargs])}" if kwargs else "not kwargs")
     )
-    lines.append(f"[{', '.join(f'a{n}' for n in range(len(args)))}] = args")
-    lines += [f"k{n} = kwargs[{constant(key)}]" for n, key in enumerate(kwargs)]
+    source.add(f"[{', '.join(f'a{n}' for n in range(len(args)))}] = args")
+    source.add(*(f"k{n} = kwargs[{constant(key)}]" for n, key in enumerate(kwargs)))
     named = [source.match(f"a{n}", value) for n, value in enumerate(args)]
     bound = body.bind(named, {key: source.match(f"k{n}", value) for n, (key, value) in enumerate(kwargs.items())})
     leaves = [
@@ -103,7 +90,8 @@ def warm_call(
     source.require(f"not ({constant(private('function_mode_enabled'))}() or {constant(in_dual_level)}())")
     source.require(f"{constant(torch.get_default_dtype)}() is {constant(settings.default_dtype)}")
     if settings.autocast:
-        source.require(f"{constant(torch.get_autocast_dtype)}('cpu') is {constant(settings.autocast)}")
+        dtype_now = f"{constant(torch.get_autocast_dtype)}({constant(settings.device.type)})"
+        source.require(f"{dtype_now} is {constant(settings.autocast)}")
     if trace.float_guards:
         holds = lru_cache(maxsize=64)(lambda _, floats: float_guards_hold(trace.float_guards, instance.values, floats))
         source.require(f"{constant(holds)}(repr({floats}), {floats})")  # the text tells 0.0 from -0.0
@@ -113,21 +101,15 @@ def warm_call(
     if is_training:
         source.require(f"{constant(torch.is_grad_enabled)}() is {torch.is_grad_enabled()}")
     if "seed" in names:
-        lines.append(f"seed = {constant(draw_seed)}({constant(settings.device)})")
+        source.add(f"seed = {constant(draw_seed)}({constant(settings.device)})")
     if is_training and torch.is_grad_enabled():
         call = f"{constant(train)}({constant(instance.training(wanted))}, {floats}, {', '.join(names)})"
     else:
         call = f"{constant(instance.launcher(inputs))}({floats}, {', '.join(names)})"
     if trace.result == TENSOR:
-        lines.append(f"return {call}[0]")
+        source.add(f"return {call}[0]")
     else:
-        lines.append(f"return {constant(unflatten)}({constant(trace.result)}, iter({call}), None)")
-    exec(_code("\n    ".join(["def warm(args, kwargs):", *lines])), source.names)
-    warm = source.names.pop("warm")
+        source.add(f"return {constant(unflatten)}({constant(trace.result)}, iter({call}), None)")
+    warm = source.function()
     hide_from_dynamo(warm.__code__)
     return warm
-
-
-@lru_cache(maxsize=1024)
-def _code(source: str) -> Any:
-    return compile(source, "<opwright call>", "exec")

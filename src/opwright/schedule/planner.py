@@ -14,6 +14,7 @@ from opwright.schedule.fusion import Fuser, Group, Role
 from opwright.schedule.kernel import PART, Buffer, Kernel, Write
 from opwright.schedule.layout import Orders, StrideClass, dense_strides, input_strides
 from opwright.schedule.limits import PARALLEL_WORK, REUSE, SUM_BLOCK, TASKS_PER_CORE, TINY
+from opwright.schedule.overwrites import can_overwrite
 from opwright.schedule.segments import segment_of
 from opwright.schedule.statements import Inliner, Statement
 from opwright.schedule.storage import choose_stored
@@ -56,23 +57,57 @@ class Plan:
     kernels: tuple[tuple[Kernel, Size], ...]
 
 
-def plan(program: Program, classes: Sequence[StrideClass], sizes: Sizes, target: Target) -> Plan:
-    return _Planner(program, classes, sizes, target).plan()
+@dataclass(frozen=True)
+class Call:
+    """How the tensors of a call lie in memory."""
+
+    classes: tuple[StrideClass, ...]
+    into: tuple[int | None, ...] = ()  # for the leading outputs, the input that each is written over
+    on_host: frozenset[int] = frozenset()  # inputs of one element that reach a device by value
+
+
+def plan(program: Program, call: Call, sizes: Sizes, target: Target) -> Plan:
+    """An output that cannot be written over its input in step is made elsewhere, and copied there last."""
+    postponed: set[int] = set()
+    while True:
+        planner = _Planner(program, call, sizes, target)
+        planned = planner.plan(postponed)
+        kernels = [kernel for kernel, _ in planned.kernels]
+        pairs = {
+            position: (planner.memory[program.inputs[slot]].buffer, planned.outputs[position].buffer)
+            for position, slot in enumerate(call.into)
+            if slot is not None
+        }
+        unsafe = {position for position, pair in pairs.items() if not can_overwrite(kernels, *pair)}
+        if not unsafe:
+            return _with_buffers(planned, {new: old for old, new in pairs.values()}) if pairs else planned
+        postponed |= unsafe
+
+
+def _with_buffers(planned: Plan, buffers: dict[Buffer, Buffer]) -> Plan:
+    kernels = []
+    for kernel, count in planned.kernels:
+        kernel = kernel.rewritten(buffers)
+        writes = tuple(w for w in kernel.writes if w.reducer or w.value is not w.buffer.at([w.offset]))
+        kernels += [(replace(kernel, writes=writes), count)] if writes else []
+    outputs = tuple(replace(output, buffer=buffers.get(output.buffer, output.buffer)) for output in planned.outputs)
+    return Plan(outputs, planned.temporaries, tuple(kernels))
 
 
 class _Planner:
-    def __init__(self, program: Program, classes: Sequence[StrideClass], sizes: Sizes, target: Target) -> None:
+    def __init__(self, program: Program, call: Call, sizes: Sizes, target: Target) -> None:
         self.program = program
+        self.into = {position: slot for position, slot in enumerate(call.into) if slot is not None}
         self.sizes = sizes
         self.target = target
-        self.orders = Orders(program, classes)
+        self.orders = Orders(program, call.classes)
         self.fuser = Fuser(sizes, target)
         self.part_counts: dict[Group, Size] = {}
         self.memory: dict[Definition, Allocation] = {}
         for tensor in program.inputs:
-            self._allocate(tensor, tensor.shape, input_strides(tensor, classes[tensor.slot]))
+            self._allocate(tensor, tensor.shape, input_strides(tensor, call.classes[tensor.slot]))
 
-    def plan(self) -> Plan:
+    def plan(self, postponed: set[int]) -> Plan:
         program = self.program
         stored = choose_stored(program, self.sizes)
         inliner = Inliner(program.definitions, stored, self.sizes, self.target)
@@ -81,19 +116,33 @@ class _Planner:
             if isinstance(tensor, Scatter):
                 statements.append(inliner.whole(tensor, tensor.initial))
             statements.append(inliner.statement(tensor))
-        results = []
+        results: list[Definition] = []
+        copies = []
         for position, (output, strides) in enumerate(zip(program.outputs, self.orders.output_strides(), strict=True)):
-            results.append(_Copy(position, output.shape, output.dtype) if output in self.memory else output)
-            if output in self.memory:
+            is_copied = output in self.memory or position in postponed
+            results.append(_Copy(position, output.shape, output.dtype) if is_copied else output)
+            if position in postponed:
+                aside = _Copy(-1 - position, output.shape, output.dtype)
+                statements.append(inliner.whole(aside, output))
+                indices = indices_of(output.shape)
+                copies.append(Statement(results[-1], indices, bound_axes(indices), aside.element))
+            elif is_copied:
                 statements.append(inliner.whole(results[-1], output))
+            if position in self.into:
+                strides = self.memory[program.inputs[self.into[position]]].strides
             self._allocate(results[-1], output.shape, strides)
 
-        statements = _needed(statements, results)
+        copies = _needed(copies, results)
+        statements = _needed(statements, [*results, *(copy.loads[0].source for copy in copies)])
         spread = {load.source for s in statements for load in s.loads if load.axes < set(s.axes + s.over)}
         for statement in statements:
             self._fuse(statement, statement.target in spread)
 
-        groups = self.fuser.groups()
+        last = Fuser(self.sizes, self.target)
+        for copy in copies:
+            last.add(copy)
+
+        groups = self.fuser.groups() + last.groups()
         read = {load.source for group in groups for member, _ in group.members for load in member.loads}
         kernels = [(self._kernel(group, read).rewritten(inliner.fixed), self._part_count(group)) for group in groups]
         allocations = list(self.memory.values())[len(program.inputs) :]

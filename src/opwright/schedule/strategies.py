@@ -50,7 +50,7 @@ def schedule_kernel(kernel: Kernel, budget: Index, sizes: Sizes, target: Target)
     schedule = _within_code_limit(kernel, schedule)
     searched = [r.over[0] for r in kernel.reductions if r.reducer.finds_position]
     wide_positions = any(sizes.at_least(axis.extent, 2**31) for axis in searched)
-    return kernel, replace(schedule, blocks=_sum_blocks(kernel, schedule, sizes), wide_positions=wide_positions)
+    return kernel, replace(schedule, blocks=_sum_blocks(kernel, schedule, sizes, target), wide_positions=wide_positions)
 
 
 def work_of(kernel: Kernel) -> Index:
@@ -95,7 +95,7 @@ def _within_code_limit(kernel: Kernel, schedule: Schedule) -> Schedule:
     return replace(schedule, unroll=unroll)
 
 
-def _sum_blocks(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> dict[Axis, SumBlock]:
+def _sum_blocks(kernel: Kernel, schedule: Schedule, sizes: Sizes, target: Target) -> dict[Axis, SumBlock]:
     """The error of a running sum grows with its length, so a long one is taken in two levels."""
     blocks = {}
     for reduction in kernel.reductions:
@@ -112,6 +112,8 @@ def _sum_blocks(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> dict[Axis, 
             if not sizes.at_least(longest, product(trips[place:])):
                 wide = not is_tiled or not sizes.at_least(longest * SUM_BLOCK, product(trips))
                 unrolled = schedule.unroll.get(over[place], 1) if steps[over[place]] == 1 else 1
-                blocks[over[place]] = SumBlock(ceil_div(ceil_div(block, unrolled), product(trips[place + 1 :])), wide)
+                blocks[over[place]] = SumBlock(
+                    ceil_div(ceil_div(block, unrolled), product(trips[place + 1 :])), wide and target.has_float64
+                )
                 break
     return blocks

@@ -4,11 +4,24 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Groups:
+    """The limits of a GPU's work-groups."""
+
+    items: int  # a power of two
+    local_bytes: int
+    warp: int = 1  # how many work-items can exchange values without local memory
+
+
+@dataclass(frozen=True)
 class Target:
     triple: str
-    cpu: str
+    cpu: str  # or the device's name
     features: frozenset[str]  # LLVM's names
-    cores: int
+    cores: int  # or compute units
+    language: str = "llvm"  # or "opencl", or "cuda"
+    groups: Groups | None = None  # None asks for CPU schedules
+    has_float64: bool = True
+    is_aligned: bool = True  # every buffer starts at a multiple of 16 bytes, as CUDA's wide accesses need
 
     @property
     def is_x86(self) -> bool:
@@ -16,7 +29,8 @@ class Target:
 
     @property
     def has_avx512(self) -> bool:
-        return {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= self.features
+        """Whether generated code may name its instructions."""
+        return self.language == "llvm" and self.vector_bytes == 64
 
     @property
     def has_fma(self) -> bool:
@@ -28,9 +42,25 @@ class Target:
         return self.cpu.startswith("znver")
 
     @property
+    def has_blas(self) -> bool:
+        """Whether large plain matrix products are left to PyTorch."""
+        return self.language == "cuda"
+
+    @property
     def vector_bytes(self) -> int:
-        return 64 if self.has_avx512 else 32 if "avx2" in self.features else 16
+        if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= self.features:
+            return 64
+        return 32 if "avx2" in self.features else 16
+
+    @property
+    def most_lanes(self) -> int:
+        return 64 if self.language == "llvm" else 16
 
     @property
     def registers(self) -> int:
-        return 32 if self.has_avx512 or not self.is_x86 else 16
+        return 32 if self.vector_bytes == 64 or not self.is_x86 else 16
+
+
+# What source is generated for when there is no device to ask.
+ANY_OPENCL_GPU = Target("", "an OpenCL GPU", frozenset(), 32, "opencl", Groups(256, 32 << 10))
+ANY_CUDA_GPU = Target("", "a CUDA GPU", frozenset(), 132, "cuda", Groups(1024, 48 << 10, 32))

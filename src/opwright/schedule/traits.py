@@ -88,4 +88,4 @@ def lanes(kernel: Kernel, target: Target) -> int:
         if isinstance(node, Apply | Load) and node.axes and node.dtype is not BOOL
         if not (isinstance(node, Apply) and node.primitive is CAST and node.dtype.is_integer)
     ] or [4]
-    return target.vector_bytes // max(min(widths), max(widths) // 2)
+    return min(target.most_lanes, target.vector_bytes // max(min(widths), max(widths) // 2))

@@ -5,6 +5,8 @@ import math
 from opwright.codegen.maths.arithmetic import choose, exact_product, flip_sign, to_bits
 from opwright.codegen.maths.exponentials import exp_of_sum
 from opwright.codegen.maths.logarithms import extended_log
+from opwright.codegen.maths.machine import from_library
+from opwright.ir import elementary
 from opwright.ir.dtypes import FLOAT32, FLOAT64
 from opwright.ir.expressions import Expr
 from opwright.ir.primitives import cast, eq, floor, fma, is_infinite, is_nan, lazy_select, ne, select, sqrt
@@ -52,6 +54,8 @@ def power(x: Expr, y: Expr, target: Target) -> Expr:
 
 def hypot(x: Expr, y: Expr, target: Target) -> Expr:
     """The squares are kept in range by widening float32, and by scaling float64."""
+    if not target.has_float64:
+        return from_library(elementary.hypot)(x, y)
     if x.dtype is FLOAT32:
         a, b = cast(x, FLOAT64), cast(y, FLOAT64)
         length = cast(sqrt(fma(a, a, b * b)), FLOAT32)

@@ -1,0 +1,112 @@
+"""All that differs between OpenCL C and CUDA C. Most fields are format strings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from opwright.ir import dtypes as t
+from opwright.ir.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Dialect:
+    prelude: str
+    types: Mapping[DType, str]  # the 16-bit floats are held as their bits
+    long_suffix: str
+    kernel: str
+    buffer: str
+    local_array: str
+    group: str
+    item: str
+    barrier: str
+    fail: str
+    bitcast: str
+    conversions: Mapping[tuple[DType, DType], str]  # the bodies of functions of `x`
+    pack: str  # several consecutive elements, moved as one
+    pack_lane: str
+    pack_of: str
+    load_pack: str
+    store_pack: str
+    packs_need_alignment: bool
+    has_pointers: bool  # or else a buffer comes with an offset
+    exchange: str = ""
+
+
+_SHARED = {t.BOOL: "bool", t.INT16: "short", t.INT32: "int", t.FLOAT32: "float", t.FLOAT64: "double"}
+
+OPENCL = Dialect(
+    prelude="""#pragma OPENCL FP_CONTRACT OFF
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+#define FUNCTION static inline
+""",
+    types={**_SHARED, t.INT8: "char", t.INT64: "long", t.UINT8: "uchar", t.UINT32: "uint", t.UINT64: "ulong"}
+    | dict.fromkeys([t.UINT16, t.FLOAT16, t.BFLOAT16], "ushort"),
+    long_suffix="L",
+    kernel="__kernel __attribute__((reqd_work_group_size({items}, 1, 1))) void {name}",
+    buffer="__global {type} *restrict {name}",
+    local_array="__local {type} {name}[{count}] __attribute__((aligned(16)));",
+    group="get_group_id(0)",
+    item="get_local_id(0)",
+    barrier="barrier(CLK_LOCAL_MEM_FENCE);",
+    fail="atomic_max(status, {number});",
+    bitcast="as_{type}({x})",
+    conversions={
+        (t.FLOAT16, t.FLOAT32): "return vload_half{n}(0, (const half *)&x);",
+        (t.FLOAT32, t.FLOAT16): "ushort{n} y; vstore_half{n}_rte(x, 0, (half *)&y); return y;",
+    },
+    pack="{type}{n}",
+    pack_lane="{x}.s{lane:x}",
+    pack_of="({pack})({items})",
+    load_pack="vload{n}(0, {pointer})",
+    store_pack="vstore{n}({x}, 0, {pointer});",
+    packs_need_alignment=False,
+    has_pointers=False,
+)
+
+CUDA = Dialect(
+    prelude="""#define FUNCTION static __device__ __forceinline__
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T lanes[N]; };
+template <class To, class From> FUNCTION To as(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
+#ifdef __CUDA_ARCH__
+FUNCTION float widen_half(unsigned short x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+FUNCTION unsigned short round_half(float x) {
+  unsigned short y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+}
+#endif
+FUNCTION unsigned short round_bfloat(float x) {
+#if __CUDA_ARCH__ >= 800
+  unsigned short y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+#else
+  const unsigned bits = as<unsigned>(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+""",
+    types={**_SHARED, t.INT8: "signed char", t.INT64: "long long", t.UINT8: "unsigned char", t.UINT32: "unsigned"}
+    | {t.UINT64: "unsigned long long", **dict.fromkeys([t.UINT16, t.FLOAT16, t.BFLOAT16], "unsigned short")},
+    long_suffix="LL",
+    kernel='extern "C" __global__ void __launch_bounds__({items}) {name}',
+    buffer="{type} *__restrict__ {name}",
+    local_array="__shared__ __align__(16) {type} {name}[{count}];",
+    group="blockIdx.x",
+    item="threadIdx.x",
+    barrier="__syncthreads();",
+    fail='__assertfail("{message}", "an Opwright kernel", 0, "", 1);',
+    bitcast="as<{type}>({x})",
+    conversions={
+        (t.FLOAT16, t.FLOAT32): "return widen_half(x);",
+        (t.FLOAT32, t.FLOAT16): "return round_half(x);",
+        (t.FLOAT32, t.BFLOAT16): "return round_bfloat(x);",
+    },
+    pack="Pack<{type}, {n}>",
+    pack_lane="{x}.lanes[{lane}]",
+    pack_of="{pack}{{{{{items}}}}}",
+    load_pack="*(const {pack} *)({pointer})",
+    store_pack="*({pack} *)({pointer}) = {x};",
+    packs_need_alignment=True,
+    has_pointers=True,
+    exchange="__shfl_xor_sync(0xffffffffu, {x}, {distance})",
+)
+
+DIALECTS = {"opencl": OPENCL, "cuda": CUDA}

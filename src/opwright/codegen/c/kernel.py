@@ -1,0 +1,92 @@
+"""A kernel as a C function.
+
+Its parameters are the buffers, then `status` and `scratch` where it has them, and last one structure of numbers. Each
+number takes eight bytes: the buffers' byte offsets if the dialect has no pointers, the inputs that come by value, the
+host's scalars, the integers, and the number of tasks.
+"""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from opwright.codegen import loop_ir as ir
+from opwright.codegen.c.dialects import DIALECTS
+from opwright.codegen.c.memory import stored_type
+from opwright.codegen.c.statements import print_block
+from opwright.codegen.c.text import Writer
+from opwright.ir.dtypes import INT64, UINT8, DType
+from opwright.schedule.target import Target
+
+_NAME = "@"  # until the text, whose digest names it, is complete
+
+
+@dataclass(frozen=True)
+class CKernel:
+    name: str
+    text: str
+    helpers: tuple[str, ...]
+    buffers: tuple[int, ...]  # slots
+    by_value: tuple[int, ...]
+    has_status: bool
+
+
+def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ()) -> CKernel:
+    out = Writer(target)
+    dialect, names = out.dialect, out.names
+    fields: list[str] = []
+    parameters: list[str] = []
+
+    def field(dtype: DType, name: str, suffix: str = "") -> str:
+        padding = f" {out.type(UINT8)} after_{name}[{8 - dtype.size}];" if dtype.size < 8 else ""
+        fields.append(f"{out.type(stored_type(dtype))} {name}{suffix};{padding}")
+        return f"numbers.{name}"
+
+    buffers = tuple(slot for slot in function.buffers if slot not in on_host)
+    by_value = tuple(slot for slot in function.buffers if slot in on_host)
+    for n, memory in enumerate(function.buffers[slot] for slot in buffers):
+        kind = "const " * (not memory.is_written) + out.type(stored_type(memory.dtype))
+        names[memory] = (f"b{n}",)
+        parameters.append(dialect.buffer.format(type=kind, name=f"b{n}"))
+        if not dialect.has_pointers:
+            out.line(f"b{n} = (__global {kind} *)((__global uchar *)b{n} + {field(INT64, f'offset{n}')});")
+    for n, memory in enumerate(function.buffers[slot] for slot in by_value):
+        names[memory] = (field(memory.dtype, f"element{n}", "[1]"),)
+    for n, value in enumerate(function.scalars.values()):
+        names[value] = (out.define(out.type(value.dtype), field(value.dtype, f"scalar{n}")),)
+    for n, value in enumerate(function.integers.values()):
+        names[value] = (out.define(out.type(value.dtype), field(INT64, f"size{n}")),)
+    tasks = field(INT64, "tasks")
+
+    has_status = function.can_fail and "status" in dialect.fail
+    parameters += [dialect.buffer.format(type="int", name="status")] * has_status
+    if target.groups:
+        names[function.begin] = (out.define(out.type(function.begin.dtype), dialect.group),)
+        names[function.item] = (out.define(out.type(function.item.dtype), dialect.item),)
+    else:  # one work-item for each thread of the driver
+        for bound, extra in ((function.begin, ""), (function.end, " + 1")):
+            names[bound] = (out.define("long", f"({dialect.group}{extra}) * {tasks} / get_num_groups(0)"),)
+    if function.scratch_bytes is not None:
+        parameters.append(dialect.buffer.format(type="uchar", name="scratch"))
+        out.line(f"scratch += {dialect.group} * {out.pieces(function.scratch_bytes)[0]};")
+    for n, memory in enumerate(function.local_arrays):
+        names[memory] = (f"local{n}",)
+        out.line(
+            dialect.local_array.format(type=out.type(stored_type(memory.dtype)), name=f"local{n}", count=memory.local)
+        )
+    for variable in function.variables:
+        width = out.width(variable.lanes)
+        names[variable] = tuple(out.fresh("a") for _ in range(variable.lanes // width))
+        out.line(f"{out.type(variable.dtype, width)} {', '.join(names[variable])};")
+    print_block(out, function.body)
+
+    head = dialect.kernel.format(items=function.items, name=_NAME)
+    signature = f"{head}(\n    {', '.join([*parameters, f'const {_NAME}_numbers numbers'])}) {{"
+    text = "\n".join([f"typedef struct {{ {' '.join(fields)} }} {_NAME}_numbers;", signature, *out.lines, "}"])
+    name = f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
+    return CKernel(name, text.replace(_NAME, name), tuple(out.helpers.values()), buffers, by_value, has_status)
+
+
+def program_text(kernels: Sequence[CKernel], target: Target) -> str:
+    helpers = dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
+    texts = dict.fromkeys(kernel.text for kernel in kernels)
+    return "\n".join([DIALECTS[target.language].prelude, *helpers, *texts, ""])

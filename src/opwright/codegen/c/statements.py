@@ -1,0 +1,87 @@
+"""Blocks of the loop IR in C."""
+
+from opwright.codegen import loop_ir as ir
+from opwright.codegen.c.arithmetic import compute
+from opwright.codegen.c.memory import base_of, read, store
+from opwright.codegen.c.text import Pieces, Writer
+from opwright.ir.dtypes import BOOL
+from opwright.ir.primitives import CHECKS
+
+
+def print_block(out: Writer, block: ir.Block) -> None:
+    names = out.names
+    for statement in block:
+        match statement:
+            case ir.Compute(result, _, operands):
+                width = out.width(result.lanes)
+                kind, lanes = out.type(result.dtype, width), list(zip(*map(out.pieces, operands), strict=True))
+                known = {x: out.define(kind, compute(out, statement, width, *x)) for x in dict.fromkeys(lanes)}
+                names[result] = tuple([known[x] for x in lanes])
+            case ir.Shuffle(result):
+                names[result] = _shuffle(out, statement)
+            case ir.AnyLane(result, source):
+                names[result] = (out.define("bool", _any_lane(out, source)),)
+            case ir.Exchange(result, source, distance):
+                kind, promote = out.type(source.dtype), "+" * (source.dtype.size < 4)
+                texts = (out.dialect.exchange.format(x=promote + x, distance=distance) for x in out.pieces(source))
+                names[result] = tuple([out.define(kind, text) for text in texts])
+            case ir.Read(result, address):
+                names[result] = read(out, address, result.lanes)
+            case ir.Store(address, value):
+                store(out, address, value)
+            case ir.Prefetch(address):
+                out.helpers["prefetch"] = _PREFETCH
+                out.line(f"PREFETCH({base_of(out, address)} + {out.pieces(address.offset)[0]});")
+            case ir.Fetch(result, variable):
+                kind = out.type(result.dtype, out.width(result.lanes))
+                names[result] = tuple([out.define(kind, name) for name in names[variable]])
+            case ir.Assign(variable, value):
+                for name, text in zip(names[variable], out.pieces(value), strict=True):
+                    out.line(f"{name} = {text};")
+            case ir.Loop(counter, start, stop, step, body, unroll):
+                (name,) = names[counter] = (out.fresh("i"),)
+                first, last, by = (out.pieces(bound)[0] for bound in (start, stop, step))
+                out.line(f"#pragma unroll {unroll}")
+                _nested(out, f"for ({out.type(counter.dtype)} {name} = {first}; {name} < {last}; {name} += {by})", body)
+            case ir.When(condition, body):
+                _nested(out, f"if ({out.pieces(condition)[0]})", body)
+            case ir.Barrier():
+                out.line(out.dialect.barrier)
+            case ir.Fail(check):
+                message = f"{type(CHECKS[check]).__name__}: {CHECKS[check]}"
+                out.line(out.dialect.fail.format(number=list(CHECKS).index(check) + 1, message=message))
+
+
+_PREFETCH = """#ifdef __x86_64__
+#define PREFETCH(p) __builtin_prefetch((const void *)(ulong)(p), 0, 2)
+#else
+#define PREFETCH(p)
+#endif"""
+
+
+def _nested(out: Writer, head: str, body: ir.Block) -> None:
+    out.line(f"{head} {{")
+    out.depth += 1
+    print_block(out, body)
+    out.depth -= 1
+    out.line("}")
+
+
+def _shuffle(out: Writer, shuffle: ir.Shuffle) -> Pieces:
+    result, lanes = shuffle.result, [lane for source in shuffle.sources for lane in out.lanes(source)]
+    picked = [lanes[pick] for pick in shuffle.picks]
+    if out.target.groups:
+        return tuple(picked)
+    if result.lanes == 1:
+        return (out.define(out.type(result.dtype), picked[0]),)
+    return (out.define(out.type(result.dtype, result.lanes), out.vector(result.dtype, picked)),)
+
+
+def _any_lane(out: Writer, mask: ir.Value) -> str:
+    pieces, lanes = out.pieces(mask), mask.lanes
+    if len(pieces) == lanes:
+        return " | ".join(dict.fromkeys(pieces))
+    body = f"return {' | '.join(f'm.s{lane:x}' for lane in range(lanes))};"
+    if lanes == 16:
+        body = f"\n#ifdef __AVX512DQ__\n  return __builtin_ia32_cvtd2mask512(m);\n#else\n  {body}\n#endif\n"
+    return f"{out.helper(f'any_of_{lanes}', 'bool', f'{out.type(BOOL, lanes)} m', body)}({pieces[0]})"

@@ -1,0 +1,52 @@
+"""What a launcher needs from a kind of device."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+
+from opwright.compiler.executable import CompiledKernel, Executable
+from opwright.compiler.script import Script
+from opwright.ir.sizes import SizeValues
+from opwright.schedule.target import Target
+
+# From a shape, strides and a dtype to a function that gives an uninitialised tensor.
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Callable[[], torch.Tensor]]
+
+
+class BackEnd(Protocol):
+    """It writes lines of a launcher, in which the floats are `floats` and the tensor in slot 3 is `t3`."""
+
+    target: Target
+
+    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> Any: ...
+
+    def begin(self, script: Script, executable: Executable, unaligned: Callable[..., Any]) -> None:
+        """`unaligned` is the launcher for inputs that do not start at a multiple of 16 bytes."""
+
+    def call(self, script: Script, kernel: CompiledKernel, values: SizeValues) -> None: ...
+
+
+def has_back_end(device: torch.device) -> bool:
+    if device.type == "cuda":
+        from opwright.runtime.cuda import is_usable
+
+        return os.environ.get("OPWRIGHT_CUDA") == "1" and is_usable()
+    return device.type in ("cpu", "ocl")
+
+
+@cache
+def back_end_for(device: torch.device) -> BackEnd:
+    if device.type == "ocl":
+        from opwright.compiler.opencl import OpenCL
+
+        return OpenCL(device.index or 0)
+    if device.type == "cuda":
+        from opwright.compiler.cuda import Cuda
+
+        return Cuda(torch.cuda.current_device() if device.index is None else device.index)
+    from opwright.compiler.cpu import Cpu
+
+    return Cpu()
