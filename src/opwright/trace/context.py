@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opwright.ir.definitions import Definition, Input
-from opwright.ir.dtypes import INT64, DType
+from opwright.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from opwright.ir.expressions import Const, Expr, Scalar
 from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, Size, index, never_negative
 from opwright.ir.interpreter import evaluate
@@ -41,6 +41,10 @@ class Context(Sizes):
             extents.append(index(size_symbol(slot, dim) if extent > 1 else extent))
         self.inputs.append(Input(slot, tuple(extents), dtype))
         return self.inputs[-1]
+
+    def precise(self, dtype: DType) -> DType:
+        """The float type for a result that needs spare digits. On an accelerator float64 is slow, or missing."""
+        return FLOAT64 if self.device_type == "cpu" or dtype.size == 8 else FLOAT32
 
     def canonical(self, size: IndexLike) -> Index:
         size = index(size)

@@ -54,7 +54,8 @@ def rrelu(x: Value, lower: Any = 1 / 8, upper: Any = 1 / 3, training: bool = Fal
     low, high = scalar(lower, FLOAT64), scalar(upper, FLOAT64)
     if x.context.holds(low > high):
         raise RuntimeError("Lower bound should be less than or equal to the upper bound")
-    return leaky_relu(x, uniform(x, low, high, generator=generator) if training else (low + high) / 2)
+    middle = (scalar(lower, x.dtype) + scalar(upper, x.dtype)) / 2
+    return leaky_relu(x, uniform(x, lower, upper, generator=generator) if training else middle)
 
 
 @lowers("prelu", autocast=Autocast.LOW, kinds="f")

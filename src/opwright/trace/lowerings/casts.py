@@ -82,8 +82,4 @@ def as_step(value: Expr, x: Expr) -> Expr:
     return p.with_gradient_of(value, p.floor(x)) if x.dtype.is_float else value
 
 
-def reinterpret(x: Value, dtype: DType) -> Value:
-    return x if dtype is x.dtype else x.map(lambda a: p.bitcast(p.cast(a, x.dtype), dtype), dtype)
-
-
 lowers("convert_element_type")(lambda x, dtype: to_copy(x, dtype=dtype))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opwright.ir.dtypes import BOOL, FLOAT64, INT64, DType
+from opwright.ir.dtypes import BOOL, INT64, DType
 from opwright.ir.expressions import Expr, IndexValue, NotNegative, same_index
 from opwright.ir.index import Index, IndexLike, Shape, ceil_div, flatten, index
 from opwright.ir.primitives import cast, select, trunc
@@ -15,7 +15,7 @@ from opwright.trace.lowerings.casts import as_step, clone, convert, detach
 from opwright.trace.lowerings.powers import float_power
 from opwright.trace.lowerings.views import expand
 from opwright.trace.table import Aliasing, lowers
-from opwright.trace.value import Number, Value, from_torch, listed, make, promote, scalar
+from opwright.trace.value import Number, Value, from_torch, listed, make, promote, scalar, to_torch
 
 _MOST_LISTED = 1024
 
@@ -160,7 +160,7 @@ def arange(context: Context, *bounds: Number, dtype: Any = None, **named: Any) -
         steps = (context.static(end) - context.static(start)) / step
         if not math.isfinite(steps):
             raise RuntimeError("arange needs finite bounds")
-        count, is_ordered, wide = index(math.ceil(steps)), steps >= 0, FLOAT64
+        count, is_ordered, wide = index(math.ceil(steps)), steps >= 0, context.precise(own)
         if own is INT64:  # PyTorch counts in floats, and then steps in integers
             start, step, wide = int(context.static(start)), int(step), INT64
     if not is_ordered:
@@ -177,8 +177,9 @@ def arange(context: Context, *bounds: Number, dtype: Any = None, **named: Any) -
 @lowers("linspace")
 def linspace(context: Context, start: Any, end: Any, steps: IndexLike, *, dtype: Any = None, **placement: Any) -> Value:
     own, (count,) = chosen_dtype(dtype, context.default_dtype), context.shape([steps])
+    wide = context.precise(own)
     first, last = (
-        detach(filled(context, (), bound, FLOAT64)).at(()) if isinstance(bound, Value) else scalar(bound, FLOAT64)
+        detach(filled(context, (), bound, wide)).at(()) if isinstance(bound, Value) else scalar(bound, wide)
         for bound in (start, end)
     )
     if own.is_integer:
@@ -187,8 +188,9 @@ def linspace(context: Context, start: Any, end: Any, steps: IndexLike, *, dtype:
     def element(i: Shape) -> Expr:
         if count.constant == 1:
             return cast(first, own)
-        between = first + scalar(i[0], FLOAT64) * ((last - first) / scalar(count - 1, FLOAT64))
-        return cast(select(NotNegative.build(i[0] - count + 1), last, between), own)
+        step = (last - first) / scalar(count - 1, wide)
+        from_first, from_last = first + scalar(i[0], wide) * step, last - scalar(count - 1 - i[0], wide) * step
+        return cast(select(NotNegative.build(i[0] - count // 2), from_last, from_first), own)
 
     return make(context, [count], element, own)
 
@@ -205,8 +207,8 @@ def logspace(
     **placement: Any,
 ) -> Value:
     own = chosen_dtype(dtype, context.default_dtype)
-    exponents = linspace(context, start, end, steps, dtype=float)
-    return exponents.map(lambda exponent: cast(float_power(scalar(base, FLOAT64), exponent), own), own)
+    exponents = linspace(context, start, end, steps, dtype=to_torch(context.precise(own)))
+    return exponents.map(lambda exponent: cast(float_power(scalar(base, exponent.dtype), exponent), own), own)
 
 
 @lowers("eye")

@@ -13,7 +13,7 @@ from opwright.ir.primitives import eq
 from opwright.ir.reductions import SUM
 from opwright.trace.lowerings.casts import convert
 from opwright.trace.lowerings.joins import stack
-from opwright.trace.lowerings.reductions import reduce, vector_norm
+from opwright.trace.lowerings.reductions import reduce
 from opwright.trace.lowerings.slices import unbind
 from opwright.trace.lowerings.views import expand, transpose, unsqueeze
 from opwright.trace.table import Aliasing, Autocast, lowers
@@ -174,15 +174,3 @@ def cross(x: Value, other: Value, dim: int | None = None) -> Value:
 
 
 lowers("linalg_cross", kinds="iuf")(lambda x, other, *, dim=-1: cross(x, other, dim))
-
-
-@lowers("cdist", autocast=Autocast.FLOAT32, kinds="f")
-def cdist(x1: Value, x2: Value, p: Any = 2.0, compute_mode: Any = None) -> Value:
-    """Always exact, whatever the mode."""
-    context = x1.context
-    if x1.dtype is not x2.dtype:
-        raise RuntimeError(f"cdist expected tensors of one dtype, but got {x1.dtype} and {x2.dtype}")
-    if min(x1.ndim, x2.ndim) < 2 or not context.same(x1.shape[-1], x2.shape[-1]) or context.holds(p < 0):
-        shapes = f"{context.hints(x1.shape)} and {context.hints(x2.shape)}"
-        raise RuntimeError(f"cdist needs shapes (..., M, K) and (..., N, K) and p >= 0, but got {shapes}")
-    return vector_norm(unsqueeze(x1, -2) - unsqueeze(x2, -3), 1 if x1.shape[-1] is ZERO else p, -1)

@@ -33,25 +33,25 @@ from opwright.trace.value import Number, Value, elementwise, replaced, scalar
 LOSS = {"autocast": Autocast.FLOAT32, "kinds": "f"}
 
 
-def _reduced(losses: Value, reduction: int) -> Value:
+def reduced(losses: Value, reduction: int) -> Value:
     return mean(losses) if reduction == 1 else sum_over(losses) if reduction else losses
 
 
 @lowers("mse_loss", autocast=Autocast.FLOAT32)
 def mse_loss(x: Value, target: Value, reduction: int = 1) -> Value:
-    return _reduced((x - target).map(lambda d: d * d), reduction)
+    return reduced((x - target).map(lambda d: d * d), reduction)
 
 
 @lowers("l1_loss", autocast=Autocast.FLOAT32)
 def l1_loss(x: Value, target: Value, reduction: int = 1) -> Value:
-    return _reduced((x - target).map(abs), reduction)
+    return reduced((x - target).map(abs), reduction)
 
 
 @lowers("huber_loss", **LOSS)
 def huber_loss(x: Value, target: Value, reduction: int = 1, delta: Any = 1.0) -> Value:
     if x.context.holds(scalar(delta, FLOAT64) <= 0):
         raise RuntimeError("huber_loss does not support non-positive values for delta.")
-    return _reduced(
+    return reduced(
         elementwise(lambda d, t: where(abs(d) < t, d * d / 2, t * (abs(d) - t / 2)), x - target, delta), reduction
     )
 
@@ -60,14 +60,14 @@ def huber_loss(x: Value, target: Value, reduction: int = 1, delta: Any = 1.0) ->
 def smooth_l1_loss(x: Value, target: Value, reduction: int = 1, beta: Any = 1.0) -> Value:
     if x.context.holds(scalar(beta, FLOAT64) < 0):
         raise RuntimeError("smooth_l1_loss does not support negative values for beta.")
-    return _reduced(
+    return reduced(
         elementwise(lambda d, t: where(abs(d) < t, d * d * (0.5 / t), abs(d) - t / 2), x - target, beta), reduction
     )
 
 
 @lowers("soft_margin_loss", **LOSS)
 def soft_margin_loss(x: Value, target: Value, reduction: int = 1) -> Value:
-    return _reduced(labelled(x * target, x.dtype).map(lambda agreement: -log_sigmoid(agreement)), reduction)
+    return reduced(labelled(x * target, x.dtype).map(lambda agreement: -log_sigmoid(agreement)), reduction)
 
 
 @lowers("poisson_nll_loss", **LOSS)
@@ -77,14 +77,14 @@ def poisson_nll_loss(x: Value, target: Value, log_input: bool, full: bool, eps: 
         stirling = count * el.log(count) - count + 0.5 * el.log(count * (2 * math.pi))
         return value + where(count <= 1, 0, stirling) if full else value
 
-    return _reduced(elementwise(loss, x, target, eps), reduction)
+    return reduced(elementwise(loss, x, target, eps), reduction)
 
 
 @lowers("margin_ranking_loss", autocast=Autocast.FLOAT32)
 def margin_ranking_loss(x: Value, other: Value, target: Value, margin: Number = 0.0, reduction: int = 1) -> Value:
     if not x.ndim == other.ndim == target.ndim:
         raise RuntimeError("margin_ranking_loss: all input tensors should have the same number of dimensions")
-    return _reduced(clamp((other - x) * target + margin, 0), reduction)
+    return reduced(clamp((other - x) * target + margin, 0), reduction)
 
 
 @lowers("hinge_embedding_loss", **LOSS)
@@ -92,7 +92,7 @@ def hinge_embedding_loss(x: Value, target: Value, margin: Number = 1.0, reductio
     def loss(distance: Expr, label: Expr, shortfall: Expr) -> Expr:
         return where(ne(label, 1), shortfall, 0) + where(ne(label, -1), distance, 0)
 
-    return _reduced(labelled(elementwise(loss, x, target, clamp(x * -1 + margin, 0)), x.dtype), reduction)
+    return reduced(labelled(elementwise(loss, x, target, clamp(x * -1 + margin, 0)), x.dtype), reduction)
 
 
 @lowers("cosine_embedding_loss", **LOSS)
@@ -105,7 +105,7 @@ def cosine_embedding_loss(x: Value, other: Value, target: Value, margin: Number 
     def loss(similarity: Expr, label: Expr, excess: Expr) -> Expr:
         return where(eq(label, 1), 1 - similarity, where(eq(label, -1), excess, 0))
 
-    return _reduced(labelled(elementwise(loss, cosine, target, clamp(cosine - margin, 0)), cosine.dtype), reduction)
+    return reduced(labelled(elementwise(loss, cosine, target, clamp(cosine - margin, 0)), cosine.dtype), reduction)
 
 
 @lowers("triplet_margin_loss", **LOSS)
@@ -123,7 +123,7 @@ def triplet_margin_loss(
         raise RuntimeError("the anchor, positive and negative tensors must have the same number of dimensions")
     apart = pairwise_distance(anchor, negative, p, eps)
     apart = minimum(apart, pairwise_distance(positive, negative, p, eps)) if swap else apart
-    return _reduced(clamp(pairwise_distance(anchor, positive, p, eps) + margin - apart, 0), reduction)
+    return reduced(clamp(pairwise_distance(anchor, positive, p, eps) + margin - apart, 0), reduction)
 
 
 @lowers("multi_margin_loss", **LOSS)
@@ -144,12 +144,12 @@ def multi_margin_loss(
 
     losses = mean(gaps.new(gaps.shape, term), 1)
     losses = losses if weight is None else losses * select_along(weight, 0, classes)
-    return _reduced(reshape(losses, target.shape), reduction)
+    return reduced(reshape(losses, target.shape), reduction)
 
 
 @lowers("kl_div", **LOSS)
 def kl_div(x: Value, target: Value, reduction: int = 1, log_target: bool = False) -> Value:
-    return _reduced(target.map(el.exp) * (target - x) if log_target else xlogy(target, target) - target * x, reduction)
+    return reduced(target.map(el.exp) * (target - x) if log_target else xlogy(target, target) - target * x, reduction)
 
 
 @lowers("binary_cross_entropy", **LOSS)
@@ -167,7 +167,7 @@ def binary_cross_entropy(x: Value, target: Value, weight: Value | None = None, r
         return with_gradient_of(value, where(spread < 1e-12, steep, value))
 
     losses = elementwise(loss, x, target)
-    return _reduced(losses if weight is None else losses * weight, reduction)
+    return reduced(losses if weight is None else losses * weight, reduction)
 
 
 @lowers("binary_cross_entropy_with_logits", **LOSS)
@@ -177,7 +177,7 @@ def binary_cross_entropy_with_logits(
     positive = x.map(log_sigmoid)
     positive = positive if pos_weight is None else positive * ((pos_weight - 1) * target + 1)
     losses = elementwise(lambda logit, label, term: (1 - label) * logit - term, x, target, positive)
-    return _reduced(losses if weight is None else losses * weight, reduction)
+    return reduced(losses if weight is None else losses * weight, reduction)
 
 
 def _class_dim(x: Value) -> int:
@@ -216,7 +216,7 @@ def nll_loss(
         scores = scores * (1 - smoothing) + mean(weighted, dim) * smoothing
     losses = scores.new(scores.shape, lambda i: where(counted.at(i), -scores.at(i), 0))
     if reduction != 1:
-        return _reduced(losses, reduction)
+        return reduced(losses, reduction)
     return sum_over(losses) / total_weight(x, target, weight, ignore_index)
 
 
@@ -249,4 +249,4 @@ def cross_entropy(
     if not x.context.same_shape(x.shape, target.shape):
         raise RuntimeError("class probabilities must have the shape of the input")
     target = elementwise(lambda t, s, n: t * (1 - s) + s / n, target, label_smoothing, x.shape[dim])
-    return _reduced(sum_over(_by_class(scores * target, weight), dim) * -1, reduction)
+    return reduced(sum_over(_by_class(scores * target, weight), dim) * -1, reduction)

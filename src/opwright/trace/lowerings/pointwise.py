@@ -8,7 +8,7 @@ import torch
 
 from opwright.ir import elementary as el
 from opwright.ir import primitives as p
-from opwright.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from opwright.ir.dtypes import FLOAT32, INT32, INT64
 from opwright.ir.expressions import Expr, Operand, const
 from opwright.ir.primitives import cast, eq, is_infinite, is_nan, select, where
 from opwright.trace.lowerings.casts import as_step
@@ -182,7 +182,8 @@ def frexp(x: Value) -> dict[str, Value]:
 
     def mantissa(value: Expr) -> Expr:
         half = exponent(value) >> 1  # in two steps, because the whole power of two may be out of range
-        scales = [cast(el.exp2(cast(-part, FLOAT64)), value.dtype) for part in (half, exponent(value) - half)]
+        parts = half, exponent(value) - half
+        scales = [p.bitcast((bias + 1 - cast(part, integer)) << digits, value.dtype) for part in parts]
         return value * scales[0] * scales[1]
 
     return {"mantissa": x.map(mantissa), "exponent": x.map(exponent, INT32)}

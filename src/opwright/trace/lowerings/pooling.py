@@ -7,8 +7,8 @@ from typing import Any
 
 from opwright.ir.dtypes import INT64
 from opwright.ir.expressions import TRUE, Expr, IndexValue, Lookup, NotNegative
-from opwright.ir.index import ZERO, Index, Shape, ceil_div, flatten, product, unflatten
-from opwright.ir.primitives import select
+from opwright.ir.index import ONE, ZERO, Index, Shape, ceil_div, flatten, index, product, unflatten
+from opwright.ir.primitives import cast, maximum, minimum, select
 from opwright.ir.reductions import ARGMAX, SUM
 from opwright.trace.context import Unsupported
 from opwright.trace.lowerings import views
@@ -34,7 +34,7 @@ def _largest(
     best = reduce(ARGMAX, flat, -1, False)
 
     def position(i: Shape) -> Expr:
-        return IndexValue.build(flatten(place(i[-rank:], unflatten(Lookup.build(best.at(i)), size)), image))
+        return IndexValue.build(flatten(place(i, unflatten(Lookup.build(best.at(i)), size)), image))
 
     return flat.view(best.shape, lambda i: (*i, Lookup.build(best.at(i)))), best.new(best.shape, position, INT64)
 
@@ -67,7 +67,7 @@ def _register_pools(rank: int) -> None:
         patches = windows(with_border(x, widths, after, x.dtype.limits[0]), size, steps, gaps)
 
         def place(window: Shape, within: Shape) -> list[Index]:
-            return [window[n] * steps[n] + within[n] * gaps[n] - widths[n] for n in range(rank)]
+            return [window[n - rank] * steps[n] + within[n] * gaps[n] - widths[n] for n in range(rank)]
 
         return _largest(patches, rank, place, x.shape[-rank:])
 
@@ -108,6 +108,33 @@ def _register_pools(rank: int) -> None:
         return _largest(spans.windows(x, -math.inf), rank, spans.place, spans.extents)
 
 
+@lowers("fractional_max_pool2d fractional_max_pool3d", kinds="f")
+def fractional_max_pool(x: Value, kernel_size: Any, output_size: Any, samples: Value) -> tuple[Value, Value]:
+    """The windows are spread evenly, from an offset that `samples` gives for each image, channel and dimension."""
+    context, rank = x.context, len(output_size)
+    _require_image(x, rank, rank + 1)
+    size, counts = per_dimension(kernel_size, rank), context.shape(output_size)
+    slacks = [extent - n for extent, n in zip(x.shape[-rank:], size, strict=True)]
+    if not all(context.at_least(slack + 1, count) for slack, count in zip(slacks, counts, strict=True)):
+        raise RuntimeError("fractional max pooling: the kernel and the output are too large for the input")
+    lead = x.ndim - rank
+    wanted = [*[ONE] * (2 - lead), *x.shape[:lead], index(rank)]
+    if samples.ndim != 3 or not all(map(context.at_least, samples.shape, wanted)):
+        raise RuntimeError(f"fractional max pooling needs random samples of shape {context.hints(wanted)}")
+
+    def start(image: Shape, n: int, window: Index) -> Index:
+        sample = samples.at([*[0] * (2 - lead), *image, 1 - n if rank == 2 else n])
+        step, last = scalar(slacks[n], x.dtype) / scalar(counts[n] - 1, x.dtype), IndexValue.build(slacks[n])
+        early = cast((scalar(window, x.dtype) + sample) * step, INT64) - cast(sample * step, INT64)
+        return Lookup.build(select(NotNegative.build(window + 1 - counts[n]), last, minimum(maximum(early, 0), last)))
+
+    def place(window: Shape, within: Shape) -> list[Index]:
+        return [start(window[:lead], n, window[lead + n]) + within[n] for n in range(rank)]
+
+    patches = x.view([*x.shape[:lead], *counts, *size], lambda i: [*i[:lead], *place(i[:-rank], i[-rank:])])
+    return _largest(patches, rank, place, x.shape[-rank:])
+
+
 @dataclass(frozen=True)
 class _Spans:
     """Adaptive windows. Of m across n elements, window k runs from floor(k n / m) up to ceil((k + 1) n / m)."""
@@ -133,7 +160,8 @@ class _Spans:
         return _Spans(x.shape[-rank:], tuple(map(context.canonical, counts)), context.shape(longest))
 
     def place(self, window: Shape, within: Shape) -> list[Index]:
-        return [k * n // m + j for k, j, n, m in zip(window, within, self.extents, self.counts, strict=True)]
+        spans = zip(window[-len(within) :], within, self.extents, self.counts, strict=True)
+        return [k * n // m + j for k, j, n, m in spans]
 
     def lengths(self, window: Shape) -> list[Index]:
         return [

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from opwright.ir import elementary as el
 from opwright.ir import primitives as p
 from opwright.ir.definitions import Define, Load
-from opwright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from opwright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from opwright.ir.expressions import Apply, Const, Expr, const, is_constant, operands_of
 from opwright.ir.node import postorder
 from opwright.ir.primitives import cast, eq, select, where
@@ -102,12 +102,13 @@ def square(x: Value) -> Value:
 def power(x: Value | Number, exponent: Value | Number) -> Value:
     if isinstance(x, Value) and isinstance(exponent, float) and exponent == 0.5:
         return sqrt(x)
+    context = next(operand.context for operand in (x, exponent) if isinstance(operand, Value))
     is_norm = isinstance(exponent, float | Expr) and _is_sum_of(x, _is_magnitude)
 
     def element(base: Expr, raised_to: Expr) -> Expr:
         if not base.dtype.is_float:
             return _integer_power(base, raised_to)
-        value = float_power(base, raised_to)
+        value = float_power(base, raised_to, context.precise(base.dtype))
         return root_of_norm(select(raised_to < 1, base, 1), value) if is_norm else value
 
     return elementwise(element, x, exponent)
@@ -118,7 +119,7 @@ def double_power(x: Value | Number, exponent: Value | Number) -> Value:
     return power(*(v.map(lambda a: cast(a, FLOAT64), FLOAT64) if isinstance(v, Value) else v for v in (x, exponent)))
 
 
-def float_power(base: Expr, exponent: Expr) -> Expr:
+def float_power(base: Expr, exponent: Expr, widest: DType = FLOAT32) -> Expr:
     if isinstance(exponent, Const):
         count = abs(exponent.value)
         if count == 0:
@@ -127,7 +128,7 @@ def float_power(base: Expr, exponent: Expr) -> Expr:
             positive = p.sqrt(base) if count == 0.5 else _multiplied_out(base, int(count))
             # The reciprocal's own gradient would be 0 * inf at zero, where the power rule gives an infinity.
             return positive if exponent.value > 0 else _reciprocal_power(base, positive, count)
-        if base.dtype is FLOAT32 and exponent.value in range(_LARGEST_MULTIPLIED_OUT + 1, _LARGEST_WIDENED + 1):
+        if base.dtype.size < widest.size and exponent.value in range(_LARGEST_MULTIPLIED_OUT + 1, _LARGEST_WIDENED + 1):
             return cast(_multiplied_out(cast(base, FLOAT64), int(count)), FLOAT32)
     return el.exp2(exponent) if is_constant(base, 2) else el.power(base, exponent)
 

@@ -7,8 +7,8 @@ from typing import Any
 from opwright.ir import elementary as el
 from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
 from opwright.ir.expressions import Expr, IndexValue
-from opwright.ir.index import ONE, IndexLike, Shape, flatten, index
-from opwright.ir.primitives import cast, check_probability, maximum, select, sqrt
+from opwright.ir.index import ONE, IndexLike, Shape, flatten
+from opwright.ir.primitives import cast, check_probability, select, sqrt
 from opwright.trace.context import Context, Unsupported
 from opwright.trace.lowerings.casts import as_step, clone, labelled
 from opwright.trace.lowerings.constructors import chosen_dtype, filled
@@ -17,7 +17,7 @@ from opwright.trace.value import Number, Value, broadcast_shape, elementwise, li
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _ROUNDS = 13  # the fewest with which Threefry-2x32 passes BigCrush (Salmon et al., SC 2011)
-_DIGITS = {FLOAT16: 11, BFLOAT16: 8, FLOAT32: 24}
+DIGITS = {FLOAT16: 11, BFLOAT16: 8, FLOAT32: 24, FLOAT64: 53}
 _SELU_FLOOR = -1.7580993408473766
 
 
@@ -36,23 +36,31 @@ def threefry(key: Expr, counter: Expr, rounds: int = _ROUNDS) -> tuple[Expr, Exp
     return a, b
 
 
-def _drawn(context: Context, size: Sequence[IndexLike], dtype: DType, is_normal: bool, generator: Any) -> Value:
+def random_words(context: Context, shape: Shape, generator: Any) -> Callable[[Shape], tuple[Expr, Expr]]:
+    """Each call of the result is a new draw of two uint32 words for each element."""
     if generator is not None:
         raise Unsupported("an op draws from PyTorch's default generator. Leave `generator` out.")
-    if not dtype.is_float:
-        raise NotImplementedError(f"random numbers need a floating-point dtype, but got {dtype}")
     context.seed = context.seed or context.add_input((), INT64)
-    shape, seed = context.shape(size), context.seed.element
+    seed = context.seed.element
 
     def words(i: Shape) -> tuple[Expr, Expr]:
         context.random_draws += 1
         return threefry(seed + context.random_draws, IndexValue.build(flatten(i, shape)))
 
+    return words
+
+
+def _drawn(context: Context, size: Sequence[IndexLike], dtype: DType, is_normal: bool, generator: Any) -> Value:
+    if not dtype.is_float:
+        raise NotImplementedError(f"random numbers need a floating-point dtype, but got {dtype}")
+    shape = context.shape(size)
+    words = random_words(context, shape, generator)
+
     def share(a: Expr, b: Expr, own: DType) -> Expr:
         """On a grid that the type holds exactly, so rounding never gives 1."""
         if own is FLOAT64:
             return cast(cast(a >> 5, INT32), own) * 2.0**-27 + cast(cast(b >> 6, INT32), own) * 2.0**-53
-        return cast(cast(a >> (32 - _DIGITS[own]), INT32), FLOAT32) * 2.0 ** -_DIGITS[own]
+        return cast(cast(a >> (32 - DIGITS[own]), INT32), FLOAT32) * 2.0 ** -DIGITS[own]
 
     def element(i: Shape) -> Expr:
         a, b = words(i)
@@ -80,7 +88,7 @@ _register("rand", is_normal=False)
 _register("randn", is_normal=True)
 
 
-def _fine_uniform(x: Value, generator: Any = None) -> Value:
+def fine_uniform(x: Value, generator: Any = None) -> Value:
     dtype = x.dtype.compute if x.dtype.is_float else FLOAT32
     return _drawn(x.context, x.shape, dtype, False, generator)
 
@@ -90,7 +98,7 @@ def bernoulli(x: Value, p: Value | Number | None = None, *, generator: Any = Non
     def is_hit(u: Expr, chance: Expr) -> Expr:
         return u < check_probability((chance >= 0) & (chance <= 1), chance)
 
-    drawn = elementwise(is_hit, _fine_uniform(x, generator), x if p is None else p)
+    drawn = elementwise(is_hit, fine_uniform(x, generator), x if p is None else p)
     return drawn.map(lambda hit: cast(hit, x.dtype.compute), x.dtype)
 
 
@@ -104,7 +112,7 @@ def uniform(x: Value, low: Number = 0.0, high: Number = 1.0, *, generator: Any =
         value = cast(cast(start + share * (end - start), x.dtype), x.dtype.compute)
         return select(value < end, value, start)  # rounding may reach the open end
 
-    return _fine_uniform(x, generator).map(element, x.dtype)
+    return fine_uniform(x, generator).map(element, x.dtype)
 
 
 @lowers("normal")
@@ -124,38 +132,6 @@ def normal(context: Context, *given: Any, **named: Any) -> Value:
 @lowers("normal_ normal_functional", kinds="f")
 def normal_in_place(x: Value, mean: Number = 0.0, std: Number = 1.0, *, generator: Any = None) -> Value:
     return normal(x.context, mean, std, x.shape, dtype=to_torch(x.dtype), generator=generator)
-
-
-@lowers("exponential", kinds="f")
-def exponential(x: Value, lambd: Number = 1.0, *, generator: Any = None) -> Value:
-    rate = scalar(lambd, x.dtype)
-    if not x.context.holds(rate > 0):
-        raise RuntimeError("exponential_ expects lambda > 0.0")
-    half_step = 2.0**-54 if x.dtype is FLOAT64 else 2.0**-25  # in place of zero, whose logarithm Gumbel noise takes
-    return _fine_uniform(x, generator).map(lambda u: -el.log1p(-maximum(u, half_step)) / rate, x.dtype)
-
-
-def _integers(context: Context, size: Any, low: IndexLike, high: IndexLike, dtype: DType, generator: Any) -> Value:
-    span = index(high) - low
-    if not context.at_least(span, 1):
-        raise RuntimeError("randint expects `low` to be less than `high`")
-    if not context.at_least(2**32, span):
-        raise Unsupported("randint draws from at most 2**32 values here. Combine two draws with a shift.")
-    # Scaling 53 random bits leaves a bias below 2**-21 of a value's chance, and needs no integer division.
-    shares = _drawn(context, size, FLOAT64, False, generator)
-    return shares.map(lambda u: cast(cast(u * scalar(span, FLOAT64), INT64) + scalar(index(low), INT64), dtype), dtype)
-
-
-@lowers("randint")
-def randint(context: Context, *given: Any, dtype: Any = None, generator: Any = None, **named: Any) -> Value:
-    unnamed = [name for name in ("low", "high", "size") if name not in named]
-    named = {"low": 0, **dict(zip(reversed(unnamed), reversed(given), strict=False)), **named}
-    return _integers(context, named["size"], named["low"], named["high"], chosen_dtype(dtype, INT64), generator)
-
-
-@lowers("randint_like")
-def randint_like(x: Value, *bounds: Any, dtype: Any = None, **named: Any) -> Value:
-    return randint(x.context, *bounds, size=x.shape, dtype=dtype or to_torch(x.dtype), **named)
 
 
 def _register_dropouts(prefix: str, mask_shape: Callable[[Shape], Shape]) -> None:
@@ -202,7 +178,7 @@ def native_dropout(x: Value, p: Number, train: bool | None) -> tuple[Value, Valu
     if train is False:
         return clone(x), filled(x.context, x.shape, True, BOOL)
     chance = scalar(p, x.dtype)
-    mask = _fine_uniform(x).map(lambda u: u >= chance, BOOL)
+    mask = fine_uniform(x).map(lambda u: u >= chance, BOOL)
     return native_dropout_backward(x, mask, select(chance < 1, 1 / (1 - chance), 0)), mask
 
 

@@ -1,20 +1,24 @@
-"""Nearest and linear interpolation, one dimension at a time."""
+"""Interpolation, one dimension at a time."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from opwright.ir import elementary as el
 from opwright.ir import primitives as p
 from opwright.ir.dtypes import FLOAT32, INT64, DType
 from opwright.ir.expressions import Expr, IndexValue
-from opwright.ir.index import ZERO, Index, IndexLike, Shape, index
-from opwright.ir.primitives import cast
+from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, index
+from opwright.ir.primitives import cast, eq, select
 from opwright.trace.context import Context
 from opwright.trace.lowerings.gathers import select_along
 from opwright.trace.lowerings.pullbacks import gradient_of, zeros
 from opwright.trace.lowerings.rearrangements import repeat_interleave
+from opwright.trace.lowerings.reductions import sum_over
+from opwright.trace.lowerings.views import reshape
 from opwright.trace.table import lowers
-from opwright.trace.value import Value, scalar
+from opwright.trace.value import Value, elementwise, scalar
 
 Resize = Callable[[Value, int, Index, float | None], Value]  # a tensor, a dimension, its new size and any scale factor
 
@@ -63,9 +67,8 @@ def _linear(align_corners: bool) -> Resize:
             return x
 
         def position(k: Index) -> Expr:
-            if not align_corners:
-                return p.maximum((scalar(k, dtype) + 0.5) * _step(x, dim, count, factor, dtype) - 0.5, 0)
-            return scalar(k, dtype) * (scalar(x.shape[dim] - 1, dtype) / p.maximum(scalar(count - 1, dtype), 1))
+            step = _spacing(x, dim, count, factor, align_corners)
+            return scalar(k, dtype) * step if align_corners else p.maximum((scalar(k, dtype) + 0.5) * step - 0.5, 0)
 
         low, high = _at(x, dim, count, position), _at(x, dim, count, lambda k: p.floor(position(k)) + 1)
 
@@ -74,6 +77,65 @@ def _linear(align_corners: bool) -> Resize:
             return low.at(i) * (1 - weight) + high.at(i) * weight
 
         return x.new(low.shape, element)
+
+    return resize
+
+
+def cubic(distance: Expr, slope: float) -> Expr:
+    """Keys's kernel, at a distance that is not negative. `slope` is its slope at 1."""
+    near = (distance * (slope + 2) - (slope + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * slope
+    return select(distance < 1, near, select(distance <= 2, far, 0))
+
+
+def _lanczos(distance: Expr) -> Expr:
+    angle = distance * math.pi
+    return select(distance < 3, select(distance > 0, el.sin(angle) * el.sin(angle / 3) * 3 / (angle * angle), 1), 0)
+
+
+def _spacing(x: Value, dim: int, count: Index, factor: float | None, align_corners: bool) -> Expr:
+    dtype = x.dtype.compute
+    if not align_corners:
+        return _step(x, dim, count, factor, dtype)
+    return scalar(0, dtype) if count is ONE else scalar(x.shape[dim] - 1, dtype) / scalar(count - 1, dtype)
+
+
+def _filtered(x: Value, dim: int, places: Value, weights: Value) -> Value:
+    """Both have a row for each result, and a column for each element that it reads."""
+    last = IndexValue.build(x.shape[dim] - 1)
+    taken = select_along(x, dim, places.map(lambda a: p.minimum(p.maximum(cast(a, INT64), 0), last), INT64))
+    return sum_over(taken * reshape(weights, [*weights.shape, *[1] * (x.ndim - dim - 1)]), dim + 1)
+
+
+def _bicubic(align_corners: bool) -> Resize:
+    def resize(x: Value, dim: int, count: Index, factor: float | None) -> Value:
+        step, half = _spacing(x, dim, count, factor, align_corners), 0 if align_corners else 0.5
+        centres = x.new([count, index(4)], lambda i: (scalar(i[0], x.dtype) + half) * step - half)
+        places = centres.new(centres.shape, lambda i: p.floor(centres.at(i)) + scalar(i[1] - 1, x.dtype))
+        return _filtered(x, dim, places, (centres - places).map(lambda offset: cubic(abs(offset), -0.75)))
+
+    return resize
+
+
+def _antialiased(kernel: Callable[[Expr], Expr], radius: int, align_corners: bool) -> Resize:
+    """When shrinking, the kernel is stretched to cover every element. Its weights are scaled to add up to 1."""
+
+    def resize(x: Value, dim: int, count: Index, factor: float | None) -> Value:
+        context, step = x.context, _spacing(x, dim, count, factor, align_corners)
+        if context.same(count, x.shape[dim]):
+            return x
+        stretch, taps = p.maximum(step, 1), 2 * radius + 1
+        while context.holds(stretch * (2 * radius) > taps - 1):
+            taps += max(2, taps // 4)
+        centres = x.new([count, index(taps)], lambda i: (scalar(i[0], x.dtype) + 0.5) * step)
+        first = centres.map(lambda centre: p.maximum(p.trunc(centre - stretch * radius + 0.5), 0))
+        places = first.new(first.shape, lambda i: first.at(i) + scalar(i[1], x.dtype))
+
+        def weight(place: Expr, centre: Expr) -> Expr:
+            return select(place < scalar(x.shape[dim], x.dtype), kernel(abs(place + 0.5 - centre) / stretch), 0)
+
+        weights = elementwise(weight, places, centres)
+        return _filtered(x, dim, places, weights / sum_over(weights, 1, True).map(lambda a: select(eq(a, 0), 1, a)))
 
     return resize
 
@@ -102,3 +164,7 @@ for _rank, _name in enumerate(("linear", "bilinear", "trilinear"), 1):
     _register(f"upsample_nearest{_rank}d", _rank, lambda: _nearest(0), "biuf")
     _register(f"_upsample_nearest_exact{_rank}d", _rank, lambda: _nearest(0.5), "biuf")
     _register(f"upsample_{_name}{_rank}d", _rank, _linear)
+_register("upsample_bicubic2d", 2, _bicubic)
+_register("_upsample_bilinear2d_aa", 2, partial(_antialiased, lambda distance: p.maximum(1 - distance, 0), 1))
+_register("_upsample_bicubic2d_aa", 2, partial(_antialiased, lambda distance: cubic(distance, -0.5), 2))
+_register("_upsample_lanczos2d_aa", 2, partial(_antialiased, _lanczos, 3))

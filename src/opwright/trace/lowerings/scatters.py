@@ -150,3 +150,11 @@ def index_fill(x: Value, dim: int, index: Value, value: Value | Number) -> Value
     dim, flat = normalise_dim(dim, x.ndim), at_least(x, 1)
     source = filled(x.context, replaced(flat.shape, dim, index.numel), value, x.dtype)
     return index_reduce(x, dim, checked(index, flat.shape[dim], wraps=True), source, None)
+
+
+@lowers("put")
+def put(x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    if not x.context.same(index.numel, source.numel):
+        raise IndexError("put_(): Expected source and index to have the same number of elements")
+    flat, positions, values = (reshape(value, [value.numel]) for value in (x, checked(index, x.numel, True), source))
+    return reshape(index_reduce(flat, 0, positions, values, "sum" if accumulate else None), x.shape)

@@ -1,16 +1,22 @@
-"""Finding values among others. Each compares every pair, which is fast for the short tables that ops use."""
+"""Finding values among others. `isin` compares every pair, which is fast for the short tables that ops use."""
 
+from collections.abc import Callable
 from typing import Any
 
 from opwright.ir import primitives as p
 from opwright.ir.dtypes import INT32, INT64
+from opwright.ir.expressions import Expr, Lookup
+from opwright.ir.index import Shape
 from opwright.trace.context import Context
 from opwright.trace.lowerings.casts import convert
 from opwright.trace.lowerings.constructors import as_tensor
+from opwright.trace.lowerings.gathers import gather
 from opwright.trace.lowerings.reductions import any_over, sum_over
 from opwright.trace.lowerings.views import flatten, unsqueeze
 from opwright.trace.table import lowers
-from opwright.trace.value import Number, Value, elementwise, promote, to_torch
+from opwright.trace.value import Number, Value, elementwise, promote, scalar, to_torch
+
+_LONGEST_COUNTED = 32  # a longer table is bisected
 
 
 @lowers("isin", kinds="iuf")
@@ -25,9 +31,15 @@ def isin(
 
 @lowers("searchsorted")
 def searchsorted(
-    sorted_sequence: Value, input: Any, *, out_int32: bool = False, right: bool = False, side: str | None = None
+    sorted_sequence: Value,
+    input: Any,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
 ) -> Value:
-    context, table = sorted_sequence.context, sorted_sequence
+    context, table = sorted_sequence.context, sorted_sequence if sorter is None else gather(sorted_sequence, -1, sorter)
     values = (
         input if isinstance(input, Value) else as_tensor(context, input, to_torch(promote(context, [table, input])))
     )
@@ -36,10 +48,33 @@ def searchsorted(
     if side not in (None, "left", "right") or (right and side == "left"):
         raise RuntimeError(f"searchsorted: side must be 'left' or 'right' and agree with `right`, but got {side!r}")
     is_right = right or side == "right"
-    table = unsqueeze(table, -2) if table.ndim > 1 else table
-    # Negated, so that a NaN goes after every boundary.
-    passed = elementwise(lambda a, bound: ~(a < bound if is_right else a <= bound), unsqueeze(values, -1), table)
-    return convert(sum_over(passed, -1, dtype=to_torch(INT32)), INT32 if out_int32 else INT64)
+
+    def is_past(a: Expr, bound: Expr) -> Expr:
+        return ~(a < bound if is_right else a <= bound)  # negated, so that a NaN goes after every boundary
+
+    if context.at_least(_LONGEST_COUNTED, table.shape[-1]):
+        passed = elementwise(is_past, unsqueeze(values, -1), unsqueeze(table, -2) if table.ndim > 1 else table)
+        found = sum_over(passed, -1, dtype=to_torch(INT32))
+    else:
+        found = _bisected(table, values, is_past)
+    return convert(found, INT32 if out_int32 else INT64)
+
+
+def _bisected(table: Value, values: Value, is_past: Callable[[Expr, Expr], Expr]) -> Value:
+    context, count = table.context, table.shape[-1]
+    dtype = promote(context, [table, values]).compute
+    steps = next(n for n in range(8, 68, 4) if context.at_least(2**n - 1, count))  # in fours, for few distinct kernels
+
+    def element(i: Shape) -> Expr:
+        low, high = scalar(0, INT64), scalar(count, INT64)
+        for _ in range(steps):
+            middle = (low + high) >> 1
+            bound = table.at([*i[: table.ndim - 1], Lookup.build(p.minimum(middle, scalar(count - 1, INT64)))])
+            goes_on = is_past(p.cast(values.at(i), dtype), p.cast(bound, dtype)) & (low < high)
+            low, high = p.select(goes_on, middle + 1, low), p.select(goes_on, high, middle)
+        return low
+
+    return values.new(values.shape, element, INT64)
 
 
 @lowers("bucketize")

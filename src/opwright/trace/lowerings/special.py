@@ -14,6 +14,7 @@ from opwright.trace.table import lowers, pointwise
 from opwright.trace.value import Number, Value, elementwise
 
 _HIGHEST_DEGREE = 512  # a polynomial's recurrence is unrolled
+_HIGHEST_NARROW_ORDER = 8
 
 
 def _function(names: str, element: Callable[[Expr], Expr]) -> None:
@@ -56,7 +57,8 @@ def polygamma(x: Any, n: Any) -> Value:
         return elementwise(sp.digamma, x, floating=True)
     # In float64, because the factorial and the zeta function leave the range of float32 before their product does.
     scale = (-1) ** (order + 1) * (float(math.factorial(order)) if order <= 170 else math.inf)
-    return elementwise(lambda a: cast(scale * sp.zeta(order + 1, cast(a, FLOAT64)), a.dtype), x, floating=True)
+    wide = x.context.precise(x.dtype) if order <= _HIGHEST_NARROW_ORDER else FLOAT64
+    return elementwise(lambda a: cast(scale * sp.zeta(order + 1, cast(a, wide)), a.dtype), x, floating=True)
 
 
 @lowers("mvlgamma multigammaln", is_pointwise=True)
@@ -73,7 +75,7 @@ def mvlgamma(x: Value, p: Any) -> Value:
 
 
 def _polynomials(name: str, first: Callable[[Expr], Expr], step: Callable[[Expr, int, Expr, Expr], Expr]) -> None:
-    """A family with P_0 = 1, P_1 = first(x) and P_(k+1) = step(x, k, P_k, P_(k-1)), evaluated in float64."""
+    """A family with P_0 = 1, P_1 = first(x) and P_(k+1) = step(x, k, P_k, P_(k-1))."""
 
     @lowers(name, is_pointwise=True)
     def lowering(x: Value | Number, n: Value | Number) -> Value:
@@ -86,8 +88,8 @@ def _polynomials(name: str, first: Callable[[Expr], Expr], step: Callable[[Expr,
         def element(a: Expr) -> Expr:
             if degree <= 0:
                 return const(degree == 0, a.dtype)
-            wide = cast(a, FLOAT64)
-            current, previous = first(wide), typed(1, FLOAT64)
+            wide = cast(a, x.context.precise(a.dtype))
+            current, previous = first(wide), typed(1, wide.dtype)
             for k in range(1, degree):
                 current, previous = step(wide, k, current, previous), current
             return detach(cast(current, a.dtype))

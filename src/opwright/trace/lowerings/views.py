@@ -8,8 +8,7 @@ import torch
 
 from opwright.ir import index as ix
 from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, index, product
-from opwright.trace.context import Unsupported
-from opwright.trace.lowerings.casts import reinterpret
+from opwright.trace.lowerings.bit_casts import reinterpret
 from opwright.trace.table import Aliasing, lowers
 from opwright.trace.value import (
     Dims,
@@ -80,8 +79,6 @@ def view(x: Value, *sizes: Any, size: Any = None, dtype: Any = None) -> Value:
     dtype = sizes[0] if sizes and isinstance(sizes[0], torch.dtype) else dtype
     if dtype is None:
         return reshape(x, *sizes, shape=size)
-    if from_torch(dtype).size != x.dtype.size or (torch.bool in (dtype, getattr(torch, x.dtype.name))):
-        raise Unsupported(f"cannot view {x.dtype} as {dtype}. Use a numeric type of the same width, and shifts.")
     return reinterpret(x, from_torch(dtype))
 
 
