@@ -1,0 +1,1 @@
+"""`torch.compile(model, backend="opwright")`. PyTorch finds `backend.compile_graph` through an entry point."""

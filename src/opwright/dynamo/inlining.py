@@ -1,0 +1,50 @@
+"""Making a user's op, which a graph holds as `opwright::run`, part of the region around it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opwright.ir.definitions import defined
+from opwright.ir.dtypes import FLOAT64
+from opwright.ir.expressions import Scalar
+from opwright.ir.index import index
+from opwright.ir.node import rewrite
+from opwright.ir.primitives import cast
+from opwright.ops.execution import instance_of
+from opwright.trace.context import Unsupported
+from opwright.trace.numbers import SymbolicNumber
+from opwright.trace.symbolic import Cell, Symbolic
+from opwright.trace.value import Value, scalar
+
+RUN = torch.ops.opwright.run.default
+
+
+def inline_program(text: str, sizes: Sequence[Any], floats: Sequence[Any], tensors: Sequence[Any]) -> list[Symbolic]:
+    """`opwright::run` on symbolic tensors."""
+    if not tensors:
+        raise Unsupported("the op has no inputs")
+    values = [tensor.cell.read() for tensor in tensors]
+    context = values[0].context
+    extents = [index(_symbol(size)) for size in sizes]
+    if not all(context.at_least(extent, 2) for extent in extents):  # the IR needs sizes of 1 to be constants
+        raise Unsupported("a size of the op is below 2")
+    instance = instance_of(text, context.hints(extents))
+    program = instance.program
+    # A region stores whatever saves work, and the op has promised not to.
+    if any(d.numel.evaluate(instance.values) > program.budget.evaluate(instance.values) for d in program.definitions):
+        raise Unsupported("the op keeps to a memory budget of its own")
+
+    given: dict[Any, Any] = dict(zip(instance.values, extents, strict=True))
+    shapes = rewrite([extent for declared in program.inputs for extent in declared.shape], given=given)
+    for declared, value in zip(program.inputs, values, strict=True):
+        if not context.same_shape(value.shape, [shapes[extent] for extent in declared.shape]):
+            raise Unsupported("the op was traced for other shapes")
+        given[declared] = defined(value.definition.shape, cast(value.definition.element, declared.dtype))
+    given.update((Scalar(slot), scalar(_symbol(number), FLOAT64)) for slot, number in enumerate(floats))
+    outputs = rewrite(program.outputs, given=given)
+    return [Symbolic.of(Cell(Value(context, outputs[o], o.dtype)), tensors[0].device) for o in program.outputs]
+
+
+def _symbol(number: Any) -> Any:
+    return number.symbol if isinstance(number, SymbolicNumber) else number
