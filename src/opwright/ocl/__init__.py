@@ -1,6 +1,20 @@
 """Importing this package gives PyTorch the device "ocl", and `torch.ocl`."""
 
-from opwright.ocl import copies, geometry  # noqa: F401  (each registers its operators)
+from opwright.ocl import (  # noqa: F401  (each registers its operators)
+    attention,
+    autocast,
+    batch_norm,
+    copies,
+    counting,
+    embedding_bags,
+    geometry,
+    joins,
+    optimizers,
+    sampling,
+    selection,
+    sorting,
+    transformer_layers,
+)
 from opwright.ocl.backend import register_backend
 from opwright.ocl.operators import register_table
 from opwright.ocl.storages import patch_storages
