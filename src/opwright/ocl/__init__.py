@@ -17,9 +17,10 @@ from opwright.ocl import (  # noqa: F401  (each registers its operators)
 )
 from opwright.ocl.backend import register_backend
 from opwright.ocl.operators import register_table
+from opwright.ocl.overrides import register
 from opwright.ocl.storages import patch_storages
 
-__all__: list[str] = []
+__all__ = ["register"]
 
 register_backend()
 patch_storages()

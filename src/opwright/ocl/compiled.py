@@ -21,7 +21,7 @@ from opwright.runtime.opencl.memory import HANDLE_SHIFT
 from opwright.runtime.opencl.tensors import allocator, is_dense
 from opwright.trace.trees import TENSOR, leaves_of, tensors_of, tree_map, unflatten
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Layout(Enum):
@@ -29,6 +29,7 @@ class Layout(Enum):
 
     CONTIGUOUS = auto()
     IMAGE = auto()  # channels last if an argument is
+    OWN = auto()  # as the function lays them out, unless the first operand is contiguous
     ELEMENTWISE = auto()  # like the operands, and the function does not look at their shapes
 
 
@@ -94,16 +95,22 @@ class Compiled:
             def allocate(own: Sequence[int], steps: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
                 return allocator(*((shape, strides) if own == (count,) else (own, steps)), dtype, device.index)
 
-        channels_last = {t.ndim for t in tensors if self.layout is Layout.IMAGE and _is_channels_last(t)}
+        image_rank = max((t.ndim for t in tensors if self.layout is Layout.IMAGE and is_channels_last(t)), default=0)
+        is_free = self.layout is Layout.ELEMENTWISE or (self.layout is Layout.OWN and not tensors[0].is_contiguous())
         tree, constants, sizes = extracted((args, kwargs))
-        prepared = self._fused.prepare((*tree, constants, sizes, max(channels_last, default=0)), device, into, allocate)
+        prepared = self._fused.prepare(
+            (*tree, constants, sizes, None if is_free else image_rank), device, into, allocate
+        )
         plan = _running(prepared, constants, sizes)
         if (positions := [position for position in into if position is not None]) and len(tensors) > 1:
             plan = self._without_overlap(plan, positions)
         holds_for = prepared.holds_for
         return plan, holds_for and (lambda floats: holds_for([*floats, *constants]))
 
-    def _body(self, args: Args, kwargs: Kwargs, floats: list[float], sizes: list[Tensor], image_rank: int) -> Any:
+    def _body(
+        self, args: Args, kwargs: Kwargs, floats: list[float], sizes: list[Tensor], image_rank: int | None
+    ) -> Any:
+        """Results of `image_rank` dimensions get channels last, and others are contiguous. None leaves them be."""
         args, kwargs = restored((args, kwargs), floats, sizes)
         result = self.function(*args, **kwargs)
         places = iter(self.writes)
@@ -119,7 +126,7 @@ class Compiled:
                 return value
             if (place := next(places, None)) is not None:
                 return value.to(argument_at(place, args, kwargs).dtype)
-            if self.layout is Layout.ELEMENTWISE:
+            if image_rank is None:
                 return value
             if image_rank and value.ndim == image_rank:
                 return value.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -191,8 +198,8 @@ def _as_vector(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((tensor.numel(),), (1,))
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
-    memory_format = _CHANNELS_LAST.get(tensor.ndim)
+def is_channels_last(tensor: Tensor) -> bool:
+    memory_format = CHANNELS_LAST.get(tensor.ndim)
     return (
         memory_format is not None and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=memory_format)
     )

@@ -94,6 +94,8 @@ def _layout_of(operator: Operator) -> Layout:
     is_pointwise = torch.Tag.pointwise in operator.tags or (lowering is not None and lowering.is_pointwise)
     if (is_pointwise or name in _ELEMENTWISE) and not is_factory(operator):
         return Layout.ELEMENTWISE
+    if "flash_attention" in name:
+        return Layout.OWN
     return Layout.IMAGE if any(word in name for word in _IMAGE_WORDS) and "scat" not in name else Layout.CONTIGUOUS
 
 

@@ -1,5 +1,6 @@
 """Every private PyTorch name that the device uses or replaces, so that a new release can break only this file."""
 
+import sys
 from collections.abc import Callable
 from functools import cache, reduce
 from typing import Any
@@ -18,6 +19,8 @@ NAMES = {
     "run_backward": "autograd._engine_run_backward",
     "run_backward_in_graph": "autograd.graph._engine_run_backward",
     "is_dispatched": "_C._dispatch_has_kernel",
+    "operator_names": "_C._dispatch_get_all_op_names",
+    "destroy_library": "library.Library._destroy",
     "has_kernel": "_C._dispatch_has_kernel_for_dispatch_key",
     "takes_numbers_as_tensors": "_C._should_allow_numbers_as_tensors",
     "without_keys": "_C._ExcludeDispatchKeyGuard",
@@ -25,6 +28,9 @@ NAMES = {
     "set_conjugate": "_C._set_conj",
     "set_negative": "_C._set_neg",
     "format_values": "_tensor_str._tensor_str",
+    "foreach_adam": "optim.adam._multi_tensor_adam",
+    "foreach_sgd": "optim.sgd._multi_tensor_sgd",
+    "foreach_add": "_foreach_add_",
     "accelerator_synchronize": "_C._accelerator_synchronizeDevice",
     "accelerator_has_allocator": "_C._accelerator_isAllocatorInitialized",
     "accelerator_empty_cache": "_C._accelerator_emptyCache",
@@ -39,7 +45,7 @@ NAMES = {
 def private(key: str) -> Any:
     """The name's first value, even after `replace`."""
     try:
-        return reduce(getattr, NAMES[key].split("."), torch)
+        return getattr(*_owner_and_name(key))
     except AttributeError:
         message = f"PyTorch {torch.__version__} has no torch.{NAMES[key]}. Use a release that Opwright supports."
         raise OpwrightError(message) from None
@@ -47,8 +53,13 @@ def private(key: str) -> Any:
 
 def replace(key: str, new: Callable[..., Any]) -> None:
     private(key)
+    setattr(*_owner_and_name(key), new)
+
+
+def _owner_and_name(key: str) -> tuple[Any, str]:
     *path, name = NAMES[key].split(".")
-    setattr(reduce(getattr, path, torch), name, new)
+    # `torch.optim` hides its modules.
+    return sys.modules.get(".".join(["torch", *path])) or reduce(getattr, path, torch), name
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:
