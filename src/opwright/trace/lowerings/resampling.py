@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from opwright.ir import elementary as el
 from opwright.ir import primitives as p
 from opwright.ir.dtypes import FLOAT32, INT64, DType
@@ -52,7 +54,9 @@ def _at(x: Value, dim: int, count: Index, position: Callable[[Index], Expr]) -> 
 def _nearest(offset: float) -> Resize:
     def resize(x: Value, dim: int, count: Index, factor: float | None) -> Value:
         times, rest = count.divided(x.shape[dim])
-        if rest is ZERO and times.constant and factor in (None, times.constant):
+        # A step that was rounded down falls short of some whole positions, as 41 times 1 / 41 does.
+        copies = times.constant if rest is ZERO and factor in (None, times.constant) else None
+        if copies and (offset or float(np.float32(1 / copies)) >= 1 / copies):
             return repeat_interleave(x, times, dim)
         step = _step(x, dim, count, factor, FLOAT32)  # PyTorch rounds so, whatever the dtype
         return _at(x, dim, count, lambda k: (scalar(k, FLOAT32) + offset) * step)
@@ -91,6 +95,18 @@ def cubic(distance: Expr, slope: float) -> Expr:
 def _lanczos(distance: Expr) -> Expr:
     angle = distance * math.pi
     return select(distance < 3, select(distance > 0, el.sin(angle) * el.sin(angle / 3) * 3 / (angle * angle), 1), 0)
+
+
+def _for_small_images(x: Value, size: Sequence[IndexLike], factors: Sequence[Any]) -> list[Any]:
+    """PyTorch's CPU kernel for them ignores a fractional factor that leaves a side as long, or twice as long."""
+    context = x.context
+
+    def is_ignored(extent: Index, count: IndexLike, factor: Any) -> bool:
+        is_fractional = factor is not None and context.static(factor) % 1 != 0
+        is_whole = is_fractional and (context.equal(count, extent) or context.equal(count, extent * 2))
+        return is_whole and context.at_least(128, index(size[0]) + size[1])
+
+    return [None if is_ignored(*side) else side[-1] for side in zip(x.shape[2:], size, factors, strict=False)]
 
 
 def _spacing(x: Value, dim: int, count: Index, factor: float | None, align_corners: bool) -> Expr:
@@ -145,7 +161,8 @@ def _register(name: str, rank: int, method: Callable[..., Resize], kinds: str = 
 
     @lowers(f"{name}.default", kinds=kinds)
     def with_scales(x: Value, size: Sequence[IndexLike], *rest: Any) -> Value:
-        return _resampled(x, size, rest[-rank:], method(*rest[:-rank]))
+        factors = _for_small_images(x, size, rest) if name == "upsample_nearest2d" else rest[-rank:]
+        return _resampled(x, size, factors, method(*rest[:-rank]))
 
     @lowers(name, kinds=kinds)
     def with_size_or_factors(x: Value, size: Any, *rest: Any) -> Value:

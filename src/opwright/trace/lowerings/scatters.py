@@ -77,7 +77,10 @@ def _reduced(x: Value, place: Place, source: Value, reduce: str, include_self: b
         nonzero = combined(PRODUCT, x.map(_one_for_zero), place, source.map(_one_for_zero))
         logs = summed(lambda a: el.log(abs(_one_for_zero(a))))
         zeros, zero = summed(lambda a: cast(eq(a, 0), a.dtype)), summed(lambda a: where(eq(a, 0), a, 0))
-        factor = elementwise(lambda n, z: where(eq(n, 0), 1, where(eq(n, 1), z, 0)), zeros, zero)
+        pair = (zero * zero - summed(lambda a: where(eq(a, 0), a * a, 0))) / 2  # the product of two zeros
+        factor = elementwise(
+            lambda n, one, two: where(eq(n, 0), 1, where(eq(n, 1), one, where(eq(n, 2), two, 0))), zeros, zero, pair
+        )
         proxy = nonzero * (logs - detach(logs)).map(el.exp) * factor
     else:  # ties share the gradient
         own_hits = elementwise(lambda a, best: cast(eq(a, best), a.dtype), x, result)
