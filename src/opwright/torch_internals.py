@@ -51,6 +51,16 @@ NAMES = {
     "without_transforms": "_C._DisableFuncTorch",
 }
 
+# Only a CUDA build has these. Each comes with a public function that does the same more slowly.
+CUDA_NAMES: dict[str, tuple[str, Any]] = {
+    "device": ("_C._cuda_getDevice", torch.cuda.current_device),
+    "stream": ("_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream),
+    "empty_strided": (
+        "_C._dynamo.guards._empty_strided_cuda",
+        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+    ),
+}
+
 # Stand-ins for the names that only save time. No call is warm without the guards, and no memory is idle uncounted.
 _SLOWER: dict[str, Any] = {
     "empty_strided": lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
@@ -72,6 +82,15 @@ def has_private(key: str) -> bool:
     except AttributeError:
         return False
     return True
+
+
+@cache
+def for_cuda(key: str) -> Any:
+    path, slower = CUDA_NAMES[key]
+    try:
+        return reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return slower
 
 
 @cache
@@ -117,6 +136,11 @@ def in_dual_level() -> bool:
         return torch.autograd.forward_ad._current_level >= 0
     except AttributeError:
         return private("dual_level")()
+
+
+def is_transforming() -> bool:
+    """Whether a `torch.func` transform or forward-mode autograd is at work."""
+    return private("transforms_active")() or in_dual_level()
 
 
 def redispatch(function: FunctionType, kinds: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

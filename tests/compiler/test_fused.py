@@ -17,6 +17,7 @@ from opwright.ops.fused import Fused
         ("x.flip(0) + y, y * 3", None),
         ("x.t(), y.roll(1, 1)", None),
         ("x @ y, y + 1", None),
+        ("x - x[:3].sum(0), y + x[:, :2].sum(1, keepdim=True)", None),
         ("x.softmax(1), y - y.mean(0)", None),
         ("x.index_add(0, torch.arange(37, device=x.device) // 2, y), x + y", None),
     ],

@@ -9,11 +9,10 @@ from opwright.codegen.loop_ir import Address, Function, Memory, Prefetch, Value
 from opwright.codegen.scopes import FIRST, Bundle, Copy, Scopes, across, restrict
 from opwright.codegen.shuffles import read_strided, read_transposed, store_interleaved, store_transposed
 from opwright.ir.definitions import Load
-from opwright.ir.dtypes import INT64
 from opwright.ir.expressions import TRUE, Expr
 from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, ceil_div, flatten, product
 from opwright.ir.primitives import add, mul
-from opwright.schedule.kernel import Buffer, Stage
+from opwright.schedule.kernel import Buffer, Panel, Stage
 from opwright.schedule.record import Schedule
 from opwright.schedule.staging import capacity
 from opwright.schedule.traits import is_gathered
@@ -61,7 +60,8 @@ class Access:
                 for a, m in zip(addresses, masks, strict=True)
             )
         stride = offset.stride(vector.axis)
-        if stride is not ONE and stride and not is_gathered(offset, vector.axis) and addresses[0].mask is None:
+        is_dense = stride is not ONE and not is_gathered(offset, vector.axis) and not self._schedule.on_gpu
+        if stride and is_dense and addresses[0].mask is None:
             return tuple(read_strided(build, memory, a.offset, stride.constant or 0, vector.lanes) for a in addresses)
         return tuple(build.read(address, vector.lanes) for address in addresses)
 
@@ -96,11 +96,18 @@ class Access:
                 build.block.append(Prefetch(Address(memory, self._indices.starts(offset + stride * step, copy)[0])))
 
     def read_stage(self, build: Builder, stage: Stage, indices: Shape, copy: Copy) -> Bundle:
+        if isinstance(stage, Panel):
+            return (build.read(self.in_panel(stage, indices[0], copy), 1),)
         memory, offset = self._place(stage, indices, copy)
         if (vector := self._scopes.vector_of(stage.axes)) is not None:
             return tuple(build.read(address, vector.lanes) for address in self._panel(build, memory, offset, copy))
         with self._whole_vectors(stage):
             return self.read(build, memory, offset, offset.axes, copy, None)
+
+    def in_panel(self, panel: Panel, place: Index, copy: Copy) -> Address:
+        if panel not in self._stages:
+            self._stages[panel] = self._scopes.root.builder.local_array(panel.body.dtype, panel.size)
+        return Address(self._stages[panel], self._indices.starts(place, copy)[0])
 
     def store_stage(self, stage: Stage, indices: Shape, copy: Copy, values: Bundle) -> None:
         memory, offset = self._place(stage, indices, copy)
@@ -160,10 +167,10 @@ class Access:
         for start, *own in across(starts, *([mask] if mask else [])):
             wanted = build.both(build.spread(own[0], vector.lanes) if own else None, vector.mask)
             if wanted and step:
-                steps = build.compute(mul, step, lane_numbers(vector.lanes, INT64))
-                addresses.append(Address(memory, build.compute(add, start, steps), mask=wanted))
+                steps = build.index(mul, step, lane_numbers(vector.lanes, step.dtype))
+                addresses.append(Address(memory, build.index(add, start, steps), mask=wanted))
             else:
-                addresses.append(Address(memory, start, step, wanted))
+                addresses.append(Address(memory, start, step, wanted, offset in self._schedule.aligned))
         return addresses * (vector.count // len(addresses))
 
     def crossing(self, offset: Index, mask: Expr) -> list[Copy]:
@@ -172,7 +179,7 @@ class Access:
         Together they make a block that can be moved row by row and transposed in registers.
         """
         vector = self._scopes.vector_of(offset.axes)
-        if vector is None or vector.axis is None or vector.mask or mask is not TRUE:
+        if vector is None or vector.axis is None or vector.mask or mask is not TRUE or self._schedule.on_gpu:
             return []
         if offset.stride(vector.axis) is not None and is_gathered(offset, vector.axis):
             for axis, count in self._scopes.unrolled(offset.axes):

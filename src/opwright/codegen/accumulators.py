@@ -1,19 +1,21 @@
 """The registers that a reduction runs in."""
 
+from functools import partial
+
 from opwright.codegen.builder import Builder, literal
 from opwright.codegen.loop_ir import Value, Variable
 from opwright.codegen.maths.machine import EITHER_ZERO
 from opwright.codegen.scopes import Copy, Scopes, restrict
+from opwright.codegen.teamwork import State, Teamwork
 from opwright.codegen.terms import Term, split_term
 from opwright.codegen.values import Values
 from opwright.ir.dtypes import FLOAT64, INT32, INT64
-from opwright.ir.index import ONE, index
+from opwright.ir.index import ONE, flatten, index
 from opwright.ir.primitives import add, bit_and, bit_not, bit_or, eq, fma, le, lt, mul, select
 from opwright.ir.reductions import ARGMAX, SUM, Reduce, Reducer
 from opwright.schedule.record import Schedule
+from opwright.schedule.staging import capacity
 from opwright.schedule.target import Target
-
-State = tuple[Value, ...]  # the running result, and for an arg-max its position
 
 
 class Accumulators:
@@ -22,13 +24,18 @@ class Accumulators:
     If the vector loop is one of the reduction's own, its vectors and their lanes are combined at the end.
     """
 
-    def __init__(self, node: Reduce, schedule: Schedule, target: Target, scopes: Scopes, values: Values) -> None:
+    def __init__(
+        self, node: Reduce, schedule: Schedule, target: Target, scopes: Scopes, values: Values, teamwork: Teamwork
+    ) -> None:
+        self._teamwork = teamwork
+        self._items = schedule.items
         self.node = node
         self._scopes = scopes
         self._values = values
         build, dtype = scopes.current.builder, node.body.dtype
         outer = scopes.vector_of(node.axes)
-        own = [axis for axis in schedule.sorted(node.over) if axis in schedule.vector and scopes.vector is None]
+        own = [axis for axis in schedule.sorted(node.over) if axis in schedule.vector]
+        own = own if scopes.vector is None or schedule.on_gpu else []
         self._across_lanes = bool(own)
         count, lanes = (outer.count, outer.lanes) if outer else (1, 1)
         if own:
@@ -64,7 +71,7 @@ class Accumulators:
             parts = [values.of(part, copy) for part in self._term.factors]
             mask = values.mask(self._term.mask, copy)
             if node.reducer.finds_position:
-                parts.append(values.indices.lanes(index(node.over[0]), copy))
+                parts.append(values.indices.lanes(flatten(map(index, node.over), map(capacity, node.over)), copy))
             for n, variables in enumerate(self._running[restrict(copy, node.axes)][: vector.count if vector else 1]):
                 old = tuple(map(build.fetch, variables))
                 term = tuple(part[n % len(part)] for part in parts)
@@ -84,14 +91,20 @@ class Accumulators:
                 build.assign(variable, self._start[0])
 
     def finish(self) -> None:
-        node, scope = self.node, self._scopes.current
-        build = scope.builder
+        node, scope, build = self.node, self._scopes.home(self.node), self._scopes.current.builder
         self.end_block(build)
         for copy, running in self._running.items():
             variables = [[total] for total in self._totals[copy]] if self._totals else running
             states = [tuple(map(build.fetch, state)) for state in variables]
             if self._across_lanes:
                 states = [merge_lanes(build, node.reducer, _merge_all(build, node.reducer, states))]
+            distance = 1
+            for axis in reversed(self._items):
+                count = axis.extent.constant or 1
+                if axis in node.over:
+                    merge = partial(_merge, build, node.reducer)
+                    states = [self._teamwork.combine(build, state, merge, distance, count) for state in states]
+                distance *= count
             results = [build.cast(state[-1], node.dtype) for state in states]
             if self._term.scale != 1:  # adding zero keeps an empty sum from becoming -0
                 scale = literal(self._term.scale, node.dtype)

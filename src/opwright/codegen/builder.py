@@ -44,6 +44,8 @@ class Builder:
         return result
 
     def cast(self, value: Value, dtype: DType) -> Value:
+        if isinstance(value, Literal) and dtype.is_integer and value.dtype.is_integer and min(value.items) >= 0:
+            return Literal(dtype, value.lanes, value.items)
         return value if value.dtype is dtype else self.compute(CAST, value, dtype=dtype)
 
     def both(self, a: Value | None, b: Value | None) -> Value | None:

@@ -6,7 +6,7 @@ from opwright.codegen.builder import lane_numbers, literal
 from opwright.codegen.loop_ir import Function, Value
 from opwright.codegen.scopes import Bundle, Copy, Scopes, across, restrict
 from opwright.ir.definitions import reads_data
-from opwright.ir.dtypes import INT32, INT64
+from opwright.ir.dtypes import INT32, UINT32
 from opwright.ir.expressions import Expr, Lookup, NotNegative
 from opwright.ir.index import Axis, Index, Least, Quotient, index, never_negative
 from opwright.ir.node import Node
@@ -17,13 +17,14 @@ class Indices:
     """An index is lowered either for every lane, or for the first lane of each vector alone."""
 
     def __init__(self, function: Function, scopes: Scopes, value_of: Callable[[Expr, Copy], Bundle]) -> None:
+        self.dtype = function.begin.dtype
         self._function = function
         self._scopes = scopes
         self._value_of = value_of
 
     def argument(self, size: Index) -> Value:
         """Computed by the caller, so kernels that differ only in how their sizes arise are one kernel."""
-        return self._function.integers.setdefault(size, Value(INT64))
+        return self._function.integers.setdefault(size, Value(self.dtype))
 
     def uniform(self, position: Index) -> Value:
         """An index that is the same throughout the current iteration."""
@@ -48,7 +49,7 @@ class Indices:
 
     def _lower(self, position: Index, copy: Copy, per_lane: bool) -> Bundle:
         if position.constant is not None:
-            return (literal(position.constant),)
+            return (literal(position.constant, self.dtype),)
         scope, copy = self._scopes.home(position), restrict(copy, position.axes)
         per_lane = per_lane and self._scopes.vector_of(position.axes) is not None
         key = (position, copy, per_lane)
@@ -70,9 +71,9 @@ class Indices:
         slope, rest = position.divided(index(atom))
         terms = self._lower(index(atom), copy, per_lane)
         if slope.constant != 1:
-            terms = tuple(build.compute(mul, *pair) for pair in across(terms, self._lower(slope, copy, per_lane)))
+            terms = tuple(build.index(mul, *pair) for pair in across(terms, self._lower(slope, copy, per_lane)))
         if rest.constant != 0:
-            terms = tuple(build.compute(add, *pair) for pair in across(terms, self._lower(rest, copy, per_lane)))
+            terms = tuple(build.index(add, *pair) for pair in across(terms, self._lower(rest, copy, per_lane)))
         return terms
 
     def _atom(self, atom: Node, copy: Copy, per_lane: bool) -> Bundle:
@@ -82,21 +83,24 @@ class Indices:
             assert scope.counter is not None
             if scope.lanes == 1:
                 step = dict(copy).get(atom, 0)
-                return (build.compute(add, scope.counter, step) if step else scope.counter,)
+                return (build.index(add, scope.counter, step) if step else scope.counter,)
             if per_lane:
-                steps = lane_numbers(scope.lanes, INT64)
-                return tuple(build.compute(add, start, steps) for start in self.starts(index(atom), copy))
-            return tuple(build.compute(add, scope.counter, n * scope.lanes) for n in range(scope.count))
+                steps = lane_numbers(scope.lanes, self.dtype)
+                return tuple(build.index(add, start, steps) for start in self.starts(index(atom), copy))
+            return tuple(build.index(add, scope.counter, n * scope.lanes) for n in range(scope.count))
         if isinstance(atom, Lookup):
             return self._value_of(atom.value, copy)
         assert isinstance(atom, Least | Quotient)
         pairs = list(across(*(self._lower(part, copy, per_lane) for part in atom.fields)))
         if isinstance(atom, Least):
-            return tuple(build.compute(minimum, *pair) for pair in pairs)
+            return tuple(build.index(minimum, *pair) for pair in pairs)
         if not never_negative(atom.dividend):  # the machine rounds toward zero
-            lowered = [build.compute(sub, a, build.compute(sub, b, 1)) for a, b in pairs]
+            lowered = [build.index(sub, a, build.index(sub, b, 1)) for a, b in pairs]
             pairs = [
-                (build.compute(select, build.compute(lt, a, 0), low, a), b)
+                (build.index(select, build.compute(lt, a, 0), low, a), b)
                 for (a, b), low in zip(pairs, lowered, strict=True)
             ]
-        return tuple(build.compute(quotient, *pair) for pair in pairs)
+        elif all(a.dtype is b.dtype is INT32 for a, b in pairs):  # unsigned division is shorter
+            pairs = [(build.cast(a, UINT32), build.cast(b, UINT32)) for a, b in pairs]
+            return tuple(build.cast(build.index(quotient, *pair), INT32) for pair in pairs)
+        return tuple(build.index(quotient, *pair) for pair in pairs)

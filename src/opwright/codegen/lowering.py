@@ -5,7 +5,10 @@ reductions and stages that can now be computed, sort all jobs into passes by wha
 pass share a loop if they start with the same axis.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from math import prod
 
 from opwright.codegen.accumulators import Accumulators
 from opwright.codegen.builder import Builder, lane_numbers, literal
@@ -13,19 +16,21 @@ from opwright.codegen.host_scalars import host_scalars
 from opwright.codegen.loop_ir import Function, Value
 from opwright.codegen.maths import expand
 from opwright.codegen.scopes import Scope, Scopes
+from opwright.codegen.teamwork import Teamwork
 from opwright.codegen.values import Values
 from opwright.codegen.writes import lower_writes
 from opwright.ir.definitions import Load, reads_data
-from opwright.ir.dtypes import INT32, INT64
+from opwright.ir.dtypes import INT32
 from opwright.ir.expressions import Apply, Expr
-from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product, substitute
+from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product, substitute, volume
 from opwright.ir.node import Node, postorder
 from opwright.ir.primitives import add, lt, maximum, minimum, mul, quotient, remainder, sub
 from opwright.ir.reductions import Reduce
-from opwright.schedule.kernel import Buffer, Kernel, Stage, Write
+from opwright.schedule.kernel import Buffer, Kernel, Panel, Stage, Write
 from opwright.schedule.record import Schedule
 from opwright.schedule.target import Target
 
+_C_UNROLL = 4
 Tasks = tuple[Value, Value]  # a range of iterations of the grid loops that are not yet open, flattened
 
 
@@ -33,6 +38,7 @@ Tasks = tuple[Value, Value]  # a range of iterations of the grid loops that are 
 class _Job:
     node: Write | Reduce | Stage
     loops: tuple[Axis, ...]  # those not yet open
+    starts_in: Scope | None = None
     accumulators: Accumulators | None = None
 
 
@@ -48,7 +54,11 @@ class _Lowering:
         self.kernel = kernel
         self.schedule = schedule
         self.target = target
-        self.function = Function(Value(INT64), Value(INT64), Value(INT64), self._task_count(schedule.grid))
+        begin, end, item = (Value(schedule.index_type) for _ in range(3))
+        self.function = Function(
+            begin, end, item, self._task_count(schedule.grid), volume(schedule.items).constant or 1
+        )
+        self.teamwork = Teamwork(target.groups.warp if target.groups else 1)
         self.scopes = Scopes(Builder(self.function, self.function.body))
         self.values = Values(self.function, schedule, self.scopes, on_host)
         self.claimed: set[tuple[Node, Scope]] = set()
@@ -59,8 +69,11 @@ class _Lowering:
 
     def lower(self) -> Function:
         function = self.function
-        jobs = [_Job(write, self.schedule.sorted(write.loops)) for write in self.kernel.writes]
-        self._run(jobs, (function.begin, function.end))
+        jobs = [_Job(write, self.schedule.loops(write.loops)) for write in self.kernel.writes]
+        with ExitStack() as stack:
+            for scope in self._ambient_scopes():
+                stack.enter_context(self.scopes.enter(scope))
+            self._run(jobs, None if self.schedule.on_gpu else (function.begin, function.end))
         if self.values.access.scratch_bytes is not ZERO:
             function.scratch_bytes = self.values.indices.argument(self.values.access.scratch_bytes)
         return function
@@ -68,26 +81,56 @@ class _Lowering:
     def _task_count(self, grid: tuple[Axis, ...]) -> Index:
         return product(ceil_div(axis.extent, self.schedule.step(axis)) for axis in grid)
 
+    def _ambient_scopes(self) -> Iterator[Scope]:
+        """On a GPU, the axes that are not loops. They are open throughout."""
+        schedule, build = self.schedule, self.scopes.root.builder
+        counters: dict[Axis, Value] = dict.fromkeys(schedule.held, literal(0, schedule.index_type))
+        for axes, number in ((schedule.grid, self.function.begin), (schedule.items, self.function.item)):
+            for axis in reversed(axes if schedule.on_gpu else ()):
+                extent = self.values.indices.uniform(axis.extent)
+                counters[axis] = number if axis is axes[0] else build.index(remainder, number, extent)
+                number = number if axis is axes[0] else build.index(quotient, number, extent)
+        for axis in schedule.ambient:
+            lanes = schedule.lanes if axis in schedule.vector else 1
+            yield Scope(build, axis, counters[axis], schedule.unroll.get(axis, 1), lanes)
+
     def _run(self, jobs: list[_Job], tasks: Tasks | None) -> None:
         scope = self.scopes.current
         for group in self._passes(jobs):
             started = [self._start(job) for job in group]
-            is_grid = group[0].loops[0] in self.schedule.grid and isinstance(group[0].node, Write)
-            self._loop(started, tasks if is_grid else None)
+            if group[0].loops:
+                is_grid = group[0].loops[0] in self.schedule.grid and isinstance(group[0].node, Write)
+                self._loop(started, tasks if is_grid else None)
+            else:
+                self._do(started)
             for job in started:
-                if (job.node, scope) in self.claimed:
-                    scope.finished.add(job.node)
+                if job.starts_in is scope:
+                    self.scopes.home(job.node).finished.add(job.node)
                     if job.accumulators:
                         job.accumulators.finish()
-        innermost = [job for job in jobs if not job.loops]
-        for job in innermost:
+        self._do([job for job in jobs if not job.loops])
+
+    def _do(self, jobs: list[_Job]) -> None:
+        """The jobs whose loops are all open."""
+        scopes, values, build = self.scopes, self.values, self.scopes.current.builder
+        filled = []
+        for job in jobs:
+            node = job.node
             if job.accumulators:
                 job.accumulators.accumulate()
-            elif isinstance(job.node, Stage):
-                for copy in self.scopes.copies(job.node.axes.union(job.node.over)):
-                    value = self.values.of(job.node.body, copy)
-                    self.values.access.store_stage(job.node, tuple(map(index, job.node.over)), copy, value)
-        lower_writes([job.node for job in innermost if isinstance(job.node, Write)], self.scopes, self.values)
+            for copy in scopes.copies(node.axes.union(node.over)) if isinstance(node, Stage) else ():
+                assert isinstance(node, Stage)
+                value = values.of(node.body, copy)
+                if isinstance(node, Panel):
+                    filled.append((values.access.in_panel(node, node.place, copy), value[0]))
+                else:
+                    values.access.store_stage(node, tuple(map(index, node.over)), copy, value)
+        if filled:  # the loads are in flight while the others finish reading the last block
+            build.barrier()
+            for address, element in filled:
+                build.store(address, element)
+            build.barrier()
+        lower_writes([job.node for job in jobs if isinstance(job.node, Write)], scopes, values, self.schedule.on_gpu)
 
     def _passes(self, jobs: list[_Job]) -> list[list[_Job]]:
         """The jobs that have loops left, with those that can start here, grouped by shared loop and in order."""
@@ -108,17 +151,20 @@ class _Lowering:
             if node in given:
                 found[node] = given[node]
             elif is_bound(node) and (node, scopes.home(node)) not in self.claimed:
-                found[node] = _Job(node, self.schedule.sorted(node.over))
-                self.claimed.add((node, scope))
+                found[node] = _Job(node, self.schedule.loops(node.over), scope)
+                self.claimed.add((node, scopes.home(node)))
             else:
                 continue
             # The loop that fills a stage has its values at hand, so a job in that same loop need not wait.
-            waits = [levels[n] + (isinstance(n, Reduce) or n.over != found[node].loops) for n in reach[node]]
+            waits = [levels[n] + (isinstance(n, Reduce | Panel) or n.over != found[node].loops) for n in reach[node]]
             levels[node] = max(waits, default=0)
 
         looping = [job for job in found.values() if job.loops]
         last = {job.loops[0]: levels[job.node] for job in sorted(looping, key=lambda job: levels[job.node])}
-        groups: dict[tuple[int, Axis, bool], list[_Job]] = {}
+        groups: dict[tuple[int, Axis | None, bool], list[_Job]] = {}
+        for job in found.values():
+            if not job.loops and job.node not in given:
+                groups.setdefault((levels[job.node], None, False), []).append(job)
         for job in looping:
             axis, is_write = job.loops[0], isinstance(job.node, Write)
             in_grid = is_write and axis in self.schedule.grid
@@ -127,24 +173,25 @@ class _Lowering:
 
     def _start(self, job: _Job) -> _Job:
         if isinstance(job.node, Reduce) and job.accumulators is None:
-            accumulators = Accumulators(job.node, self.schedule, self.target, self.scopes, self.values)
-            return _Job(job.node, job.loops, accumulators)
+            own = Accumulators(job.node, self.schedule, self.target, self.scopes, self.values, self.teamwork)
+            return replace(job, accumulators=own)
         return job
 
     def _loop(self, jobs: list[_Job], tasks: Tasks | None) -> None:
         """A main loop of whole unrolled steps, then one for what is left, which is masked if it is a vector loop."""
         schedule, build, axis = self.schedule, self.scopes.current.builder, jobs[0].loops[0]
-        jobs = [_Job(job.node, job.loops[1:], job.accumulators) for job in jobs]
+        jobs = [replace(job, loops=job.loops[1:]) for job in jobs]
         lanes = schedule.lanes if axis in schedule.vector and self.scopes.vector is None else 1
         count = schedule.unroll.get(axis, 1) if lanes > 1 or axis not in schedule.vector else 1
         step = count * lanes
         start, stop = self._range(axis, tasks)
+        unroll = _C_UNROLL if schedule.on_gpu and self._is_short_and_innermost(axis, jobs) else 1
         whole = stop
         if step > 1:
             whole = build.compute(sub, stop, build.compute(remainder, build.compute(sub, stop, start), step))
 
         def steps(build: Builder, start: Value, stop: Value, count: int, masked: bool) -> None:
-            with build.loop(start, stop, literal(count * lanes)) as (inner, counter):
+            with build.loop(start, stop, literal(count * lanes, stop.dtype), unroll) as (inner, counter):
                 scope = Scope(inner, axis, counter, count, lanes)
                 if masked:
                     left = inner.cast(inner.compute(sub, stop, counter), INT32)
@@ -166,6 +213,12 @@ class _Lowering:
         if step > 1 and (axis.extent.constant or 1) % step:
             steps(build, whole, stop, 1, lanes > 1)
 
+    def _is_short_and_innermost(self, axis: Axis, jobs: list[_Job]) -> bool:
+        inside = [node for node in self.kernel.nodes if axis in node.axes]
+        if any(job.loops for job in jobs) or any(isinstance(node, Reduce | Stage) for node in inside):
+            return False
+        return sum(prod(map(self.schedule.step, node.axes)) for node in inside if isinstance(node, Apply)) <= 256
+
     def _prefetch(self, axis: Axis) -> None:
         ahead = {axis: index(axis) + self.schedule.prefetch[axis]}
         loads = [(node.source, node.indices[0]) for node in self.kernel.nodes if isinstance(node, Load)]
@@ -177,7 +230,10 @@ class _Lowering:
     def _range(self, axis: Axis, tasks: Tasks | None) -> tuple[Value, Value]:
         build, extent = self.scopes.current.builder, self.values.indices.uniform(axis.extent)
         if tasks is None:
-            return literal(0), extent
+            counted = self.schedule.index_type
+            if extent.dtype is not counted:  # read from data, and perhaps far below zero
+                extent = build.cast(build.compute(maximum, extent, 0), counted)
+            return literal(0, counted), extent
         below, step = self._tasks_below(axis), self.schedule.step(axis)
         first = build.compute(quotient, tasks[0], below)
         last = build.compute(add, build.compute(quotient, build.compute(sub, tasks[1], 1), below), 1)

@@ -6,6 +6,7 @@ from opwright.codegen.indices import Indices
 from opwright.codegen.loop_ir import Fail, Function, Value
 from opwright.codegen.scopes import Bundle, Copy, Scopes, across, restrict
 from opwright.ir.definitions import Load
+from opwright.ir.dtypes import INT64
 from opwright.ir.expressions import TRUE, Apply, Const, Expr, IndexValue, NotNegative, Scalar
 from opwright.ir.node import Steps, run_steps
 from opwright.ir.primitives import CHECKS, bit_not, bit_or, lazy_select, select
@@ -55,7 +56,7 @@ class Values:
             case Staged():  # we are in the loop that fills it
                 bundle = self._known(expr.stage.body, copy) or (yield self._lower(expr.stage.body, copy))
             case IndexValue():
-                bundle = self.indices.lanes(expr.index, copy)
+                bundle = tuple(scope.builder.cast(value, INT64) for value in self.indices.lanes(expr.index, copy))
             case NotNegative():
                 bundle = self.indices.test(expr, copy)
             case _:

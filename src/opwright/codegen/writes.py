@@ -10,8 +10,11 @@ from opwright.ir.primitives import select
 from opwright.schedule.kernel import Write
 
 
-def lower_writes(writes: list[Write], scopes: Scopes, values: Values) -> None:
+def lower_writes(writes: list[Write], scopes: Scopes, values: Values, on_gpu: bool) -> None:
     access = values.access
+    for write in writes if on_gpu else ():  # no load can be started early from behind a conditional store
+        for copy in scopes.copies(write.loops):
+            values.of(write.value, copy)
     written = {write.buffer for write in writes}
     for load in loads_in(writes):  # an input that is updated in place is read before any of it is written
         if load.source in written:
@@ -19,7 +22,7 @@ def lower_writes(writes: list[Write], scopes: Scopes, values: Values) -> None:
                 values.of(load, copy)
     while writes:
         write = writes[0]
-        memory, siblings = access.memory(write.buffer), _interleaved(write, writes, scopes)
+        memory, siblings = access.memory(write.buffer), [] if on_gpu else _interleaved(write, writes, scopes)
         writes = [other for other in writes if other not in (siblings or [write])]
         if write.reducer is not None:
             _accumulate(write, scopes, values)

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 import torch
 
-from opwright.compiler.executable import CompiledKernel, Executable
+from opwright.compiler.executable import Executable, Step
 from opwright.compiler.script import Script
 from opwright.ir.sizes import SizeValues
+from opwright.runtime import nvrtc
 from opwright.schedule.target import Target
 
 # From a shape, strides and a dtype to a function that gives an uninitialised tensor.
@@ -21,19 +22,18 @@ class BackEnd(Protocol):
 
     target: Target
 
-    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> Any: ...
+    @property
+    def allocator(self) -> Allocator: ...
 
-    def begin(self, script: Script, executable: Executable, unaligned: Callable[..., Any]) -> None:
-        """`unaligned` is the launcher for inputs that do not start at a multiple of 16 bytes."""
+    def begin(self, script: Script, executable: Executable, launcher: Callable[[bool], Any]) -> None:
+        """`launcher(is_aligned)` gives this launcher, or one for inputs that do not start at a multiple of 16 bytes."""
 
-    def call(self, script: Script, kernel: CompiledKernel, values: SizeValues) -> None: ...
+    def call(self, script: Script, kernel: Step, values: SizeValues) -> None: ...
 
 
 def has_back_end(device: torch.device) -> bool:
     if device.type == "cuda":
-        from opwright.runtime.cuda import is_usable
-
-        return os.environ.get("OPWRIGHT_CUDA") == "1" and is_usable()
+        return os.environ.get("OPWRIGHT_CUDA") == "1" and torch.version.hip is None and nvrtc.is_installed()
     return device.type in ("cpu", "ocl")
 
 
@@ -45,8 +45,9 @@ def back_end_for(device: torch.device) -> BackEnd:
         return OpenCL(device.index or 0)
     if device.type == "cuda":
         from opwright.compiler.cuda import Cuda
+        from opwright.runtime.cuda import Gpu
 
-        return Cuda(torch.cuda.current_device() if device.index is None else device.index)
+        return Cuda(Gpu(torch.cuda.current_device() if device.index is None else device.index))
     from opwright.compiler.cpu import Cpu
 
     return Cpu()

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from opwright.codegen.llvm import NO_STORAGE, OUT_OF_MEMORY
-from opwright.compiler.executable import CompiledKernel, Executable
+from opwright.compiler.executable import CompiledKernel, Executable, Step
 from opwright.compiler.script import Script
 from opwright.errors import FREED_STORAGE
 from opwright.ir.primitives import CHECKS
@@ -22,10 +22,11 @@ class Cpu:
     def __init__(self) -> None:
         self.target = cpu.host_target()
 
-    def begin(self, script: Script, executable: Executable, unaligned: Callable[..., Any]) -> None:
+    def begin(self, script: Script, executable: Executable, launcher: Callable[[bool], Any]) -> None:
         pass
 
-    def call(self, script: Script, kernel: CompiledKernel, values: SizeValues) -> None:
+    def call(self, script: Script, kernel: Step, values: SizeValues) -> None:
+        assert isinstance(kernel, CompiledKernel)
         function = kernel.function
         if kernel.loaded is None:
             kernel.loaded = cpu.load_kernel(kernel.source, self.target)

@@ -14,7 +14,9 @@ from opwright.ir.node import rewrite
 from opwright.ir.sizes import Decided, Sizes, SizeValues
 from opwright.ir.verifier import verify
 from opwright.schedule.kernel import Kernel
+from opwright.schedule.normalise import normalise
 from opwright.schedule.planner import Allocation, Call, plan
+from opwright.schedule.products import Product, as_product
 from opwright.schedule.record import Schedule
 from opwright.schedule.strategies import schedule_kernel, work_of
 from opwright.schedule.target import Target
@@ -51,13 +53,16 @@ class CompiledKernel:
         return tasks if tasks < 2 * grain else grain
 
 
+Step = CompiledKernel | Product
+
+
 @dataclass(frozen=True)
 class Executable:
     program: Program
     call: Call
     outputs: tuple[Allocation, ...]
     temporaries: tuple[Allocation, ...]
-    kernels: tuple[CompiledKernel, ...]
+    kernels: tuple[Step, ...]
 
 
 def executable_for(program: Program, call: Call, values: SizeValues, target: Target) -> Executable:
@@ -73,9 +78,13 @@ def _build(program: Program, call: Call, sizes: Sizes, target: Target) -> Execut
     verify(program)
     planned = plan(program, call, sizes, target)
     parts: dict[Size, Index] = {}
-    kernels = []
+    kernels: list[Step] = []
     for kernel, count in planned.kernels:
-        kernel, schedule = schedule_kernel(kernel.rewritten(parts) if parts else kernel, program.budget, sizes, target)
+        kernel = normalise(kernel.rewritten(parts) if parts else kernel, sizes, target)
+        if target.has_blas and (product := as_product(kernel, sizes)):
+            kernels.append(product)
+            continue
+        kernel, schedule = schedule_kernel(kernel, program.budget, sizes, target)
         if kernel.summed:
             parts[count] = schedule.parts
         function = lower(kernel, schedule, target)

@@ -54,7 +54,7 @@ def launcher_for(
         with COMPILING:
             executable = executable_for(program, call, values, replace(back_end.target, is_aligned=is_aligned))
             script = Script("launch", "floats", *(f"t{slot}" for slot in range(len(program.inputs))))
-            back_end.begin(script, executable, lambda *arguments: build(False)(*arguments))
+            back_end.begin(script, executable, build)
             _write_steps(script, executable, values, back_end, allocator or back_end.allocator)
             return script.function()
 

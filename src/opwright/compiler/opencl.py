@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opwright.codegen.c import program_text
-from opwright.compiler.executable import CompiledKernel, Executable
+from opwright.compiler.executable import CompiledKernel, Executable, Step
 from opwright.compiler.numbers import number_fields
 from opwright.compiler.script import Script
 from opwright.ir.sizes import SizeValues
@@ -24,7 +24,7 @@ class OpenCL:
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> Any:
         return tensors.allocator(shape, strides, dtype, self._device.index)
 
-    def begin(self, script: Script, executable: Executable, unaligned: Callable[..., Any]) -> None:
+    def begin(self, script: Script, executable: Executable, launcher: Callable[[bool], Any]) -> None:
         """Most of the time to build a small program goes on the driver's headers, so new kernels share one."""
         new = {k.c.name: k.c for k in executable.kernels if isinstance(k, CompiledKernel)}
         new = {name: kernel for name, kernel in new.items() if name not in self._kernels}
@@ -33,7 +33,8 @@ class OpenCL:
             self._device, sources, lambda names: program_text([new[name] for name in names], self.target)
         )
 
-    def call(self, script: Script, kernel: Any, values: SizeValues) -> None:
+    def call(self, script: Script, kernel: Step, values: SizeValues) -> None:
+        assert isinstance(kernel, CompiledKernel)
         device, function, c = self._device, kernel.function, kernel.c
         groups = tasks = function.tasks.evaluate(values)
         if not self.target.groups:

@@ -8,6 +8,7 @@ from typing import Any
 class Script:
     def __init__(self, name: str, *parameters: str) -> None:
         self._name = name
+        self.parameters = parameters
         self._lines = [f"def {name}({', '.join(parameters)}):"]
         self._globals: dict[str, Any] = {}
 

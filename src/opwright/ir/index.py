@@ -150,6 +150,17 @@ class Least(Node):
         return min(self.limit.evaluate(values), self.other.evaluate(values))
 
 
+class Clamped(Least):
+    """The smaller of two indices that are known not to be negative."""
+
+    limit: Index
+    other: Index
+
+    @classmethod
+    def build(cls, *fields: Any) -> Index:
+        return index(cls(*fields))
+
+
 IndexLike = Index | Node | int
 Shape = tuple[Index, ...]
 ZERO = Index(())
@@ -240,7 +251,7 @@ def never_negative(value: Index) -> bool:
 def _atom_never_negative(atom: Node) -> bool:
     if isinstance(atom, Quotient):
         return never_negative(atom.dividend)
-    return isinstance(atom, Size | Axis)
+    return isinstance(atom, Size | Axis | Clamped)
 
 
 def _lower_bound(value: Index) -> Index | None:
@@ -267,6 +278,8 @@ def _lower_bound(value: Index) -> Index | None:
                 return None
         elif isinstance(atom, Least) and not rising:
             value = rest + slope * atom.limit
+        elif isinstance(atom, Clamped):
+            value = rest
         else:
             return None
     return value

@@ -8,7 +8,7 @@ import torch
 
 from opwright.codegen.c import program_text
 from opwright.compiler.back_end import back_end_for
-from opwright.compiler.executable import CompiledKernel, Executable, executable_for
+from opwright.compiler.executable import CompiledKernel, Executable, Step, executable_for
 from opwright.compiler.launcher import describe_call
 from opwright.compiler.lock import COMPILING
 from opwright.errors import OpwrightError
@@ -18,7 +18,8 @@ from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import SizeValues
 from opwright.ops.instance import Instance
 from opwright.runtime import cpu
-from opwright.schedule.kernel import Stage
+from opwright.schedule.kernel import Panel, Stage
+from opwright.schedule.products import Product
 from opwright.schedule.staging import capacity
 from opwright.schedule.target import ANY_CUDA_GPU, ANY_OPENCL_GPU, Target
 
@@ -127,7 +128,9 @@ def _origin(saved: Definition) -> str:
     return f"the result of a {saved.body.reducer}"
 
 
-def _describe_kernel(number: int, compiled: CompiledKernel, values: SizeValues, names: list[str]) -> list[str]:
+def _describe_kernel(number: int, compiled: Step, values: SizeValues, names: list[str]) -> list[str]:
+    if isinstance(compiled, Product):
+        return [f"  {number}. PyTorch's BLAS: {{}}, {{}} -> {{}}".format(*(names[m.buffer.slot] for m in compiled))]
     kernel, schedule = compiled.kernel, compiled.schedule
     written = dict.fromkeys(write.buffer.slot for write in kernel.writes)
     read = [names[slot] for slot in sorted(compiled.function.buffers) if slot not in written]
@@ -138,15 +141,20 @@ def _describe_kernel(number: int, compiled: CompiledKernel, values: SizeValues, 
     for axis in (axis for axis in schedule.order if axis in kernel.axes):
         count = schedule.unroll.get(axis, 1)
         traits = {
-            "shared between threads": axis in schedule.grid,
+            "work-groups" if schedule.on_gpu else "shared between threads": axis in schedule.grid,
+            "work-items": axis in schedule.items,
             "reduced": axis in reduced,
             f"{count} x {schedule.lanes} lanes": axis in schedule.vector,
             f"unrolled by {count}": count > 1 and axis not in schedule.vector,
             "summed in blocks": axis in schedule.blocks,
         }
         described = ", ".join(trait for trait, holds in traits.items() if holds) or "serial"
-        lines.append(f"       loop of {capacity(axis).evaluate(values)}: {described}")
+        extent = "a length read from data" if capacity(axis).axes else capacity(axis).evaluate(values)
+        lines.append(f"       loop of {extent}: {described}")
     for stage in (node for node in kernel.nodes if isinstance(node, Stage)):
+        if isinstance(stage, Panel):
+            lines.append(f"       staged for each work-group: {stage.body.dtype}[{stage.size}]")
+            continue
         extents = [capacity(axis).evaluate(values) for axis in stage.over]
         extents += [schedule.step(axis) for axis in schedule.sorted(stage.axes) if schedule.step(axis) > 1]
         lines.append(f"       staged for each thread: {stage.body.dtype}{extents}")

@@ -65,7 +65,9 @@ def warm_call(
     instance: Instance,
     inputs: Sequence[torch.Tensor],
     settings: Settings,
+    run: Callable[..., Any] | None = None,
 ) -> WarmCall:
+    """`run` takes the place of the instance's kernels, and sees to autograd itself."""
     source = _Source("warm", "args", "kwargs")
     constant = source.name
     source.require(
@@ -97,7 +99,7 @@ def warm_call(
         source.require(f"{constant(holds)}(repr({floats}), {floats})")  # the text tells 0.0 from -0.0
 
     wanted = tuple(tensor.requires_grad for tensor in inputs)
-    is_training = any(wanted) and any(instance.differentiable(wanted))
+    is_training = run is None and any(wanted) and any(instance.differentiable(wanted))
     if is_training:
         source.require(f"{constant(torch.is_grad_enabled)}() is {torch.is_grad_enabled()}")
     if "seed" in names:
@@ -105,7 +107,7 @@ def warm_call(
     if is_training and torch.is_grad_enabled():
         call = f"{constant(train)}({constant(instance.training(wanted))}, {floats}, {', '.join(names)})"
     else:
-        call = f"{constant(instance.launcher(inputs))}({floats}, {', '.join(names)})"
+        call = f"{constant(run or instance.launcher(inputs))}({floats}, {', '.join(names)})"
     if trace.result == TENSOR:
         source.add(f"return {call}[0]")
     else:

@@ -28,6 +28,7 @@ class Role(Enum):
     PARTIAL = auto()  # a reduction that leaves one result for each part of its range
     FINISH = auto()  # the reduction of those parts
     SCATTER = auto()
+    PRODUCT = auto()  # left to a BLAS, so nothing joins it
 
 
 @dataclass(eq=False)
@@ -56,7 +57,7 @@ class Fuser:
         needed = list(dict.fromkeys(self._writer[source] for source in sources if source in self._writer))
         recent = self._groups[: -_MOST_CANDIDATES - 1 : -1]
         for group in dict.fromkeys([*sorted(needed, key=self._groups.index, reverse=True), *recent]):
-            if role is Role.SCATTER or any(group in other.after for other in needed):
+            if role in (Role.SCATTER, Role.PRODUCT) or any(group in other.after for other in needed):
                 continue
             joined = self._joined(group, statement, role, pairwise)
             if joined is not None:
@@ -95,7 +96,7 @@ class Fuser:
 
     def _joined(self, group: Group, statement: Statement, role: Role, pairwise: bool) -> Statement | None:
         """The statement in the group's own axes and values, if it can join."""
-        if group.role is Role.SCATTER or len(group.members) >= _MOST_STATEMENTS:
+        if group.role in (Role.SCATTER, Role.PRODUCT) or len(group.members) >= _MOST_STATEMENTS:
             return None
         inside = [load for load in statement.loads if load.source in group.written]
         if any(load.source not in group.values for load in inside):
@@ -137,12 +138,16 @@ class Fuser:
             return group.pairwise and related and self._fits_pairwise(group, statement, role, pairwise)
         if role is Role.PARTIAL and group.summed not in (frozenset(), over):
             return False
+
+        def suits(rows: frozenset[Axis], summed: frozenset[Axis]) -> bool:
+            return rows == summed if self._target.groups else bool(rows & summed)
+
         if rows is None:
             return domain == known and (
-                role is Role.PARTIAL or not over or not group.summed or bool(free & group.summed)
+                role is Role.PARTIAL or not over or not group.summed or suits(free, group.summed)
             )
         if role is Role.PARTIAL:
-            return rows <= domain <= known and bool(over & rows)
+            return rows <= domain <= known and suits(rows, over)
         if not rows <= free or (over and free != rows):
             return False
         if domain <= known:
@@ -164,6 +169,10 @@ class Fuser:
             return any(free == set(member.axes) for member, _ in group.members)
         if not pairwise or not set(statement.over) <= set(group.axes) - rows:
             return False
+        if self._target.groups:  # a GPU's tile makes one pass
+            is_alike = all(set(m.over) in (set(), set(statement.over)) for m, _ in group.members)
+            is_apart = all(load.source not in group.written for load in statement.loads)
+            return free == rows and is_alike and is_apart and sum(bool(m.over) for m, _ in group.members) < 2
         if any(
             node in group.nodes and _is_costly(node) and node.axes & set(statement.over) for node in statement.nodes
         ):

@@ -64,6 +64,15 @@ class Stage(Node):
         return axes_outside(self.over, self.body)
 
 
+class Panel(Stage):
+    """An array of `size` in a work-group's local memory, with `body` at `place` for each point of `over`."""
+
+    over: tuple[Axis, ...]
+    body: Expr
+    place: Index
+    size: int
+
+
 class Staged(Expr):
     """An element of a stage."""
 
@@ -96,6 +105,12 @@ class Kernel:
         """Of every access to memory, writes first."""
         loads = [node.indices[0] for node in self.nodes if isinstance(node, Load)]
         return [write.offset for write in self.writes] + loads
+
+    @cached_property
+    def sources(self) -> list[Buffer]:
+        """The buffers that it reads."""
+        read = dict.fromkeys(node.source for node in self.nodes if isinstance(node, Load))
+        return [source for source in read if isinstance(source, Buffer)]
 
     @cached_property
     def binders(self) -> list[tuple[Axis, ...]]:

@@ -3,6 +3,7 @@
 TINY = 4  # an inner extent up to this is unrolled away
 PARALLEL_WORK = 1 << 15  # elements, below which a kernel is not worth sharing between threads
 SUM_BLOCK = 128  # terms that one accumulator may add before the sum is taken in two levels
+LONG_GPU_SUM = 1024  # the same in a GPU's tile, whose registers are scarce
 REUSE = 8  # a reduction that reads each operand this many times over is tiled
 COSTLY = 12  # operations that outweigh a store and a load
 LONGEST_KERNEL = 800  # operations

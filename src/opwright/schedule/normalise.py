@@ -117,6 +117,8 @@ def _cut_into_pieces(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -
     if len(ranges) < len(bounds) - 1:
         return kernel
     uneven = len({length for _, length in ranges}) > 1 or len(cut) < len(kernel.writes)
+    if uneven and target.groups:
+        return kernel
     if uneven and any(axis in reduction.over for reduction in kernel.reductions):
         return kernel  # the write shares its loop, and its work, with a sum
     if uneven and kernel.rows is None:  # only the loops outside this one can be shared between threads

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 from opwright.ir.definitions import Load, loads_in
 from opwright.ir.index import Index
-from opwright.schedule.kernel import Buffer, Kernel
+from opwright.schedule.kernel import Kernel
 
 
-def can_overwrite(kernels: Sequence[Kernel], old: Buffer, new: Buffer) -> bool:
-    """Whether every element of `old` is read for the last time by whoever then writes that element of `new`."""
+def can_overwrite(kernels: Sequence[Kernel], old: int, new: int) -> bool:
+    """Whether every element in slot `old` is read for the last time by whoever then writes it in slot `new`."""
     is_written = False
     for kernel in kernels:
-        loads = [node for node in kernel.nodes if isinstance(node, Load) and node.source is old]
-        offsets = {write.offset for write in kernel.writes if write.buffer is new}
+        sources = [buffer for buffer in kernel.sources if buffer.slot == old]
+        loads = [node for node in kernel.nodes if isinstance(node, Load) and node.source in sources]
+        offsets = {write.offset for write in kernel.writes if write.buffer.slot == new}
         if loads and (is_written or (offsets and not _reads_in_step(kernel, loads, offsets))):
             return False
         is_written |= bool(offsets)

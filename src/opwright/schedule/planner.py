@@ -15,6 +15,7 @@ from opwright.schedule.kernel import PART, Buffer, Kernel, Write
 from opwright.schedule.layout import Orders, StrideClass, dense_strides, input_strides
 from opwright.schedule.limits import PARALLEL_WORK, REUSE, SUM_BLOCK, TASKS_PER_CORE, TINY
 from opwright.schedule.overwrites import can_overwrite
+from opwright.schedule.products import factors_of
 from opwright.schedule.segments import segment_of
 from opwright.schedule.statements import Inliner, Statement
 from opwright.schedule.storage import choose_stored
@@ -22,6 +23,7 @@ from opwright.schedule.target import Target
 
 _LONGEST_STRIP = 1024  # rows of a column reduction that stay in cache for a second pass
 _LONGEST_PANEL = 4096  # terms of a tiled reduction whose packed operand stays in cache
+_LONGEST_TEAM_ROW = 1 << 15
 
 
 class _Copy(Definition):
@@ -70,27 +72,27 @@ def plan(program: Program, call: Call, sizes: Sizes, target: Target) -> Plan:
     """An output that cannot be written over its input in step is made elsewhere, and copied there last."""
     postponed: set[int] = set()
     while True:
-        planner = _Planner(program, call, sizes, target)
-        planned = planner.plan(postponed)
+        planned = _Planner(program, call, sizes, target).plan(postponed)
         kernels = [kernel for kernel, _ in planned.kernels]
-        pairs = {
-            position: (planner.memory[program.inputs[slot]].buffer, planned.outputs[position].buffer)
-            for position, slot in enumerate(call.into)
-            if slot is not None
-        }
-        unsafe = {position for position, pair in pairs.items() if not can_overwrite(kernels, *pair)}
+        slots = {k: (j, planned.outputs[k].buffer.slot) for k, j in enumerate(call.into) if j is not None}
+        unsafe = {position for position, pair in slots.items() if not can_overwrite(kernels, *pair)}
         if not unsafe:
-            return _with_buffers(planned, {new: old for old, new in pairs.values()}) if pairs else planned
+            return _with_slots(planned, {new: old for old, new in slots.values()}) if slots else planned
         postponed |= unsafe
 
 
-def _with_buffers(planned: Plan, buffers: dict[Buffer, Buffer]) -> Plan:
+def _with_slots(planned: Plan, slots: dict[int, int]) -> Plan:
+    def moved(buffer: Buffer) -> Buffer:
+        return Buffer(slots.get(buffer.slot, buffer.slot), buffer.dtype, buffer.layout)
+
     kernels = []
     for kernel, count in planned.kernels:
-        kernel = kernel.rewritten(buffers)
+        read = {buffer.slot: buffer for buffer in kernel.sources}
+        buffers = [*read.values(), *(write.buffer for write in kernel.writes)]
+        kernel = kernel.rewritten({b: read.get(slots[b.slot]) or moved(b) for b in buffers if b.slot in slots})
         writes = tuple(w for w in kernel.writes if w.reducer or w.value is not w.buffer.at([w.offset]))
         kernels += [(replace(kernel, writes=writes), count)] if writes else []
-    outputs = tuple(replace(output, buffer=buffers.get(output.buffer, output.buffer)) for output in planned.outputs)
+    outputs = tuple(replace(output, buffer=moved(output.buffer)) for output in planned.outputs)
     return Plan(outputs, planned.temporaries, tuple(kernels))
 
 
@@ -154,6 +156,9 @@ class _Planner:
             self.fuser.add(statement, Role.SCATTER if statement.reducer else Role.PLAIN)
             return
         pairwise = self._is_pairwise(statement)
+        if self.target.has_blas and factors_of(statement.reducer, statement.over, statement.value, self.sizes):
+            self.fuser.add(statement, Role.PRODUCT, pairwise)
+            return
         is_segmented = segment_of(statement.reducer, statement.over, statement.value) is not None
         if statement.reducer.finds_position or is_segmented or not self._wants_parts(statement, pairwise, is_broadcast):
             self.fuser.add(statement, pairwise=pairwise)
@@ -191,13 +196,19 @@ class _Planner:
         tasks = TASKS_PER_CORE * self.target.cores
         if not at_least(results * terms, 2 * PARALLEL_WORK) or not at_least(terms, SUM_BLOCK):
             return False
+        if pairwise and self.target.groups:
+            sides = sum(not at_least(TINY, axis.extent) for axis in statement.axes)
+            return at_least(terms, 1024) and not at_least(results, self.target.cores * (1024 if sides > 1 else 1))
         if pairwise:
             long = [axis for axis in statement.axes if not at_least(TINY, axis.extent)]
             if not at_least(results, tasks * (16 if len(long) < 2 else 256)):
                 return at_least(terms, _LONGEST_PANEL)
             packed = len(long) > 1 and not statement.nested and not at_least(_LONGEST_PANEL, terms)
             return packed and at_least(self.program.budget * (_LONGEST_PANEL // 4), results * terms)
-        if not at_least(results, tasks):
+        if self.target.groups:  # a whole work-group can share one result
+            if at_least(terms, _LONGEST_TEAM_ROW) and not at_least(results, tasks):
+                return True
+        elif not at_least(results, tasks):
             return True
         widest = max(statement.loads, key=lambda load: len(load.axes), default=None)
         if widest is None:
@@ -206,6 +217,8 @@ class _Planner:
         if any(offset.stride(axis) is ONE for axis in statement.over) or not any(
             offset.stride(axis) is ONE for axis in statement.axes
         ):
+            return False
+        if self.target.groups and (at_least(results, tasks * 256) or not at_least(terms, 4 * SUM_BLOCK)):
             return False
         return not is_broadcast or not at_least(_LONGEST_STRIP, terms)
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+from opwright.ir.dtypes import INT64, DType
 from opwright.ir.index import ONE, Axis, Index
 
 
@@ -26,6 +28,19 @@ class Schedule:
     prefetch: Mapping[Axis, int] = field(default_factory=dict)  # how many elements ahead
     parts: Index = ONE  # of a reduction that is summed in parts
     wide_positions: bool = False  # an arg-max may pass 2**31
+    # On a GPU the axes of `grid` number the work-groups, and these three kinds are not loops.
+    on_gpu: bool = False
+    items: tuple[Axis, ...] = ()  # they number a group's work-items
+    held: tuple[Axis, ...] = ()  # each work-item has all their points in registers
+    aligned: frozenset[Index] = frozenset()  # the offsets of vectors that can be moved whole
+    index_type: DType = INT64
+
+    @cached_property
+    def ambient(self) -> tuple[Axis, ...]:
+        return (*self.grid, *self.items, *self.held) if self.on_gpu else ()
+
+    def loops(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
+        return self.sorted(axis for axis in axes if axis not in self.ambient)
 
     def sorted(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
         return tuple(sorted(axes, key=self.order.index))

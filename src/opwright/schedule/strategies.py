@@ -9,9 +9,10 @@ from opwright.ir.expressions import Apply
 from opwright.ir.index import Axis, Index, ceil_div, product, total
 from opwright.ir.reductions import SUM, Reduce
 from opwright.ir.sizes import Sizes
+from opwright.schedule.choices import Choose, by_default
+from opwright.schedule.gpu import gpu_schedule
 from opwright.schedule.kernel import Kernel, Write
-from opwright.schedule.limits import SUM_BLOCK
-from opwright.schedule.normalise import normalise
+from opwright.schedule.limits import LONG_GPU_SUM, SUM_BLOCK
 from opwright.schedule.online_softmax import stream_softmax
 from opwright.schedule.parts import cut_into_parts
 from opwright.schedule.record import Schedule, SumBlock
@@ -26,9 +27,23 @@ _SHORT_BLOCK = 16
 _MOST_COPIES = 6000  # of nodes in the generated code
 
 
-def schedule_kernel(kernel: Kernel, budget: Index, sizes: Sizes, target: Target) -> tuple[Kernel, Schedule]:
-    """The schedule, and the kernel rewritten to have the loops and the stages that it speaks of."""
-    kernel = normalise(kernel, sizes, target)
+def schedule_kernel(
+    kernel: Kernel, budget: Index, sizes: Sizes, target: Target, choose: Choose = by_default
+) -> tuple[Kernel, Schedule]:
+    """The schedule of a normalised kernel, and the kernel rewritten to have the loops and stages that it speaks of."""
+    searched = [r.over[0] for r in kernel.reductions if r.reducer.finds_position]
+    wide_positions = any(sizes.at_least(axis.extent, 2**30) for axis in searched)
+    if target.groups:
+        kernel, schedule = gpu_schedule(kernel, sizes, target, choose)
+    else:
+        kernel, schedule = _cpu_schedule(kernel, budget, sizes, target, choose)
+    blocks = _sum_blocks(kernel, schedule, sizes, target)
+    return kernel, replace(schedule, blocks=blocks, wide_positions=wide_positions)
+
+
+def _cpu_schedule(
+    kernel: Kernel, budget: Index, sizes: Sizes, target: Target, choose: Choose
+) -> tuple[Kernel, Schedule]:
     if kernel.scatters:
         schedule = scatter_schedule(kernel, sizes, target)
     else:
@@ -36,6 +51,7 @@ def schedule_kernel(kernel: Kernel, budget: Index, sizes: Sizes, target: Target)
             tile_schedule(kernel, sizes, target) if kernel.pairwise and (kernel.reductions or kernel.summed) else None
         )
         schedule = tiled or streaming_schedule(kernel, sizes, target)
+    schedule = _with_chosen_unrolling(schedule, choose)
     if kernel.summed:
         kernel, schedule = cut_into_parts(kernel, schedule, sizes)
     if kernel.reductions:
@@ -47,10 +63,16 @@ def schedule_kernel(kernel: Kernel, budget: Index, sizes: Sizes, target: Target)
         kernel, schedule = stage_across_loops(kernel, schedule, budget, sizes)
     if schedule.strategy == "Tile":
         schedule = _tile_nested_reductions(kernel, schedule, target)
-    schedule = _within_code_limit(kernel, schedule)
-    searched = [r.over[0] for r in kernel.reductions if r.reducer.finds_position]
-    wide_positions = any(sizes.at_least(axis.extent, 2**31) for axis in searched)
-    return kernel, replace(schedule, blocks=_sum_blocks(kernel, schedule, sizes, target), wide_positions=wide_positions)
+    return kernel, _within_code_limit(kernel, schedule)
+
+
+def _with_chosen_unrolling(schedule: Schedule, choose: Choose) -> Schedule:
+    lanes = choose("lanes", schedule.lanes, sorted({schedule.lanes, max(2, schedule.lanes // 2)}))
+    unroll = {}
+    for n, axis in enumerate(schedule.sorted(schedule.unroll)):
+        options = (1, 2, 3, 4) if axis in schedule.vector else (1, 2, 3, 4, 6, 8, 12)
+        unroll[axis] = choose(f"unroll{n}", schedule.unroll[axis], options)
+    return replace(schedule, lanes=lanes, unroll=unroll)
 
 
 def work_of(kernel: Kernel) -> Index:
@@ -101,13 +123,16 @@ def _sum_blocks(kernel: Kernel, schedule: Schedule, sizes: Sizes, target: Target
     for reduction in kernel.reductions:
         if reduction.reducer is not SUM or not reduction.dtype.is_float:
             continue
-        over = schedule.sorted(reduction.over)
+        if not (over := schedule.loops(reduction.over)):
+            continue
         vectorised = schedule.vector.isdisjoint(reduction.axes)
         steps = {axis: schedule.step(axis) if vectorised and axis in schedule.vector else 1 for axis in over}
         trips = [ceil_div(capacity(axis), steps[axis]) for axis in over]
         # A tile has too many accumulators to empty them often. A nested sum is blocked alike under every strategy.
-        is_tiled = schedule.strategy == "Tile" or is_nested_axis(over[0])
+        is_tiled = schedule.strategy == "Tile" or is_nested_axis(over[0]) or schedule.on_gpu
         longest, block = (2 * SUM_BLOCK,) * 2 if is_tiled else (SUM_BLOCK, _SHORT_BLOCK)
+        if schedule.on_gpu and not is_nested_axis(over[0]):
+            longest, block = (LONG_GPU_SUM,) * 2 if schedule.strategy == "Tile" else (SUM_BLOCK // 2, _SHORT_BLOCK)
         for place in reversed(range(len(over))):
             if not sizes.at_least(longest, product(trips[place:])):
                 wide = not is_tiled or not sizes.at_least(longest * SUM_BLOCK, product(trips))

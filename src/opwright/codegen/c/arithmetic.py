@@ -3,6 +3,7 @@
 from opwright.codegen.c.text import Writer, signed, unsigned
 from opwright.codegen.loop_ir import Compute, Literal
 from opwright.codegen.maths.machine import LibraryFunction
+from opwright.errors import OpwrightError
 from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT16, UINT32, UINT64, DType
 
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shift_left": "<<"}
@@ -30,6 +31,8 @@ def compute(out: Writer, statement: Compute, width: int, *x: str) -> str:
         return f"{x[0]} {_OPERATORS[name]} {x[1]}"
     if name in _COMPARISONS:
         return _as_mask(f"{x[0]} {_COMPARISONS[name]} {x[1]}", dtype, width)
+    if isinstance(primitive, LibraryFunction) and primitive.symbol in out.dialect.lacks:
+        raise OpwrightError(f"{out.target.cpu} has no function {primitive.symbol}. Compute that on the CPU.")
     if isinstance(primitive, LibraryFunction) or (dtype.is_float and name in _FUNCTIONS):
         return f"{primitive.symbol if isinstance(primitive, LibraryFunction) else _FUNCTIONS[name]}({', '.join(x)})"
     zero = out.spread(0, dtype, width)

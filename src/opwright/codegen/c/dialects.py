@@ -29,6 +29,7 @@ class Dialect:
     packs_need_alignment: bool
     has_pointers: bool  # or else a buffer comes with an offset
     exchange: str = ""
+    lacks: tuple[str, ...] = ()  # of the C library
 
 
 _SHARED = {t.BOOL: "bool", t.INT16: "short", t.INT32: "int", t.FLOAT32: "float", t.FLOAT64: "double"}
@@ -62,6 +63,7 @@ OPENCL = Dialect(
     store_pack="vstore{n}({x}, 0, {pointer});",
     packs_need_alignment=False,
     has_pointers=False,
+    lacks=("j0", "j1", "y0", "y1"),
 )
 
 CUDA = Dialect(

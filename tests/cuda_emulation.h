@@ -1,0 +1,100 @@
+// Just enough of CUDA to run a generated kernel on the host. Each thread of a block is a coroutine.
+
+struct Dimensions { unsigned x; };
+extern "C" {
+extern Dimensions threadIdx, blockIdx;
+void wait_for_block(int kind);
+unsigned long long exchange_in_warp(unsigned long long bits, int distance);
+void fail_assertion();
+}
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __syncthreads() wait_for_block(1)
+#define __assertfail(...) fail_assertion()
+#define memcpy __builtin_memcpy
+
+template <class T> T __shfl_xor_sync(unsigned, T x, int distance) {
+  unsigned long long bits = 0;
+  memcpy(&bits, &x, sizeof x);
+  bits = exchange_in_warp(bits, distance);
+  memcpy(&x, &bits, sizeof x);
+  return x;
+}
+
+inline float widen_half(unsigned short x) { _Float16 y; memcpy(&y, &x, 2); return y; }
+inline unsigned short round_half(float x) { _Float16 y = x; unsigned short z; memcpy(&z, &y, 2); return z; }
+
+#define MATHS(name) \
+  template <class... T> static inline float name(float x, T... more) { return __builtin_##name##f(x, more...); } \
+  template <class... T> static inline double name(double x, T... more) { return __builtin_##name(x, more...); }
+MATHS(fma) MATHS(sqrt) MATHS(fabs) MATHS(floor) MATHS(ceil) MATHS(trunc) MATHS(rint) MATHS(copysign) MATHS(fmod)
+MATHS(exp) MATHS(exp2) MATHS(expm1) MATHS(log) MATHS(log2) MATHS(log10) MATHS(log1p) MATHS(tanh) MATHS(erf)
+MATHS(sin) MATHS(cos) MATHS(tan) MATHS(j0) MATHS(j1) MATHS(y0) MATHS(y1)
+
+// As the driver does: `parameters` points at each parameter in turn.
+template <int... N> struct Numbers {};
+template <class... P, int... N> void call(void (*kernel)(P...), void **parameters, Numbers<N...>) {
+  kernel(*(P *)parameters[N]...);
+}
+template <class... P> void call(void (*kernel)(P...), void **parameters) {
+  call(kernel, parameters, Numbers<__integer_pack(int(sizeof...(P)))...>());
+}
+
+#ifdef SCHEDULER
+#include <stdlib.h>
+#include <ucontext.h>
+
+enum { STACK = 1 << 18, DONE = -1 };
+Dimensions threadIdx, blockIdx;
+static ucontext_t scheduler, threads[1024];
+static char *stacks[1024];
+static int waiting_at[1024], failed;
+static unsigned long long offered[1024];
+static void (*entry)(void **);
+static void **arguments;
+
+void wait_for_block(int kind) {
+  waiting_at[threadIdx.x] = kind;
+  swapcontext(&threads[threadIdx.x], &scheduler);
+}
+
+unsigned long long exchange_in_warp(unsigned long long bits, int distance) {
+  if (distance >= 32) failed = 2;
+  offered[threadIdx.x] = bits;
+  wait_for_block(2);
+  bits = offered[threadIdx.x ^ distance];
+  wait_for_block(3);
+  return bits;
+}
+
+void fail_assertion() { failed = failed ? failed : 1; }
+
+static void run_thread() { entry(arguments); waiting_at[threadIdx.x] = DONE; }
+
+// Gives 1 for a failed assertion, and 2 if the threads of a block disagree on where they wait.
+extern "C" int launch(void (*kernel)(void **), unsigned blocks, unsigned count, void **parameters, bool waits) {
+  entry = kernel, arguments = parameters, failed = 0;
+  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+    if (!waits) {
+      for (threadIdx.x = count; threadIdx.x--;) kernel(parameters);
+      continue;
+    }
+    for (unsigned n = 0; n < count; n++) {
+      getcontext(&threads[n]);
+      threads[n].uc_stack = {stacks[n] ? stacks[n] : stacks[n] = (char *)malloc(STACK), 0, STACK};
+      threads[n].uc_link = &scheduler;
+      makecontext(&threads[n], run_thread, 0);
+    }
+    do {
+      for (unsigned n = count; n--;) threadIdx.x = n, swapcontext(&scheduler, &threads[n]);
+      for (unsigned n = 0; n < count; n++) if (waiting_at[n] != waiting_at[0]) return 2;
+    } while (waiting_at[0] != DONE);
+  }
+  return failed;
+}
+#endif
