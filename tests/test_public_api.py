@@ -25,10 +25,19 @@ LIBRARY = {
     "rms_norm": "(x, weight=None, eps=1e-06)",
     "swiglu": "(a, b)",
 }
-FUNCTIONS = {"cache_info": "()", "check": "(f, /, *args, **kwargs)", "op": "(function)"}
+FUNCTIONS = {
+    "CLKernel": "(source, name='impl', options=())",
+    "ElementWiseOpKernel": "()",
+    "Saved": "(outputs, *extras)",
+    "cache_info": "()",
+    "check": "(f, /, *args, **kwargs)",
+    "element_wise_op": "(cls, args, x)",
+    "op": "(function)",
+}
 METHODS = {
     "explain": "(*args, **kwargs)",
     "register_backward": "(backward)",
+    "register_kernel": "(device_type, forward, backward=None)",
     "source": "(*args, target='cpu', **kwargs)",
 }
 ERRORS = ["CheckError", "OpwrightError", "TraceError"]
@@ -56,6 +65,7 @@ def test_the_public_names():
 
 def test_the_signatures():
     assert {name: signature(getattr(ow, name)) for name in LIBRARY | FUNCTIONS} == LIBRARY | FUNCTIONS
+    assert signature(ow.CLKernel.run) == "(self, *args, global_shape, local_shape=None)"
 
 
 def test_the_sparse_names_and_signatures():

@@ -1,7 +1,7 @@
 """Write a PyTorch operator once, as PyTorch code, and get fused forward and backward kernels."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from opwright.errors import CheckError, OpwrightError, TraceError
 from opwright.library.activations import cube, leaky_relu, swiglu
@@ -11,12 +11,19 @@ from opwright.library.pairwise import chamfer_distance, distance_matrix, gaussia
 from opwright.library.proxy import autograd_proxy
 from opwright.library.quantisation import quantise_fpx, quantise_fpx_grad, quantise_fpx_ste
 from opwright.ops.check import check
+from opwright.ops.kernel_pair import Saved
 from opwright.ops.op import op
 from opwright.runtime.counters import cache_info
 
+if TYPE_CHECKING:
+    from opwright.handwritten import CLKernel, ElementWiseOpKernel, element_wise_op
+
 __all__ = [
+    "CLKernel",
     "CheckError",
+    "ElementWiseOpKernel",
     "OpwrightError",
+    "Saved",
     "TraceError",
     "autograd_proxy",
     "cache_info",
@@ -25,6 +32,7 @@ __all__ = [
     "cross_entropy",
     "cube",
     "distance_matrix",
+    "element_wise_op",
     "gaussian_kernel_product",
     "leaky_relu",
     "nearest_neighbour",
@@ -37,7 +45,9 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("collectives", "sharded", "sparse"):
+def __getattr__(name: str) -> Any:
+    if name in ("CLKernel", "ElementWiseOpKernel", "element_wise_op"):
+        return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.handwritten"), name))
+    if name in ("collectives", "graph", "sharded", "sparse"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -25,7 +25,7 @@ def apply(instance: Instance, floats: Sequence[float], tensors: Tensors) -> Tens
         return execute(instance, floats, tensors)
 
 
-def _gradients(
+def derived_gradients(
     instance: Instance, wanted: Flags, floats: Sequence[float], inputs: Any, cotangents: Gradients
 ) -> Gradients:
     """From the inputs alone, so that the gradients can be differentiated in their turn."""
@@ -62,7 +62,7 @@ class OpwrightOp(torch.autograd.Function):
         saved = ctx.saved_tensors
         inputs = dict(zip(training.kept, saved, strict=False))
         if torch.is_grad_enabled() or _transforms_active() or in_dual_level():
-            return None, None, *_gradients(training.instance, training.wanted, floats, inputs, cotangents)
+            return None, None, *derived_gradients(training.instance, training.wanted, floats, inputs, cotangents)
         given = tuple([g is not None and flag for g, flag in zip(cotangents, training.differentiable, strict=True)])
         derivative = training.instance.backward(training.wanted, given, training.saved)
         tensors = [inputs[slot] for slot in derivative.kept]
@@ -93,7 +93,11 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Gradients:
         instance, floats = ctx.call
-        return None, None, *_gradients(instance, tuple(ctx.needs_input_grad[2:]), floats, ctx.saved_tensors, cotangents)
+        return (
+            None,
+            None,
+            *derived_gradients(instance, tuple(ctx.needs_input_grad[2:]), floats, ctx.saved_tensors, cotangents),
+        )
 
     @staticmethod
     def jvp(ctx: Any, *directions: torch.Tensor | None) -> Gradients:
@@ -127,7 +131,7 @@ def _operator_setup(ctx: Any, inputs: Any, output: Tensors) -> None:
 
 def _operator_backward(ctx: Any, cotangents: Gradients) -> Any:
     instance, wanted, floats, nothing = ctx.call
-    return None, *nothing, list(_gradients(instance, wanted, floats, ctx.saved_tensors, cotangents))
+    return None, *nothing, list(derived_gradients(instance, wanted, floats, ctx.saved_tensors, cotangents))
 
 
 torch.library.register_autograd("opwright::run", _operator_backward, setup_context=_operator_setup, lib=LIBRARY)

@@ -33,6 +33,7 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Raise `CheckError` unless `f`'s values and gradients match its body's, on these and on strided arguments.
 
     Gradients are checked for the tensors that require one, or for all that could if none does. No `.grad` is touched.
+    On a device where `f` has a hand-written kernel, that kernel is what is checked. The body always runs on the CPU.
     """
     if isinstance(f, BoundOp):
         return check(f.__func__, f.__self__, *args, **kwargs)
@@ -69,7 +70,7 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
     def is_differentiable(position: int) -> bool:
         trained[:] = [n == position for n in range(len(given))]
         try:
-            run(f.reference, _widened, _InFloat64())
+            run(f.reference, _widened, _Reference(is_wide=True))
         except RuntimeError:  # as for the class weights of a loss
             return False
         return True
@@ -79,12 +80,12 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
             if not chosen:
                 trained[:] = [t.is_floating_point() and is_differentiable(n) for n, t in enumerate(given)]
             try:
-                usual = run(f.reference, torch.clone)
+                usual = run(f.reference, lambda tensor: tensor.to("cpu", copy=True), _Reference(is_wide=False))
             except NotImplementedError:  # PyTorch lacks the operator at this dtype
                 usual = None
             is_bitwise = any(operands_of(node, BITCAST) for node in postorder([call.trace.program]))
-            exact = usual if is_bitwise and usual else run(f.reference, _widened, _InFloat64())
-        derived = run(Op(f.reference), _as_given) if f._body.backward else None
+            exact = usual if is_bitwise and usual else run(f.reference, _widened, _Reference(is_wide=True))
+        derived = run(Op(f.reference), _as_given) if f._body.backward or f._kernels.pairs else None
         for layout, copy in (("", _as_given), (" on non-contiguous arguments", _strided)):
             ours = run(f, copy)
             for n, output in enumerate(ours.outputs):
@@ -92,7 +93,9 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
             for n, (found, expected) in enumerate(zip(ours.gradients, exact.gradients, strict=True)):
                 if found is not None or expected is not None:
                     like = (given + captured)[n]
-                    found, expected = (torch.zeros_like(like) if g is None else g for g in (found, expected))
+                    found, expected = (
+                        torch.zeros_like(like, device="cpu") if g is None else g for g in (found, expected)
+                    )
                     # An untaken branch, or a norm at zero, is NaN in PyTorch. There the derived gradient is the rule.
                     rule: Any = found if derived is None or derived.gradients[n] is None else derived.gradients[n]
                     expected = expected.where(~expected.isnan() | ~rule.isfinite(), rule)
@@ -104,12 +107,18 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
                     )
 
 
-class _InFloat64(TorchFunctionMode):
-    """Widens what the arguments do not reach: captured tensors, and those that the body makes."""
+class _Reference(TorchFunctionMode):
+    """Moves to the CPU, and may widen, what the arguments do not reach: captured tensors, and those that it makes."""
+
+    def __init__(self, is_wide: bool) -> None:
+        super().__init__()
+        self._is_wide = is_wide
 
     def __torch_function__(self, func: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         def widen(item: Any) -> Any:
-            return item.double() if isinstance(item, torch.Tensor) and item.dtype is torch.float32 else item
+            if not isinstance(item, torch.Tensor):
+                return item
+            return item.cpu().double() if self._is_wide and item.dtype is torch.float32 else item.cpu()
 
         name = getattr(func, "__name__", "")
         if name in ("view", "__get__", "__setitem__") or (name.endswith("_") and not name.endswith("__")):
@@ -118,11 +127,15 @@ class _InFloat64(TorchFunctionMode):
         try:
             return widen(func(*args, **kwargs))
         except RuntimeError:  # a product of a 16-bit tensor and a widened one
+            if not self._is_wide:
+                raise
             return func(*tree_map(_widened, args), **tree_map(_widened, kwargs))
 
 
 def _widened(item: Any) -> Any:
-    return item.to(torch.float64, copy=True) if isinstance(item, torch.Tensor) and item.is_floating_point() else item
+    if not isinstance(item, torch.Tensor):
+        return item
+    return item.cpu().to(torch.float64, copy=True) if item.is_floating_point() else item.cpu()
 
 
 def _as_given(tensor: torch.Tensor) -> torch.Tensor:
@@ -144,14 +157,16 @@ def _differentiated(outputs: list[torch.Tensor], inputs: list[torch.Tensor], cop
     if live and wanted:
         # The weights are exact in every float type, and the same for an output whichever others have gradients.
         weights = [
-            torch.randn(out.shape, generator=torch.Generator().manual_seed(_SEED + n)).bfloat16().to(out.dtype)
+            torch.randn(out.shape, generator=torch.Generator().manual_seed(_SEED + n)).bfloat16().to(out)
             for n, out in enumerate(outputs)
             if out.requires_grad
         ]
-        weights = [copy(weight).to(weight.dtype) for weight in weights]
+        weights = [copy(weight).to(weight) for weight in weights]
         found = torch.autograd.grad(live, wanted, weights, allow_unused=True)
-    remaining = iter(found)
-    return _Results([out.detach() for out in outputs], [next(remaining) if t.requires_grad else None for t in inputs])
+    remaining = (None if gradient is None else gradient.cpu() for gradient in found)
+    return _Results(
+        [out.detach().cpu() for out in outputs], [next(remaining) if t.requires_grad else None for t in inputs]
+    )
 
 
 def _compare(subject: str, ours: torch.Tensor, exact: torch.Tensor, usual: Any) -> None:

@@ -33,7 +33,7 @@ class BoundOp:
             own = attributes.get(OWN_ATTRIBUTE)
             if own is None or own.owner != id(instance):
                 own = attributes[OWN_ATTRIBUTE] = _OwnOps(id(instance))
-            key = method, method._body.backward
+            key = method, method._body.backward, method._kernels.changes
             self.__func__ = own.get(key) or own.setdefault(key, method._with_empty_caches())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +52,9 @@ class BoundOp:
     @property
     def reference(self) -> Callable[..., Any]:
         return functools.partial(self.__func__.reference, self.__self__)
+
+    def register_kernel(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("a method's kernel serves every object, and takes `self`. Register it through the class.")
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         return self.__func__.explain(self.__self__, *args, **kwargs)

@@ -15,13 +15,14 @@ from opwright.ops import eager
 from opwright.ops.autograd import apply
 from opwright.ops.instance import Instance
 from opwright.ops.method import BoundOp
+from opwright.ops.op_kernels import OpKernels, runner
 from opwright.ops.tensor_kinds import NoBackEnd, device_of, draw_seed, is_ordinary, result_class
 from opwright.ops.traces import MOST_OBJECTS, Arguments, Snapshot, Traces
 from opwright.ops.warm import MISS, WarmCall, warm_call
 from opwright.torch_internals import hide_from_dynamo, in_dual_level, private
 from opwright.trace.body import Body
 from opwright.trace.tracer import ACTIVE, Settings, Trace
-from opwright.trace.trees import flatten, has_objects, unflatten
+from opwright.trace.trees import Structure, flatten, has_objects, leaves_of, unflatten
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,6 +36,7 @@ _MOST_WARM_CALLS = 512
 class Call:
     """Everything that a call comes to, short of running it. A random seed is None among the inputs."""
 
+    structure: Structure
     snapshot: Snapshot
     settings: Settings
     trace: Trace
@@ -55,6 +57,7 @@ class Op(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self.__name__: str = getattr(function, "__name__", type(function).__name__)
         self._body = Body(function)
+        self._kernels = OpKernels()
         self._warned: set[str] = set()
         self._forget()
 
@@ -73,6 +76,16 @@ class Op(Generic[P, R]):
         self._body.backward = backward
         self._forget()
         return backward
+
+    def register_kernel(
+        self, device_type: str, forward: Callable[..., Any], backward: Callable[..., Any] | None = None
+    ) -> None:
+        """Call `forward` in place of the compiled body on `"ocl"`, `"cpu"` or `"cuda"`. It is not compiled.
+
+        `backward` takes what one given to `register_backward` does. Without it, the body's gradient is used.
+        """
+        self._kernels.register(self.__name__, self._body._signature, device_type, forward, backward)
+        self._forget()
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """The kernels of forward and backward for these arguments, their schedules, and what is saved between them."""
@@ -113,10 +126,16 @@ class Op(Generic[P, R]):
             is self
         ):
             return name
-        return op, (self.reference,), {"backward": self._body.backward}
+        return op, (self.reference,), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        kernels = {device_type: (pair.forward, pair.backward) for device_type, pair in self._kernels.pairs.items()}
+        return {"backward": self._body.backward, "kernels": kernels}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self._body.backward = state["backward"]
+        for device_type, functions in state.get("kernels", {}).items():
+            self.register_kernel(device_type, *functions)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Op[P, R]":
         """An op on a method or a module follows its copy. One on a plain function is shared, as the function is."""
@@ -124,12 +143,12 @@ class Op(Generic[P, R]):
         if function is self.reference:
             return self
         copied = memo.setdefault(id(self), Op(function))
-        copied._body.backward = copy.deepcopy(self._body.backward, memo)
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return copied
 
     def _with_empty_caches(self) -> "Op[P, R]":
         twin = Op(self.reference)
-        twin._body = self._body
+        twin._body, twin._kernels = self._body, self._kernels
         twin._forget()
         return twin
 
@@ -141,6 +160,9 @@ class Op(Generic[P, R]):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if ACTIVE.tracer is not None:
             return ACTIVE.tracer.inline(self._body, args, kwargs)
+        for leaf in leaves_of((args, kwargs)):
+            if not isinstance(leaf, torch.Tensor) and hasattr(type(leaf), "__torch_function__"):  # as a graph's tensor
+                return leaf.__torch_function__(self, (type(leaf),), args, kwargs)
         if eager.is_requested():
             return eager.run_eagerly(self._body, args, kwargs)
         key = _exact_key(args, kwargs)
@@ -151,8 +173,8 @@ class Op(Generic[P, R]):
             call = self._resolve(args, kwargs)
         except NoBackEnd as reason:
             return self._without_back_end(str(reason), args, kwargs)
-        inputs = call.seeded_inputs()
-        outputs = apply(call.instance, tuple(map(float, call.floats)), inputs)
+        inputs, floats, run = call.seeded_inputs(), tuple(map(float, call.floats)), self._hand_written(call)
+        outputs = run(floats, *inputs) if run else apply(call.instance, floats, inputs)
         if key is not None and _can_stay_warm(call):
             if len(self._warm) >= _MOST_WARM_CALLS:
                 self._warm.clear()
@@ -161,7 +183,7 @@ class Op(Generic[P, R]):
                 stale = structures[:-MOST_OBJECTS]
                 self._warm = {old: warm for old, warm in list(self._warm.items()) if old[0] not in stale}
             state = call.snapshot.state
-            warm = warm_call(self._body, args, kwargs, state, call.trace, call.instance, inputs, call.settings)
+            warm = warm_call(self._body, args, kwargs, state, call.trace, call.instance, inputs, call.settings, run)
             self._warm[key], self._recent = warm, (warm, *self._recent[: _RECENT - 1])
         if kind := result_class(inputs):
             outputs = [output.as_subclass(kind) for output in outputs]
@@ -177,7 +199,11 @@ class Op(Generic[P, R]):
         trace, instance = self._traces.find(arguments, snapshot, captured, settings)
         inputs = trace.inputs(arguments.tensors, captured)
         device_of([tensor for tensor in inputs if tensor is not None])
-        return Call(snapshot, settings, trace, instance, arguments.floats, inputs)
+        return Call(arguments.structure, snapshot, settings, trace, instance, arguments.floats, inputs)
+
+    def _hand_written(self, call: Call) -> Callable[..., Any] | None:
+        pair = self._kernels.pairs.get(call.settings.device.type)
+        return pair and runner(pair, call)
 
     def _without_back_end(self, reason: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if reason not in self._warned:

@@ -55,7 +55,9 @@ def call_in_graph(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     floats: list[float] = []
     statics: list[Any] = []
     layout = _split((args, kwargs), tensors, floats, statics)
-    name = _new_site(layout, *[as_constant(value) for value in (op, op._body.backward, *statics)])
+    name = _new_site(
+        layout, *[as_constant(value) for value in (op, op._body.backward, guard_scalar(op._kernels.changes), *statics)]
+    )
     site = getattr(_SITES, name)
     if not site.is_visible:
         return _outside_graph(op, args, kwargs)
@@ -124,7 +126,7 @@ def _runs_eagerly() -> bool:
 
 @torch.compiler.assume_constant_result
 def _new_site(layout: Any, *constants: Any) -> str:
-    op, _, *statics = map(from_constant, constants)  # what the op has registered is passed only to be guarded
+    op, _, _, *statics = map(from_constant, constants)  # what the op has registered is passed only to be guarded
     name = f"site{len(vars(_SITES))}"
     setattr(_SITES, name, _Site(op, layout, statics))
     return name
@@ -136,7 +138,7 @@ def _run(name: str, tensors: list[Any], floats: list[Any], captured: list[Any]) 
     args, kwargs = _joined(site.layout, iter(tensors), iter(floats), iter(site.statics))
     try:
         call = site.op._resolve(args, kwargs, (site.snapshot, captured))
-        outputs = _apply(call)
+        outputs = _apply(call, site.op._hand_written(call))
         result = unflatten(call.trace.result, iter(outputs), iter(()))
     except NoBackEnd as reason:
         result = site.op._without_back_end(str(reason), args, kwargs)
@@ -148,8 +150,10 @@ def _run(name: str, tensors: list[Any], floats: list[Any], captured: list[Any]) 
     return results
 
 
-def _apply(call: Call) -> Sequence[torch.Tensor]:
+def _apply(call: Call, hand_written: Any) -> Sequence[torch.Tensor]:
     inputs = call.seeded_inputs()
+    if hand_written:
+        return hand_written(tuple(map(float, call.floats)), *inputs)
     if call.trace.float_guards or not any(isinstance(number, torch.SymFloat) for number in call.floats):
         return apply(call.instance, tuple(map(float, call.floats)), inputs)
     # PyTorch keeps a float symbolic only where it is an operand of tensor arithmetic.

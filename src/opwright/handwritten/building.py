@@ -1,0 +1,100 @@
+"""Building a user's OpenCL C for one device."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opwright.errors import OpwrightError
+from opwright.handwritten.parameters import Parameter, parameters_of
+from opwright.runtime.opencl import drivers, programs
+from opwright.runtime.opencl.devices import Device, refuse_after_fork
+from opwright.runtime.opencl.programs import BuildError
+
+_LINE = re.compile(r'\s*#\s*line (\d+) "([^"]+)"')
+_PROBE = """
+__kernel void opwright_probe(__global int* facts) {{
+    facts[0] = sizeof({0}); facts[1] = ({0})0.5f != 0; facts[2] = ({0})-1 < 0;
+}}"""
+
+
+@dataclass(frozen=True)
+class Built:
+    kernel: Any  # a cl.Kernel
+    parameters: tuple[Parameter, ...]
+    largest_group: int
+    group_limits: tuple[int, ...]  # along each axis
+    required_group: tuple[int, ...] | None
+    free_local_bytes: int
+    is_on_cpu: bool
+    launched: set[Any] = field(default_factory=set)  # the grids that a CPU driver has compiled for
+
+
+def build(device: Device, source: str, name: str, options: tuple[str, ...]) -> Built:
+    refuse_after_fork()
+    cl = drivers.bindings()
+    text, options = f'#line 1 "source"\n{source}\n', (*options, "-cl-kernel-arg-info")
+    try:
+        program = programs.build(device, text, options)
+    except BuildError as error:
+        raise BuildError(
+            "the OpenCL driver could not build this kernel:", _with_source_lines(error.log, text)
+        ) from None
+    if name not in (names := list(filter(None, program.kernel_names.split(";")))):
+        remedy = f"It has {', '.join(names)}: pass one as name=." if names else f"Define `__kernel void {name}(...)`."
+        raise OpwrightError(f"the source has no kernel named {name!r}. {remedy}")
+    kernel = described = cl.Kernel(program, name)
+    try:
+        kernel.num_args and kernel.get_arg_info(0, cl.kernel_arg_info.NAME)
+    except cl.Error:  # a driver may leave the descriptions out of the binary that the cache holds
+        described = cl.Kernel(cl.Program(device.context, text).build(list(options), cache_dir=False), name)
+
+    def limit(query: str) -> Any:
+        return kernel.get_work_group_info(getattr(cl.kernel_work_group_info, query), device.handle)
+
+    required = tuple(limit("COMPILE_WORK_GROUP_SIZE"))
+    return Built(
+        kernel,
+        parameters_of(described, source, lambda typedef: _built_in_type(device, text, options, typedef)),
+        limit("WORK_GROUP_SIZE"),
+        tuple(device.handle.max_work_item_sizes),
+        required if any(required) else None,
+        device.handle.local_mem_size - limit("LOCAL_MEM_SIZE"),
+        bool(device.handle.type & cl.device_type.CPU),
+    )
+
+
+def _built_in_type(device: Device, text: str, options: tuple[str, ...], typedef: str) -> str:
+    """Only the compiler knows, since a typedef may depend on macros. A struct or a vector stays as it is."""
+    cl, facts = drivers.bindings(), np.zeros(3, np.int32)
+    try:
+        probe = cl.Kernel(programs.build(device, text + _PROBE.format(typedef), options), "opwright_probe")
+    except BuildError:
+        return typedef
+    buffer = cl.Buffer(device.context, cl.mem_flags.WRITE_ONLY, facts.nbytes)
+    probe.set_arg(0, buffer)
+    cl.enqueue_nd_range_kernel(device.queue, probe, (1,), None)
+    cl.enqueue_copy(device.queue, facts, buffer)
+    size, is_float, is_signed = facts.tolist()
+    if is_float:
+        return {2: "half", 4: "float", 8: "double"}.get(size, "uchar")  # a bool keeps a half as true
+    return "u" * (not is_signed) + {1: "char", 2: "short", 4: "int", 8: "long"}.get(size, typedef)
+
+
+def _with_source_lines(log: str, text: str) -> str:
+    """Below each message, the line that it is about. If the driver names none, then all of them."""
+    lines, label, number = {}, "", 0
+    for line in text.split("\n"):
+        if directive := _LINE.match(line):
+            number, label = int(directive[1]), directive[2]
+        else:
+            lines[label, number], number = line, number + 1
+    shown = []
+    for message in re.sub(r"\S*[/\\]\S+:\d+:\d+ <Spelling=[^>]*>:? ?", "", log).strip().splitlines():
+        shown.append(message)
+        places = ((label, int(number)) for label, number in re.findall(r'(\w+)(?::|", line |\()(\d+)', message))
+        shown += [f"{place[1]:>5} | {lines[place]}" for place in places if place in lines][:1]
+    if len(shown) == len(log.strip().splitlines()):
+        shown += [f"{number:>5} | {line}" for (_, number), line in lines.items()]
+    return "\n".join(shown)
