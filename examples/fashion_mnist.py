@@ -58,8 +58,12 @@ def accuracy(model, data):
 
 
 def usable_device(name):
+    if name.startswith("ocl"):
+        import opwright.ocl  # noqa: F401  (adds the device to PyTorch)
     try:
         return torch.zeros(1, device=name).cpu().new_empty(0, device=name).device
+    except ow.OpwrightError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     except (RuntimeError, AssertionError, ImportError):  # which one depends on the device and the build
         raise argparse.ArgumentTypeError(f"PyTorch cannot compute on {name!r} here. Use cpu.") from None
 
@@ -67,7 +71,7 @@ def usable_device(name):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=3, help="passes over the training set (default: 3)")
-    parser.add_argument("--device", type=usable_device, default="cpu", help="where to train (default: cpu)")
+    parser.add_argument("--device", type=usable_device, default="cpu", help="cpu (the default), ocl or cuda")
     parser.add_argument(
         "--data",
         type=Path,

@@ -116,7 +116,7 @@ def assert_near(actual, expected, tolerance, scale=None):
 
 
 def compare_training(model, inputs, output_of=lambda result: result, tolerance=1e-4):
-    """Outputs, gradients and buffers against float64, and then an AdamW step against the CPU's from the same gradients."""
+    """Outputs, gradients and buffers against float64, and an AdamW step against the CPU's from the same gradients."""
     reference, moved = copy.deepcopy(model).double(), copy.deepcopy(model).to("ocl")
     expected = output_of(reference(*(x.double() if x.is_floating_point() else x for x in inputs)))
     actual = output_of(moved(*(x.to("ocl") for x in inputs)))

@@ -26,12 +26,14 @@ class _Contender:
     name: str
     call: Callable[[], Any]
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    wait: Callable[[], Any] = lambda: None  # until the device has done what was queued
 
     def seconds(self, calls: int) -> float:
         with self.context():
             start = time.perf_counter()
             for _ in range(calls):
                 self.call()
+            self.wait()
             return (time.perf_counter() - start) / calls
 
 
@@ -51,6 +53,8 @@ def command(options: Namespace) -> str:
         if options.compile:
             compiled = torch.compile(named.op.reference)
             contenders.append(_Contender("torch.compile", functools.partial(compiled, *args, **kwargs)))
+        wait = functools.partial(torch.get_device_module(options.device).synchronize, options.device)
+        contenders = [replace(contender, wait=wait) for contender in contenders]
         with torch.no_grad():
             results = {"forward": _medians(contenders, options.rounds)}
         leaves = [tensor for tensor in tensors if tensor.requires_grad]

@@ -1,23 +1,53 @@
 """`opwright devices`."""
 
+import importlib
+import re
 from argparse import ArgumentTypeError, Namespace
 
 import torch
 
+from opwright.errors import OpwrightError
 from opwright.runtime import cpu, disk_cache
+from opwright.runtime.opencl import devices, drivers
 
 
 def command(options: Namespace) -> str:
     """List the devices that ops are compiled for."""
     target, threads = cpu.host_target(), torch.get_num_threads()
+    gpus = (f"cuda:{n}  {torch.cuda.get_device_name(n)}\n" for n in range(torch.cuda.device_count()))
     return (
         f"cpu  {target.cpu} ({target.triple}), {target.registers} vector registers of {8 * target.vector_bytes} bits, "
-        f"{threads} thread{'s' * (threads != 1)}\n\n"
+        f"{threads} thread{'s' * (threads != 1)}\n{''.join(gpus)}\n{_opencl()}\n\n"
         f"Compiled kernels are kept in {disk_cache.directory()}"
     )
 
 
+def _opencl() -> str:
+    try:
+        visible = drivers.visible()
+    except OpwrightError as error:
+        return f"ocl  not available: {error}"
+    lines = ["OpenCL devices, by the number that OPWRIGHT_DEVICE takes:"]
+    for number, one in enumerate(drivers.found()):
+        handle, name = one.handle, f"ocl:{visible.index(one)}" if one in visible else "unused"
+        lines.append(
+            f"{number}  {name:6}  {one}: {one.kind}, {handle.max_compute_units} compute units, "
+            f"{handle.global_mem_size / 2**30:.1f} GiB, {'with' if handle.double_fp_config else 'no'} float64"
+        )
+    return "\n".join(lines)
+
+
 def parse_device(text: str) -> torch.device:
-    if text.lower() not in ("cpu", "cpu:0"):
-        raise ArgumentTypeError(f"there is no back end for the device {text!r}. The only device is cpu")
-    return torch.device("cpu")
+    if text.lower() in ("cpu", "cpu:0"):
+        return torch.device("cpu")
+    named = re.fullmatch(r"(ocl|cuda)(?::([0-9]{1,2}))?", text.lower())
+    kind, index = (named[1], int(named[2] or 0)) if named else (None, 0)
+    if kind == "ocl":
+        try:
+            devices.device(index)
+            importlib.import_module("opwright.ocl")
+        except (OpwrightError, RuntimeError) as error:
+            raise ArgumentTypeError(" ".join(str(error).split()).rstrip(".")) from None
+    elif kind is None or index >= torch.cuda.device_count():
+        raise ArgumentTypeError(f"there is no back end for the device {text!r} here. `opwright devices` lists them")
+    return torch.device(str(kind), index)

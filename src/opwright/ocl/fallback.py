@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opwright.errors import OpwrightError
+from opwright.ocl.callers import users_level
 from opwright.ocl.generators import standing_in
 from opwright.ocl.placement import device_of
 from opwright.ocl.schemas import Operator, argument_at, is_view, name_of, parameters, place_of, written
@@ -57,7 +58,9 @@ def count_fallback(name: str, reason: str = "") -> None:
         if is_news:
             _WARNED.add(name)
     if is_news:
-        warnings.warn(f"{lack}, so it runs on the CPU. OPWRIGHT_FALLBACK=silent hides this warning.", stacklevel=2)
+        warnings.warn(
+            f"{lack}, so it runs on the CPU. OPWRIGHT_FALLBACK=silent hides this warning.", stacklevel=users_level()
+        )
 
 
 def on_host(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opwright.ocl.callers import users_level
 from opwright.runtime.opencl.tensors import is_dense, span
 
 
@@ -49,7 +50,7 @@ def resize_output(target: Tensor, shape: Sequence[int]) -> Tensor:
         warnings.warn(
             f"An output with one or more elements was resized since it had shape {list(target.shape)}, which does not "
             f"match the required output shape {list(shape)}. Resize it to zero elements first, with resize_(0).",
-            stacklevel=2,
+            stacklevel=users_level(),
         )
     return target.resize_(shape)
 
