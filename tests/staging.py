@@ -2,9 +2,12 @@
 
 import ctypes
 
+import pytest
 import torch
 
 from opwright.compiler import launcher
+from opwright.ir.node import postorder
+from opwright.ir.primitives import CHECKS
 from opwright.ops import fused, instance
 
 
@@ -94,7 +97,14 @@ def _through_cuda(program, values, tensors, device, into=(), allocator=None):
         moved = torch.empty(skipped + len(flat), dtype=flat.dtype, device=device)[skipped:].copy_(flat)
         return moved.as_strided(like.shape, like.stride())
 
+    has_checks = any(getattr(node, "primitive", None) in CHECKS for node in postorder([program]))
+    rehearsal = has_checks and _ORIGINAL(program, values, stand_ins, device)
+
     def staged(floats, *given):
+        try:
+            rehearsal and rehearsal(floats, *given)
+        except (IndexError, RuntimeError):
+            pytest.skip("a failed check would end this process's use of the GPU")
         results = launch(floats, *(move(t, like, "cuda") for t, like in zip(given, stand_ins, strict=True)))
         outputs = [torch.empty_strided(r.shape, r.stride(), dtype=r.dtype, device="cpu").copy_(r) for r in results]
         return _written_back(outputs, given, stand_ins, into)

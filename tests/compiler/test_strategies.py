@@ -7,6 +7,7 @@ from oracle import assert_conforms, formula
 CASES = [
     ("x * y.sin()", (1000, 1200), (1200,)),
     ("x + y.T", (301, 257), (257, 301)),
+    ("x.mT.sigmoid() * y", (3, 132, 72), (3, 72, 132)),
     ("torch.cat([x, -y], 1).exp()", (65, 24), (65, 40)),
     ("x.softmax(-1) * y", (300, 768), (768,)),
     ("F.layer_norm(x, x.shape[-1:], y, y * 2)", (700, 100), (100,)),
@@ -47,4 +48,4 @@ def test_values_and_gradients_match_pytorch(text, x, y):
 def test_rows_of_each_width_at_any_address(dtype, start):
     x, y = torch.randn(1 + 40 * 512).to(dtype), torch.randn(512).to(dtype)
     x = x[start : start + 40 * 512].view(40, 512)
-    assert_conforms(formula("F.rms_norm(x, x.shape[-1:], y), x[:, 1:] * x[:, :-1]"), x, y)
+    assert_conforms(formula("F.rms_norm(x, x.shape[-1:], y), x[:, 1:] * x[:, :-1], x.T.contiguous()"), x, y)

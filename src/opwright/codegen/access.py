@@ -97,17 +97,17 @@ class Access:
 
     def read_stage(self, build: Builder, stage: Stage, indices: Shape, copy: Copy) -> Bundle:
         if isinstance(stage, Panel):
-            return (build.read(self.in_panel(stage, indices[0], copy), 1),)
+            return self.read(build, self.panel_memory(stage), indices[0], indices[0].axes, copy, None)
         memory, offset = self._place(stage, indices, copy)
         if (vector := self._scopes.vector_of(stage.axes)) is not None:
             return tuple(build.read(address, vector.lanes) for address in self._panel(build, memory, offset, copy))
         with self._whole_vectors(stage):
             return self.read(build, memory, offset, offset.axes, copy, None)
 
-    def in_panel(self, panel: Panel, place: Index, copy: Copy) -> Address:
+    def panel_memory(self, panel: Panel) -> Memory:
         if panel not in self._stages:
             self._stages[panel] = self._scopes.root.builder.local_array(panel.body.dtype, panel.size)
-        return Address(self._stages[panel], self._indices.starts(place, copy)[0])
+        return self._stages[panel]
 
     def store_stage(self, stage: Stage, indices: Shape, copy: Copy, values: Bundle) -> None:
         memory, offset = self._place(stage, indices, copy)

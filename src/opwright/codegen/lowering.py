@@ -122,13 +122,13 @@ class _Lowering:
                 assert isinstance(node, Stage)
                 value = values.of(node.body, copy)
                 if isinstance(node, Panel):
-                    filled.append((values.access.in_panel(node, node.place, copy), value[0]))
+                    filled.append((node, copy, value))
                 else:
                     values.access.store_stage(node, tuple(map(index, node.over)), copy, value)
         if filled:  # the loads are in flight while the others finish reading the last block
             build.barrier()
-            for address, element in filled:
-                build.store(address, element)
+            for panel, copy, value in filled:
+                values.access.store(values.access.panel_memory(panel), panel.place, copy, value, None)
             build.barrier()
         lower_writes([job.node for job in jobs if isinstance(job.node, Write)], scopes, values, self.schedule.on_gpu)
 

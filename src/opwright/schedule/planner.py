@@ -111,7 +111,7 @@ class _Planner:
 
     def plan(self, postponed: set[int]) -> Plan:
         program = self.program
-        stored = choose_stored(program, self.sizes)
+        stored = choose_stored(program, self.sizes, self.target)
         inliner = Inliner(program.definitions, stored, self.sizes, self.target)
         statements = []
         for tensor in stored:

@@ -1,13 +1,13 @@
 """The Map, Row and Scatter strategies: walk memory in order, in vectors along the contiguous axis."""
 
-from opwright.ir.index import ONE, Axis
+from opwright.ir.index import Axis
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel
 from opwright.schedule.record import Schedule
 from opwright.schedule.segments import ragged_axes
 from opwright.schedule.statements import is_nested_axis
 from opwright.schedule.target import Target
-from opwright.schedule.traits import best_vector_axis, contiguity, cost, is_gathered, lanes, memory_order
+from opwright.schedule.traits import best_vector_axis, contiguity, cost, crossed_axis, lanes, memory_order
 
 _MOST_COPIED = 1000  # operations in an unrolled body
 _SHORT_ROW = 8  # vectors
@@ -29,7 +29,7 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
     unroll = {axis: _unroll_for(axis, kernel, target) for axis in vector}
     prefetch: dict[Axis, int] = {}
     if len(vector) == 1 and best is not None:
-        body, across = cost(kernel.nodes), _transposed_axis(kernel, best, even)
+        body, across = cost(kernel.nodes), crossed_axis(kernel, best, even)
         if across is not None and body <= _MOST_COPIED // 4:
             unroll = {across: min(width, next(n for n in (16, 8, 4) if n * body <= _MOST_COPIED))}
             if (across in outer) == (best in outer):
@@ -106,14 +106,3 @@ def _unroll_for(axis: Axis, kernel: Kernel, target: Target) -> int:
     accumulators = sum(axis in reduction.axes or axis in reduction.over for reduction in kernel.reductions)
     most = 4 if body <= 30 else 2 if body <= 120 else 1
     return next(n for n in (4, 2, 1) if n == 1 or (n <= most and n * accumulators <= target.registers * 5 // 8))
-
-
-def _transposed_axis(kernel: Kernel, vector: Axis, others: list[Axis]) -> Axis | None:
-    """The axis along which an access is contiguous, if the vector axis cuts across it."""
-    rank = max(len(offset.axes) for offset in kernel.offsets)
-    for offset in kernel.offsets:
-        if len(offset.axes) == rank and offset.stride(vector) is not None and is_gathered(offset, vector):
-            for axis in others:
-                if offset.stride(axis) is ONE:
-                    return axis
-    return None

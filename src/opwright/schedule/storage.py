@@ -5,11 +5,12 @@ from collections import defaultdict
 from opwright.ir.definitions import Define, Definition, Input, Load, Program, RuleResult, Scatter, local_nodes
 from opwright.ir.expressions import TRUE, Apply, operands_of
 from opwright.ir.index import ONE, ZERO, Axis, Index, axes_of, volume
-from opwright.ir.primitives import row_major
-from opwright.ir.reductions import Reduce
+from opwright.ir.primitives import mul, row_major
+from opwright.ir.reductions import SUM, Reduce
 from opwright.ir.sizes import Sizes
 from opwright.schedule.limits import COSTLY, LONGEST_KERNEL, TINY
 from opwright.schedule.statements import is_tiny_reduction
+from opwright.schedule.target import Target
 
 _LONG_CHAIN = 80
 _MOST_COPIES = 12  # of one expression at different indices in the code; chains of stencils would multiply them
@@ -17,7 +18,7 @@ _MOST_CONSUMERS = 4
 _MUCH_WORK = 1 << 18  # elements, below which another kernel costs more than it saves
 
 
-def choose_stored(program: Program, sizes: Sizes) -> list[Definition]:
+def choose_stored(program: Program, sizes: Sizes, target: Target) -> list[Definition]:
     """In order of computation. Nothing over the program's budget is stored unless it is an output or a scatter."""
     costs = _inlined_costs(program, sizes)
     outputs, cuts = set(program.outputs), _cuts(program, sizes)
@@ -25,12 +26,17 @@ def choose_stored(program: Program, sizes: Sizes) -> list[Definition]:
     uses: dict[Definition, set[tuple[Definition, int]]] = defaultdict(set)
     evaluations: dict[Definition, Index] = {}  # how often it would be computed, if more than once for each element
     stored = []
+    factors: set[Definition] = set()
     for tensor in reversed(program.definitions):
         if tensor in outputs or isinstance(tensor, Scatter):
             store = not isinstance(tensor, Input)
         elif isinstance(tensor, Define) and not isinstance(tensor.body, Load):
             is_long = tensor.is_reduction and not is_tiny_reduction(tensor, sizes)
-            useful = is_long or tensor in cuts or _saves_work(tensor, costs[tensor], uses[tensor], evaluations, sizes)
+            # A BLAS takes its operands from memory, however cheap they are.
+            cost = (
+                max(costs[tensor], COSTLY) if target.has_blas and costs[tensor] and tensor in factors else costs[tensor]
+            )
+            useful = is_long or tensor in cuts or _saves_work(tensor, cost, uses[tensor], evaluations, sizes)
             store = useful and sizes.at_least(program.budget, tensor.numel)
         else:
             store = False
@@ -38,6 +44,10 @@ def choose_stored(program: Program, sizes: Sizes) -> list[Definition]:
             stored.append(tensor)
             uses[tensor] = {(tensor, 0)}
             evaluations.pop(tensor, None)
+        if target.has_blas and isinstance(tensor, Define):
+            body = tensor.body
+            is_product = isinstance(body, Reduce) and body.reducer is SUM and operands_of(body.body, mul)
+            factors.update(tensor.sources if is_product or (tensor in factors and isinstance(body, Load)) else ())
         _pass_to_sources(tensor, uses, evaluations, sizes)
     return stored[::-1]
 

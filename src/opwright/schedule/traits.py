@@ -56,6 +56,17 @@ def best_vector_axis(kernel: Kernel, axes: Iterable[Axis], sizes: Sizes) -> Axis
     return best
 
 
+def crossed_axis(kernel: Kernel, vector: Axis, others: list[Axis]) -> Axis | None:
+    """The axis along which an access is contiguous, if the vector axis cuts across it."""
+    rank = max(len(offset.axes) for offset in kernel.offsets)
+    for offset in kernel.offsets:
+        if len(offset.axes) == rank and offset.stride(vector) is not None and is_gathered(offset, vector):
+            for axis in others:
+                if offset.stride(axis) is ONE:
+                    return axis
+    return None
+
+
 def memory_order(kernel: Kernel, axes: Iterable[Axis], sizes: Sizes) -> list[Axis]:
     """Outermost first, by the widest access that tells two axes apart."""
     offsets = sorted(kernel.offsets, key=lambda offset: -len(offset.axes))

@@ -12,6 +12,7 @@ from opwright.schedule.gpu.addressing import aligned_offsets, index_type
 from opwright.schedule.gpu.owners import with_more_owners
 from opwright.schedule.gpu.panels import panel_schedule
 from opwright.schedule.gpu.teams import team_schedule
+from opwright.schedule.gpu.transposes import transposing_schedule
 from opwright.schedule.kernel import Kernel
 from opwright.schedule.record import Schedule
 from opwright.schedule.segments import end_loops_at_counts
@@ -24,6 +25,7 @@ def gpu_schedule(kernel: Kernel, sizes: Sizes, target: Target, choose: Choose) -
     elif kernel.reductions:
         kernel, _ = end_loops_at_counts(kernel, Schedule("Row", tuple(kernel.axes), (), frozenset(), 1))
     tiled = panel_schedule(kernel, sizes, target, choose) if kernel.pairwise else None
+    tiled = tiled or transposing_schedule(kernel, sizes, target)
     kernel, schedule = tiled or team_schedule(kernel, sizes, target, choose)
     aligned = aligned_offsets(kernel, schedule, sizes) if target.is_aligned else frozenset()
     return kernel, replace(schedule, aligned=aligned, index_type=index_type(kernel, schedule, sizes))

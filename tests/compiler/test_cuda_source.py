@@ -1,0 +1,101 @@
+"""What can be shown of the CUDA back end without a GPU. `--kernels emulated-cuda` runs its kernels on the host."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from compiler.test_strategies import CASES
+from language.test_pointwise import CORNERED, SMOOTH
+from oracle import FLOATS, batches, formula
+
+import opwright as ow
+from opwright.compiler import launcher
+from opwright.compiler.cuda import Cuda
+from opwright.ops.fused import Fused
+from opwright.runtime import nvrtc
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+from fused_cases import cases
+
+pytestmark = pytest.mark.cpu_only
+needs_nvrtc = pytest.mark.skipif(not nvrtc.is_installed(), reason=nvrtc.MISSING)
+ARCHITECTURES = ("sm_75", "sm_90")
+
+
+def sampled(items, one_in):
+    return [pytest.param(item, marks=[pytest.mark.slow] * bool(n % one_in)) for n, item in enumerate(items)]
+
+
+def reports(function, *arguments):
+    source = ow.op(function).source(*arguments, target="cuda")
+    for architecture in ARCHITECTURES:
+        code, log = nvrtc.compile_with_log(source, architecture, "--ptxas-options=-v")
+        assert code.startswith(b"\x7fELF")
+        yield log
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("case", sampled(CASES, 7), ids=str)
+def test_every_strategy_compiles_to_a_cubin(case):
+    text, x, y = case
+    assert all("Compiling entry function" in log for log in reports(formula(text), torch.ones(x), torch.ones(y)))
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("case", sampled([(b, d) for d in FLOATS for b in batches(SMOOTH + CORNERED)], 13), ids=str)
+def test_pointwise_operators_compile_to_a_cubin(case):
+    texts, dtype = case
+    x = torch.ones(5, 7, dtype=dtype)
+    assert all("Compiling entry function" in log for log in reports(formula(f"[{', '.join(texts)}]"), x, x))
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    "case", sampled([(n, d) for d in FLOATS[::2] for n in range(len([*cases(2, 2)]) + 1)], 5), ids=str
+)
+def test_the_benchmarks_kernels_spill_no_registers(case):
+    number, dtype = case
+    with torch.device("meta"):
+        distances = formula("(x[:, None] - y).abs().sum(-1)"), [torch.ones(4096, 64), torch.ones(4096, 64)]
+        function, arguments = [*cases(16384, 4096), distances][number]
+    arguments = [a.to(dtype) if torch.is_tensor(a) and a.is_floating_point() else a for a in arguments]
+    for log in reports(function, *arguments):
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+
+
+def test_source_has_warp_shuffles_wide_loads_and_shared_tiles():
+    x = torch.ones(512, 1024, dtype=torch.bfloat16)
+    rows = ow.op(lambda x: x.softmax(-1)).source(x, target="cuda")
+    assert "__shfl_xor_sync" in rows and "Pack<unsigned short, 8>" in rows
+    assert "__shared__" in ow.op(lambda x: torch.cdist(x, x, 1)).source(x.float(), target="cuda")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    if not shutil.which("g++"):
+        pytest.skip("the emulation is built with g++")
+    from cuda_emulation import EmulatedGpu
+
+    back_end = Cuda(emulated := EmulatedGpu())
+    monkeypatch.setattr(launcher, "back_end_for", lambda device: back_end)
+    return emulated
+
+
+def test_arguments_of_every_width_arrive_where_the_kernel_reads_them(gpu):
+    def body(x, small, flag, wide, p, q):
+        return x * p + small * (q / 3) + flag, wide * q + (p > q)
+
+    tensors = torch.randn(6), torch.tensor(-3, dtype=torch.int8), torch.tensor(True), torch.randn(5).double()
+    torch.testing.assert_close(Fused(body)(*tensors, 0.1, 1e10), body(*tensors, 0.1, 1e10))
+    assert len(gpu.launches) == 2
+
+
+@pytest.mark.parametrize("limit", ["MOST_PARAMETER_BYTES", "MOST_GROUPS"])
+def test_a_launch_past_a_limit_is_refused(gpu, monkeypatch, limit):
+    monkeypatch.setattr(f"opwright.compiler.cuda.{limit}", 16)
+    with pytest.raises(ow.OpwrightError, match="CUDA allows"):
+        Fused(torch.neg)(torch.ones(1 << 16))
+    assert not gpu.launches
