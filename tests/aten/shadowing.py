@@ -50,11 +50,17 @@ class Shadowing(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.checked, self.missing, self.refused, self.faults = Counter(), Counter(), Counter(), []
+        self.accepted = []  # the calls that only PyTorch refuses
 
     def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        result = overload(*args, **kwargs)
         name = overload.__name__
+        try:
+            result = overload(*args, **kwargs)
+        except Exception as error:
+            if is_lowered(overload) and not _raises(overload, args, kwargs):
+                self.accepted.append(f"{name}{_brief(args)} {_brief(kwargs)}: {error}")
+            raise
         if not is_lowered(overload):
             self.missing[name] += 1
         elif not overload.is_view and all(t.layout is torch.strided for t in _tensors(args, result)):
@@ -78,6 +84,14 @@ class Shadowing(TorchDispatchMode):
         if found and not is_random:
             found = differences(got, expected, _in_float64(overload, args, kwargs))
         self.faults += [f"{name}{_brief(args)} {_brief(kwargs)}: {fault}" for fault in found]
+
+
+def _raises(overload, args, kwargs):
+    try:
+        compiled(overload)(*args, **kwargs)
+    except (RuntimeError, ValueError, IndexError, TypeError, TraceError):
+        return True
+    return False
 
 
 def _tensors(*trees):

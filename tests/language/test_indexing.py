@@ -47,3 +47,19 @@ def test_padding_around_a_checked_value_raises_nothing():
 def test_the_last_write_to_a_repeated_index_wins():
     op = ow.op(lambda x, i: torch.zeros(2).scatter(0, i, x))
     assert op(torch.arange(100.0), torch.arange(100) % 2).tolist() == [98, 99]
+
+
+@pytest.mark.parametrize("values", [[0.0, 3, 4, 0.5], [0.0, 0, 4, 0.5], [0.0, 0, 0, 0.5]])
+def test_the_second_gradient_of_a_scattered_product_with_zeros(values):
+    places, x = torch.tensor([0, 0, 0, 1]), torch.tensor(values)
+    op = ow.op(lambda x: torch.ones(2).scatter_reduce(0, places, x, "prod").sum())
+    hessian = torch.autograd.functional.hessian
+    torch.testing.assert_close(hessian(op, x), hessian(lambda x: x[0] * x[1] * x[2] + x[3], x))
+
+
+@pytest.mark.parametrize("length", [33, 255, 256, 5000])
+def test_a_long_table_is_searched_as_pytorch_does(length):
+    boundaries, x = torch.randint(40, (2, length)).sort().values.float(), torch.randint(-2, 43, (2, 50)).float()
+    x[0, 0] = torch.nan
+    formulas = table("torch.searchsorted(x, y) ~ torch.bucketize(y, x[0], right=True)")
+    assert_all_conform(formulas, boundaries, x, order=0)

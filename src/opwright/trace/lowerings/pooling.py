@@ -27,11 +27,17 @@ def _require_image(x: Value, rank: int, non_empty: int) -> None:
 
 
 def _largest(
-    patches: Value, rank: int, place: Callable[[Shape, Shape], list[Index]], image: Shape
+    patches: Value,
+    rank: int,
+    place: Callable[[Shape, Shape], list[Index]],
+    image: Shape,
+    first_inside: Callable[[Shape], Expr] | None = None,
 ) -> tuple[Value, Value]:
     """The maximum of each window and its position in the image, given where a window's elements are."""
     size, flat = patches.shape[-rank:], views.flatten(patches, -rank)
-    best = reduce(ARGMAX, flat, -1, False)
+    found = reduce(ARGMAX, flat, -1, False)
+    # Padding wins a tie with elements that are all -inf, but it has no position.
+    best = found.new(found.shape, lambda i: maximum(found.at(i), first_inside(i))) if first_inside else found
 
     def position(i: Shape) -> Expr:
         return IndexValue.build(flatten(place(i, unflatten(Lookup.build(best.at(i)), size)), image))
@@ -69,7 +75,13 @@ def _register_pools(rank: int) -> None:
         def place(window: Shape, within: Shape) -> list[Index]:
             return [window[n - rank] * steps[n] + within[n] * gaps[n] - widths[n] for n in range(rank)]
 
-        return _largest(patches, rank, place, x.shape[-rank:])
+        def first_inside(window: Shape) -> Expr:
+            corner = place(window, (ZERO,) * rank)
+            skipped = (maximum(IndexValue.build(ceil_div(-corner[n], gaps[n])), 0) for n in range(rank))
+            return IndexValue.build(flatten(map(Lookup.build, skipped), size))
+
+        is_padded = any(width is not ZERO for width in widths)
+        return _largest(patches, rank, place, x.shape[-rank:], first_inside if is_padded else None)
 
     lowers(f"max_pool{rank}d", kinds="iuf")(lambda x, *args, **kwargs: max_pool(x, *args, **kwargs)[0])
 
