@@ -3,6 +3,7 @@
 import argparse
 
 import fused
+import graph
 import pairwise
 import sparse
 import startup
@@ -22,6 +23,8 @@ SECTIONS = {
     "convolution": pairwise.convolution,
     "attention": pairwise.naive_attention,
     "sparse": sparse.block_sparse,
+    "graph": graph.training_step,
+    "stacks": graph.deep_stacks,
 }
 
 

@@ -1,0 +1,110 @@
+"""Programs as explicit graphs, each compiled once however often it is called. It stands for PopXL and its addons."""
+
+from opwright.graph import layers, ops, transforms
+from opwright.graph.binding import BoundGraph, GraphWithNamedArgs
+from opwright.graph.cache import GraphCache
+from opwright.graph.checkpoints import load_checkpoint, save_checkpoint
+from opwright.graph.dtypes import (
+    bool,
+    double,
+    dtype,
+    float,
+    float16,
+    float32,
+    float64,
+    half,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from opwright.graph.errors import GraphError
+from opwright.graph.factories import NamedVariableFactories, VariableFactory
+from opwright.graph.graphs import Graph, get_current_graph, get_ir, get_main_graph, in_sequence, ipu, name_scope
+from opwright.graph.ir import Ir
+from opwright.graph.layers import Conv2d, Embedding, LayerNorm, Linear
+from opwright.graph.module import Module
+from opwright.graph.names import NamedTensors
+from opwright.graph.ops.random import create_seeds
+from opwright.graph.optimisers import SGD, Adam
+from opwright.graph.recording import graph_output
+from opwright.graph.session import Session
+from opwright.graph.shortcuts import host_load, host_store
+from opwright.graph.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
+from opwright.graph.tensor import Constant, Tensor, TensorByRef, TensorSpec, Variable, constant, graph_input, variable
+from opwright.graph.transforms import autodiff, autodiff_with_accumulation, recompute_graph
+
+gcg, gmg, gir = get_current_graph, get_main_graph, get_ir
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "BoundGraph",
+    "Constant",
+    "Conv2d",
+    "DeviceToHostStream",
+    "Embedding",
+    "Graph",
+    "GraphCache",
+    "GraphError",
+    "GraphWithNamedArgs",
+    "HostToDeviceStream",
+    "Ir",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "NamedTensors",
+    "NamedVariableFactories",
+    "Session",
+    "Tensor",
+    "TensorByRef",
+    "TensorSpec",
+    "Variable",
+    "VariableFactory",
+    "autodiff",
+    "autodiff_with_accumulation",
+    "bool",
+    "constant",
+    "create_seeds",
+    "d2h_stream",
+    "double",
+    "dtype",
+    "float",
+    "float16",
+    "float32",
+    "float64",
+    "gcg",
+    "get_current_graph",
+    "get_ir",
+    "get_main_graph",
+    "gir",
+    "gmg",
+    "graph_input",
+    "graph_output",
+    "h2d_stream",
+    "half",
+    "host_load",
+    "host_store",
+    "in_sequence",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "ipu",
+    "layers",
+    "load_checkpoint",
+    "name_scope",
+    "ops",
+    "recompute_graph",
+    "save_checkpoint",
+    "transforms",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "variable",
+]

@@ -1,0 +1,183 @@
+"""Modules, which build a graph together with the recipes for its variables."""
+
+import inspect
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self
+
+from opwright.graph.binding import GraphWithNamedArgs
+from opwright.graph.cache import GraphCache, signature_of
+from opwright.graph.connections import GradGraphInfo
+from opwright.graph.errors import mistake
+from opwright.graph.factories import NamedVariableFactories, VariableFactory
+from opwright.graph.graphs import get_ir, graphs_open
+from opwright.graph.names import NamedTensors
+from opwright.graph.own_gradients import hand_written_gradient
+from opwright.graph.tensor import Tensor
+from opwright.trace.trees import leaves_of
+
+
+@dataclass
+class _Build:
+    """What one `build` or `build_grad` has declared. A module itself keeps nothing, so it can build many graphs."""
+
+    root: "Module"
+    aux: Any = field(default_factory=dict)
+    var_grad: dict[str, Tensor] = field(default_factory=dict)
+    factories: NamedVariableFactories = field(default_factory=NamedVariableFactories)
+    args: NamedTensors = field(default_factory=NamedTensors)
+    paths: dict[int, str] = field(default_factory=dict)
+    depth: int = field(default_factory=lambda: graphs_open() + 1)  # tells its own graph from those made inside it
+
+    def path(self, module: "Module") -> str:
+        """The attributes that lead from the root to the module, each followed by a dot."""
+        if id(module) not in self.paths:
+            pending: list[tuple[str, Any]] = [("", self.root)]
+            seen = set()
+            for path, item in pending:
+                if isinstance(item, Module | list | tuple | dict) and id(item) not in seen:
+                    seen.add(id(item))
+                    if isinstance(item, Module):
+                        self.paths[id(item)], item = path, vars(item)
+                    children = item.items() if isinstance(item, dict) else enumerate(item)
+                    pending += [(f"{path}{key}.", child) for key, child in children]
+        if id(module) not in self.paths:
+            raise mistake(
+                f"this {type(module).__name__} has no name in {type(self.root).__name__}, so its variables have none. "
+                "Keep it in an attribute, or use call_module."
+            )
+        return self.paths[id(module)]
+
+
+class _Builds(threading.local):
+    def __init__(self) -> None:
+        self.open: list[_Build] = []
+
+
+_BUILDS = _Builds()
+
+
+@contextmanager
+def _building(build: _Build) -> Iterator[_Build]:
+    _BUILDS.open.append(build)
+    try:
+        yield build
+    finally:
+        _BUILDS.open.pop()
+
+
+def _current(module: "Module") -> _Build:
+    if not _BUILDS.open or _BUILDS.open[-1].depth != graphs_open():
+        name = type(module).__name__
+        raise mistake(f"{name} declares a variable or a gradient, so its graph must be made by {name}().create_graph.")
+    return _BUILDS.open[-1]
+
+
+class Module:
+    """Write `build`, and optionally `build_grad`. With `cache`, equal arguments give the same graph again."""
+
+    _graph_cache: GraphCache | None = None
+
+    def __init__(self, cache: bool | GraphCache | None = False) -> None:
+        self._graph_cache = cache if isinstance(cache, GraphCache) else GraphCache() if cache else None
+
+    def build(self, *args: Any, **kwargs: Any) -> Any:
+        """Adds the module's ops to the current graph."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `build` method.")
+
+    def build_grad(self, *args: Any) -> Any:
+        """Takes the outputs' gradients and returns the inputs'. Those of the variables go in `self.var_grad`."""
+        raise NotImplementedError(f"{type(self).__name__} has no `build_grad` method.")
+
+    @property
+    def implements_grad_graph(self) -> bool:
+        return type(self).build_grad is not Module.build_grad
+
+    @property
+    def aux(self) -> Any:
+        """A dictionary that `build` fills with what `build_grad` will read."""
+        return _current(self).aux
+
+    @property
+    def var_grad(self) -> dict[str, Tensor]:
+        """Where `build_grad` puts the gradient of each variable, by name."""
+        return _current(self).var_grad
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.implements_grad_graph:
+            return self.build(*args, **kwargs)
+        # Only a graph of its own can have a gradient of its own.
+        outputs = self._outline(self, None, *args, **kwargs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def create_graph(self, *args: Any, **kwargs: Any) -> tuple[NamedVariableFactories, GraphWithNamedArgs]:
+        """The recipes for the variables, and the graph, whose inputs are the tensor arguments and then those."""
+        made = self._graph_cache.made if self._graph_cache else {}
+        key = signature_of(self, args, kwargs)
+        if key not in made:
+            with _building(_Build(self)) as build:
+                graph = get_ir().create_graph(self, *args, **kwargs)
+            if self.implements_grad_graph:
+                graph.own_gradient = partial(self._gradient, GraphWithNamedArgs(graph, build.args), build.aux)
+            made[key] = build, graph
+        build, graph = made[key]
+        return build.factories.copy(), GraphWithNamedArgs(graph, build.args.copy())
+
+    def add_variable_input(self, name: str, data_iter: Any, dtype: Any = None, by_ref: bool = False) -> Tensor:
+        """An input for a variable. `data_iter` makes its initial value, which is cast to `dtype`.
+
+        With `by_ref`, the graph's updates in place reach the variable.
+        """
+        return self.add_variable_factory(VariableFactory(data_iter, dtype, str(name), by_ref))
+
+    def add_variable_factory(self, variable_f: VariableFactory, name: str | None = None) -> Tensor:
+        build = _current(self)
+        path = build.path(self) + (name or variable_f.name)
+        build.factories.insert(path, variable_f)
+        build.args.insert(path, tensor := variable_f.create_input(path))
+        return tensor
+
+    def add_variable_inputs(self, name: str | int, variable_f: NamedVariableFactories) -> NamedTensors:
+        """Inputs for a fresh set of another graph's variables, ready to be bound to that graph."""
+        build = _current(self)
+        build.factories.insert(build.path(self) + str(name), NamedVariableFactories())
+        factories = variable_f.to_dict().items()
+        return NamedTensors.from_dict({key: self.add_variable_factory(f, f"{name}.{key}") for key, f in factories})
+
+    def call_module(self, module: "Module", name: str | None = None) -> Any:
+        """A function that creates the module's graph and calls it, with its variables under `name`."""
+        return partial(self._outline, module, name or type(module).__name__)
+
+    @classmethod
+    def from_list(cls, sub_modules: Sequence["Module"]) -> Self:
+        """A module whose children are named 0, 1, 2, ..."""
+        module = cls()
+        vars(module).update((str(position), child) for position, child in enumerate(sub_modules))
+        return module
+
+    def __getitem__(self, key: str | int) -> Any:
+        return getattr(self, str(key))
+
+    def __iter__(self) -> Iterator["Module"]:
+        return (child for key, child in vars(self).items() if key.isdecimal())
+
+    def _outline(self, module: "Module", name: str | None, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        factories, graph = module.create_graph(*args, **kwargs)
+        prefix = f"{name}." if name else ""
+        variables = {key: self.add_variable_factory(f, prefix + key) for key, f in factories.to_dict().items()}
+        given = list(inspect.signature(module.build).bind(*args, **kwargs).arguments.values())
+        return graph.bind(variables).call(
+            [leaf for leaf in leaves_of(given) if isinstance(leaf, Tensor | NamedTensors)]
+        )
+
+    def _gradient(
+        self, forward: GraphWithNamedArgs, aux: Any, provided: Sequence[Tensor], required: Sequence[Tensor]
+    ) -> GradGraphInfo:
+        def run(saved: Any, gradients: Sequence[Tensor]) -> tuple[Any, dict[str, Tensor]]:
+            with _building(_Build(self, saved, depth=graphs_open())) as build:
+                return self.build_grad(*gradients), build.var_grad
+
+        return hand_written_gradient(forward, aux, run, provided, required)

@@ -1,0 +1,124 @@
+"""Ops that read and write at indices. An index that is out of range raises `IndexError` from the run."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from opwright.graph.errors import mistake
+from opwright.graph.ops.pointwise import in_place
+from opwright.graph.recording import compute, value_of
+from opwright.graph.tensor import Constant, Tensor, constant
+
+
+def as_indices(indices: Any) -> Tensor:
+    tensor = value_of(indices) if isinstance(indices, Tensor) else constant(indices)
+    if not tensor.dtype.is_int:
+        raise mistake(f"indices must be integers, but got {tensor.spec}. Use ops.cast.")
+    return tensor
+
+
+def _take(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
+    x.size(axis)  # it raises if there is no such axis
+    return x[(slice(None),) * (axis % x.ndim) + (indices.long(),)]
+
+
+def gather(
+    t: Tensor, indices: Any, axis: int = 0, available_memory_proportion: Any = None, zero_OOR: bool = False
+) -> Tensor:
+    """`numpy.take`. With `zero_OOR`, an index that is negative or too large gives zeros."""
+
+    def or_zero(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
+        inside = (indices.long() >= 0) & (indices.long() < x.shape[axis])
+        taken = _take(x, torch.where(inside, indices.long(), 0), axis)
+        return taken.masked_fill(~inside[(..., *[None] * (x.ndim - 1 - axis % x.ndim))], 0)
+
+    return compute("gather", or_zero if zero_OOR else _take, value_of(t), as_indices(indices), axis)
+
+
+tied_gather = gather
+
+
+def scatter(t: Tensor, indices: Any, values: Tensor, axis: int = 0, available_memory_proportion: Any = None) -> Tensor:
+    """`torch.scatter`."""
+    arguments = value_of(t), as_indices(indices), value_of(values)
+    return compute("scatter", lambda x, where, new: x.scatter(axis, where.long(), new), *arguments)
+
+
+def onehot(t: Tensor, num_classes: int | Constant, values: Any = (0.0, 1.0), axis: int = -1) -> Tensor:
+    """`values` is (off, on), and the new axis goes at `axis`."""
+    if isinstance(num_classes, Tensor) and not isinstance(num_classes, Constant):
+        raise mistake("num_classes decides a shape, so it must be an int or a constant.")
+    count = int(num_classes.data.item() if isinstance(num_classes, Constant) else num_classes)
+
+    def encode(indices: torch.Tensor, pair: torch.Tensor) -> torch.Tensor:
+        return torch.where(indices.long()[..., None] == torch.arange(count), pair[1], pair[0]).movedim(-1, axis)
+
+    return compute("onehot", encode, as_indices(t), values if isinstance(values, Tensor) else constant(values))
+
+
+def _window(starts: torch.Tensor, position: int, size: int) -> torch.Tensor:
+    return starts.long().reshape(-1)[position] + torch.arange(size)
+
+
+def dynamic_slice(t: Tensor, index: Any, axes: Sequence[int], sizes: Sequence[int], no_overlap: bool = False) -> Tensor:
+    """Along each of `axes`, `sizes` elements from the position that `index` holds."""
+
+    def cut(x: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        for position, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
+            x = x.index_select(axis, _window(starts, position, size))
+        return x
+
+    return compute("dynamic_slice", cut, value_of(t), as_indices(index))
+
+
+def dynamic_update(
+    t: Tensor, index: Any, t_update: Tensor, axes: Sequence[int], sizes: Sequence[int], no_overlap: bool = False
+) -> Tensor:
+    """`t`, with `t_update` in place of what `dynamic_slice` would give."""
+
+    def update(x: torch.Tensor, starts: torch.Tensor, new: torch.Tensor, position: int = 0) -> torch.Tensor:
+        window = _window(starts, position, sizes[position])
+        if position + 1 < len(axes):
+            new = update(x.index_select(axes[position], window), starts, new, position + 1)
+        return x.index_copy(axes[position], window, new)
+
+    return compute("dynamic_update", update, value_of(t), as_indices(index), value_of(t_update))
+
+
+dynamic_update_ = in_place(dynamic_update)
+
+
+def subscript(t: Tensor, key: Any) -> Tensor:
+    """`t[key]`, as in NumPy, but without boolean masks."""
+    items = [_key_item(item) for item in (key if type(key) is tuple else (key,))]
+    indexing = [position for position, item in enumerate(items) if item is not None and item is not ...]
+    if len(indexing) > value_of(t).rank:
+        raise mistake(f"there are {len(indexing)} indices for {t.name}, whose shape is {t.shape}.")
+    flipped = []
+    for order, position in enumerate(indexing):
+        axis = order - len(indexing) if any(item is ... for item in items[:position]) else order
+        if isinstance(part := items[position], slice) and (part.step or 1) < 0:
+            picked = range(t.shape[axis])[part]  # which is a forward slice of the flipped axis
+            start = t.shape[axis] - 1 - picked.start
+            items[position] = slice(start, start - len(picked) * picked.step, -picked.step)
+            flipped.append(axis)
+
+    def pick(x: torch.Tensor, parts: Any) -> torch.Tensor:
+        return x.flip(flipped)[tuple(part.long() if isinstance(part, torch.Tensor) else part for part in parts)]
+
+    tensors = [item if isinstance(item, Tensor) else None for item in items]
+    return compute(
+        "subscript",
+        lambda x, given: pick(x, [a if b is None else b for a, b in zip(items, given, strict=True)]),
+        t,
+        tensors,
+    )
+
+
+def _key_item(item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    return operator.index(item) if isinstance(item, int | np.integer) else as_indices(item)

@@ -1,0 +1,88 @@
+"""Optimiser steps as modules. Each builds the update of one variable, and `step` applies it to a tree of them."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opwright.graph import dtypes, ops
+from opwright.graph.errors import mistake
+from opwright.graph.module import Module
+from opwright.graph.names import NamedTensors
+from opwright.graph.ops import var_updates
+from opwright.graph.tensor import Tensor, TensorByRef
+
+
+class _Optimiser(Module):
+    def __init__(self, lr: float, **fractions: float) -> None:
+        super().__init__(cache=True)
+        for name, value in fractions.items():
+            if not 0 <= value < 1:
+                raise mistake(f"{name} must be at least 0 and less than 1, but got {value}.")
+        if isinstance(lr, Tensor) or not lr >= 0:
+            raise mistake(f"lr must be a number, 0 or more, but got {lr}. Pass a tensor to `step` or `create_graph`.")
+        self.lr = lr
+
+    def step(self, variables: NamedTensors, grads: Any, lr: Tensor | None = None) -> NamedTensors:
+        """Updates the variables, and returns the new state for them, under their names.
+
+        `grads` is a tree with the same names, a mapping from each variable, or in the order of `variables.tensors`.
+        """
+        if isinstance(grads, NamedTensors):
+            grads = variables.to_mapping(grads)
+        elif not isinstance(grads, Mapping):
+            if len(grads) != len(variables.tensors):
+                raise mistake(
+                    f"there are {len(grads)} gradients for {len(variables.tensors)} variables. "
+                    "Give autodiff `grads_required=graph.args.tensors`."
+                )
+            grads = dict(zip(variables.tensors, grads, strict=True))
+        if absent := [name for name, variable in variables.to_dict().items() if variable not in grads]:
+            raise mistake(f"there is no gradient for {absent}.")
+        state = NamedTensors()
+        for name, variable in variables.to_dict().items():
+            arguments = [variable, grads[variable], *([] if lr is None else [lr])]
+            factories, graph = self.create_graph(*arguments)
+            state.insert(name, own := factories.init(variable.name))
+            graph.bind(own).call(*arguments)
+        return state
+
+    def _state(self, name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        dtype = dtypes.float64 if like.dtype == dtypes.float64 else dtypes.float32
+        return self.add_variable_input(name, partial(np.zeros, shape), dtype, by_ref=True)
+
+
+class SGD(_Optimiser):
+    """The update of `torch.optim.SGD`."""
+
+    def __init__(self, lr: float = 1e-3, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
+        super().__init__(lr, momentum=momentum)
+        self.momentum = momentum
+        self.weight_decay = weight_decay
+
+    def build(self, var: TensorByRef, grad: Tensor, lr: float | Tensor | None = None) -> None:
+        if self.weight_decay:
+            grad = ops.scaled_add(grad, var, b=self.weight_decay)
+        if self.momentum:
+            grad = ops.scaled_add_(self._state("velocity", var.shape, var), grad, a=self.momentum)
+        var_updates.accumulate_(var, grad, -(self.lr if lr is None else lr))
+
+
+class Adam(_Optimiser):
+    """The update of `torch.optim.AdamW`, which without weight decay is that of `torch.optim.Adam`."""
+
+    def __init__(
+        self, lr: float = 1e-3, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8, weight_decay: float = 0.0
+    ) -> None:
+        super().__init__(lr, beta1=beta1, beta2=beta2)
+        self.beta1, self.beta2, self.eps = beta1, beta2, eps
+        self.weight_decay = weight_decay
+
+    def build(self, var: TensorByRef, grad: Tensor, lr: float | Tensor | None = None) -> None:
+        first, second = self._state("first_order", var.shape, var), self._state("second_order", var.shape, var)
+        var_updates.accumulate_moving_average_(first, grad, self.beta1)
+        var_updates.accumulate_moving_average_square_(second, grad, self.beta2)
+        step = self._state("step", (), var)
+        update = var_updates.adam_updater(first, second, var, step, self.weight_decay, self.beta1, self.beta2, self.eps)
+        var_updates.accumulate_(var, update, -(self.lr if lr is None else lr))
