@@ -48,8 +48,23 @@ def _scratch_folder(tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
 
 
-@pages_with(lambda page: blocks(page, "python"))
+def needs_ocl(page):
+    return [code for _, code in blocks(page, "python") if re.search(r"import .*opwright\.ocl|from opwright\.ocl", code)]
+
+
+@pages_with(lambda page: [] if needs_ocl(page) else blocks(page, "python"))
 def test_python_blocks_run_in_order(page, tmp_path):
+    run_blocks(page, tmp_path)
+
+
+@pages_with(needs_ocl)
+def test_python_blocks_that_register_the_device_run_in_order(page, tmp_path, device):
+    if device != "ocl":
+        pytest.skip("runs under --device ocl")
+    run_blocks(page, tmp_path)
+
+
+def run_blocks(page, tmp_path):
     lines = []
     for start, code in blocks(page, "python"):
         lines += [""] * (start - len(lines)) + code.splitlines()  # so a traceback's line numbers are the page's

@@ -200,7 +200,7 @@ def test_a_build_failure_shows_the_users_line():
 
 
 def test_a_missing_kernel_names_those_that_there_are():
-    with pytest.raises(ow.OpwrightError, match="no kernel named 'main'. It has impl"):
+    with pytest.raises(ow.OpwrightError, match=r"no kernel named 'main'\. It has impl"):
         ow.CLKernel(AXPY.source, "main").run(global_shape=1)
 
 

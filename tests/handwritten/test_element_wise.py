@@ -70,7 +70,7 @@ def test_a_derivative_that_is_not_known_raises():
     (gradient,) = torch.autograd.grad(ow.element_wise_op(Texts, (GAUSSIAN,), x).sum(), x, create_graph=True)
     with pytest.raises(ow.OpwrightError, match="no second derivative"):
         (gradient + x).sum().backward()
-    with pytest.raises(ow.OpwrightError, match="torch.func"):
+    with pytest.raises(ow.OpwrightError, match=r"torch\.func"):
         torch.func.jvp(lambda x: ow.element_wise_op(Scale, (2.0,), x), (x,), (x,))
 
 

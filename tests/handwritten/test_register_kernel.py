@@ -24,15 +24,16 @@ def body(x, w, scale=2.0):
 
 def forward(x, w, scale):
     CALLS["forward"] += 1
-    angle = x * w
-    return ow.Saved(angle.sin() * scale, angle, {"note": 7})
+    angle = x.cpu() * w.cpu()  # on the host, which compiles no kernels
+    return ow.Saved((angle.sin() * scale).to(x.device), angle, {"note": 7})
 
 
 def backward(grad, x, w, scale, *, saved):
     CALLS["backward"] += 1
     angle, more = saved
     assert more == {"note": 7}
-    return grad * angle.cos() * scale * w, grad * angle.cos() * scale * x
+    slope = grad.cpu() * angle.cos() * scale
+    return (slope * w.cpu()).to(x.device), (slope * x.cpu()).sum(0).to(x.device)
 
 
 def registered(device, *functions):
@@ -50,7 +51,7 @@ def assert_like_body(f, inputs, *args, order=1):
     for function, tensors in (f, inputs), (body, [t.detach().cpu().double().requires_grad_() for t in inputs]):
         found = [function(*tensors, *args)]
         for step in range(order):
-            loss = sum(t.square().sum() for t in found[-2:])
+            loss = sum(t.cpu().square().sum() for t in found[-2:])
             found += torch.autograd.grad(loss, tensors, create_graph=step + 1 < order)
         results.append([t.detach().cpu().float() for t in found])
     assert_close(*results, rtol=1e-4, atol=1e-3)
@@ -95,6 +96,13 @@ def test_transforms_other_bodies_and_export_use_the_body():
     assert CALLS == {"forward": 1}
     jacobians = [torch.autograd.functional.jacobian(g, (x, w), vectorize=True) for g in (f, body)]
     assert_close(*jacobians)
+
+
+def test_a_gradient_may_have_the_shape_that_its_argument_was_broadcast_to():
+    f, inputs = ow.op(torch.add), leaves("cpu")
+    f.register_kernel("cpu", torch.add, lambda grad, x, w: (grad, grad))
+    for g in f, torch.compile(lambda x, w: f(x, w), backend="aot_eager"):
+        assert_close(torch.autograd.grad(g(*inputs).sum(), inputs), (torch.ones(3, 4), torch.full((4,), 3.0)))
 
 
 def test_results_keep_the_bodys_structure_and_captured_tensors_get_gradients():
@@ -156,11 +164,11 @@ def test_check_tests_the_kernels_against_the_body(device):
     ow.check(registered(device, forward, backward), *inputs)
     assert CALLS == {"forward": 2, "backward": 2}
     with pytest.raises(ow.CheckError, match="output 0 is wrong"):
-        ow.check(registered(device, lambda x, w, scale: body(x, w, scale * 1.001)), *inputs)
+        ow.check(registered(device, lambda x, w, scale: forward(x, w, scale * 1.001), backward), *inputs)
     with pytest.raises(ow.CheckError, match="gradient of `x` is wrong"):
         ow.check(registered(device, forward, lambda grad, x, w: (grad, None)), *inputs)
     with pytest.raises(ow.CheckError, match="non-contiguous"):
-        ow.check(registered(device, lambda x, w, scale: body(x.as_strided((3, 4), (4, 1)), w, scale)), *inputs)
+        ow.check(registered(device, lambda x, w, s: forward(x.as_strided((3, 4), (4, 1)), w, s), backward), *inputs)
 
 
 def test_check_reaches_tensors_that_a_body_captures_on_a_device(device):
@@ -174,7 +182,7 @@ def test_the_kernels_run_in_a_full_graph_at_any_size(device, functions, backend)
     if (backend, device) == ("inductor", "ocl"):
         pytest.skip("Inductor generates no OpenCL")
     f = registered(device, *functions)
-    compiled = torch.compile(lambda x, w: f(x * 1, w) * 1, backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(lambda x, w: f(x, w), backend=backend, fullgraph=True, dynamic=True)
     for rows in 3, 5:
         assert_like_body(compiled, leaves(device, rows))
     assert Counter(forward=2, backward=2 * len(functions[1:])) == CALLS

@@ -1,11 +1,7 @@
 """`register`: a user's functions in place of one of PyTorch's operators.
 
-| The operator, and what is given | PrivateUse1 | AutogradPrivateUse1 |
-| plain, a forward                | forward     | PyTorch's own derivative |
-| plain, with a backward          | forward     | forward and backward |
-| composite                       | forward     | forward, and backward or else the decomposition's derivative |
-
-`inference_mode` skips the autograd key, so the first column is always needed.
+The forward always goes at the device's key, since `inference_mode` skips autograd's. Autograd's key is taken too if
+there is a backward, or if the operator is composite: PyTorch then has no derivative for it, but only for its parts.
 """
 
 import warnings
@@ -17,7 +13,7 @@ import torch
 
 from opwright.errors import OpwrightError
 from opwright.ocl.signatures import Contract, operator_named, python_signature
-from opwright.ocl.torch_internals import private
+from opwright.ocl.torch_internals import forget_dispatch, private
 from opwright.ops.autograd import Gradients
 from opwright.ops.handwritten import invoke
 from opwright.ops.instance import Flags, Tensors
@@ -76,6 +72,7 @@ class Registration:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for key, kernel in kernels.items():
                 self._library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
+        forget_dispatch(operator)
         _REGISTERED[operator] = self
         REPLACED.add((operator, "ocl"))
 
@@ -85,6 +82,7 @@ class Registration:
             del _REGISTERED[self._operator]
             REPLACED.remove((self._operator, "ocl"))
             private("destroy_library")(self._library)
+            forget_dispatch(self._operator)
 
     def __enter__(self) -> "Registration":
         return self

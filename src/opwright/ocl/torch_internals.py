@@ -64,3 +64,8 @@ def _owner_and_name(key: str) -> tuple[Any, str]:
 
 def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
+
+
+def forget_dispatch(operator: Any) -> None:
+    """While it traces, PyTorch remembers which key an operator's kernel came from."""
+    operator._dispatch_cache.clear()
