@@ -9,6 +9,7 @@ import opwright.graph as popxl
 
 FIXTURE = Path(__file__).parent / "fixtures" / "public-api.txt"
 MODULES = popxl, popxl.layers, popxl.transforms, popxl.ops, popxl.ops.collectives, popxl.ops.var_updates
+MADE_BY_THE_LIBRARY = popxl.Graph, popxl.Tensor, popxl.HostToDeviceStream, popxl.DeviceToHostStream
 
 
 def described(name, value):
@@ -21,7 +22,7 @@ def surface():
         for name in module.__all__:
             path, value = f"{module.__name__.removeprefix('opwright.')}.{name}", getattr(module, name)
             yield described(path, value)
-            if inspect.isclass(value) and value not in classes:
+            if inspect.isclass(value) and value not in classes and not issubclass(value, MADE_BY_THE_LIBRARY):
                 classes.add(value)
                 for key, member in inspect.getmembers(value, inspect.isfunction):
                     if (key == "__init__" or not key.startswith("_")) and member.__module__.startswith("opwright"):
