@@ -97,7 +97,7 @@ def test_checkpointing_draws_the_same_mask_again(use_reentrant, where):
 def test_a_step_is_one_launch_for_each_parameter(kind, options):
     launches = compare_optimizer(kind, options)
     counts_steps_on_device = kind != "SGD" and options.get("fused")
-    assert launches == (6 if counts_steps_on_device else 3)
+    assert launches == (9 if counts_steps_on_device else 3)
 
 
 @slow

@@ -37,7 +37,7 @@ _ELEMENTWISE = frozenset(
     "hardswish hardswish_backward hardsigmoid_backward hardtanh_backward leaky_relu_backward elu_backward "
     "softplus_backward mish_backward".split()
 )
-_IMAGE_WORDS = ("convolution", "pool", "upsample", "batch_norm", "group_norm", "_pad", "shuffle", "cat", "flip")
+_IMAGE_WORDS = ("convolution", "pool", "upsample", "batch_norm", "group_norm", "_pad", "shuffle", "cat", "flip", "roll")
 _MULTIPLIED_OUT = (-2.0, -1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0, 4.0)
 
 

@@ -24,7 +24,7 @@ def _adam(
     square: Tensor,
     largest: Tensor | None,
     grad: Tensor,
-    step: Tensor,
+    corrections: tuple[Any, Any],
     found_inf: Tensor | None,
     lr: Any,
     rates: tuple[float, ...],
@@ -32,18 +32,21 @@ def _adam(
     is_decoupled: bool,
     maximize: bool,
 ) -> list[Tensor]:
-    (rate1, log_beta1, rate2, log_beta2, eps), old = rates, (param, average, square, largest)
-    grad, step = -grad if maximize else grad, step.to(torch.promote_types(param.dtype, torch.float32))
+    (rate1, beta2, rate2, eps), old = rates, (param, average, square, largest)
+    grad = -grad if maximize else grad
     if decay is not None and is_decoupled:
         param = param - param * lr * decay
     elif decay is not None:
         grad = grad + param * decay
-    average, square = average + (grad - average) * rate1, square + (grad * grad - square) * rate2
+    average, square = average + (grad - average) * rate1, square * beta2 + grad * rate2 * grad
     spread = square if largest is None else torch.maximum(largest, square)
-    # 1 - beta ** step, without the cancellation.
-    first, second = -torch.expm1(step * log_beta1), -torch.expm1(step * log_beta2)
-    param = param - lr / first * average / (spread.sqrt() * second.rsqrt() + eps)
+    param = param - average * lr * corrections[0] / (spread.sqrt() * corrections[1] + eps)
     return _unless(found_inf, old, (param, average, square, spread))
+
+
+def _corrections(step: Any, *logarithms: float, expm1: Any = torch.expm1) -> tuple[Any, Any]:
+    """The factors that unbias the two averages. `expm1` gives `1 - beta ** step` without the cancellation."""
+    return -1 / expm1(step * logarithms[0]), (-expm1(step * logarithms[1])) ** -0.5
 
 
 def _sgd(
@@ -71,6 +74,7 @@ def _unless(found_inf: Tensor | None, old: Sequence[Any], new: Sequence[Any]) ->
     return [after if found_inf is None else torch.where(found_inf > 0, before, after) for before, after in pairs]
 
 
+_CORRECTIONS = Compiled(lambda step, dtype, *logarithms: _corrections(step.to(dtype), *logarithms))
 _ADAM = {amsgrad: Compiled(_adam, Layout.ELEMENTWISE, writes=range(3 + amsgrad)) for amsgrad in (False, True)}
 _SGD = {momentum: Compiled(_sgd, Layout.ELEMENTWISE, writes=range(1 + momentum)) for momentum in (False, True)}
 
@@ -86,11 +90,17 @@ def _fused_adam(
     **options: Any,
 ) -> None:
     found_inf, lr = _unscale(grads, options)
-    rates = [f(options[beta]) for beta in ("beta1", "beta2") for f in (lambda beta: 1.0 - beta, _logarithm)]
-    settings = (*rates, options["eps"]), options["weight_decay"] or None, is_decoupled, options["maximize"]
+    betas = options["beta1"], options["beta2"]
+    logarithms = [math.log(beta) if beta else -math.inf for beta in betas]
+    rates = 1.0 - betas[0], betas[1], 1.0 - betas[1], options["eps"]
+    settings = found_inf, lr, rates, options["weight_decay"] or None, is_decoupled, options["maximize"]
     update = _ADAM[options["amsgrad"]].call
-    for tensors in zip_longest(params, averages, squares, largest if options["amsgrad"] else (), grads, steps):
-        update(*tensors, found_inf, lr, *settings)
+    for step, *tensors in zip_longest(steps, params, averages, squares, largest if options["amsgrad"] else (), grads):
+        if step.is_cpu:
+            update(*tensors, _corrections(step.item(), *logarithms, expm1=math.expm1), *settings)
+        else:
+            dtype = torch.promote_types(tensors[0].dtype, torch.float32)
+            update(*tensors, _CORRECTIONS.call(step, dtype, *logarithms), *settings)
     torch.autograd.graph.increment_version(params)
 
 
@@ -116,10 +126,6 @@ def _unscale(grads: Tensors, options: dict[str, Any]) -> tuple[Tensor | None, An
     for grad in grads if scale is not None else ():
         grad.div_(scale)
     return None if found_inf is None else found_inf.view(()), lr.view(()) if isinstance(lr, Tensor) else lr
-
-
-def _logarithm(beta: float) -> float:
-    return math.log(beta) if beta else -math.inf
 
 
 def _can_fuse(params: Tensors, grads: Tensors, options: dict[str, Any]) -> bool:
