@@ -23,7 +23,7 @@ REFUSED = {
     "x * x.max().item()": "Keep them in a tensor",
     "x[x > 0]": "masked_fill",
     "x.nonzero()": "depends on data",
-    "x.cumsum(0)": "`cumsum`.*outside the op",
+    "x.sort(0)": "`sort`.*outside the op",
     "x.sort()": "`sort`.*outside the op",
     "x.topk(1)": "`topk`.*outside the op",
     "torch.linalg.det(x)": "`linalg_det` is not supported",
@@ -61,9 +61,9 @@ def test_what_cannot_be_compiled_names_a_remedy(text, remedy):
 
 
 def test_a_refusal_names_the_users_file_and_line():
-    def running_total(x):
-        return x.cumsum(0)
+    def in_order(x):
+        return x.sort(0)
 
-    line = running_total.__code__.co_firstlineno + 1
-    with pytest.raises(ow.TraceError, match=rf"test_errors.py:{line}, in running_total"):
-        ow.op(running_total)(torch.ones(3))
+    line = in_order.__code__.co_firstlineno + 1
+    with pytest.raises(ow.TraceError, match=rf"test_errors.py:{line}, in in_order"):
+        ow.op(in_order)(torch.ones(3))

@@ -6,12 +6,13 @@ from functools import cache
 
 from opwright.autodiff.flows import Flow, differentiable_loads, merge, pull_back
 from opwright.autodiff.reducers import term_flow
-from opwright.ir.definitions import Define, Definition, GradientRule, Load, RuleResult, Scatter, defined
-from opwright.ir.expressions import TRUE, Expr, const
-from opwright.ir.index import ONE, ZERO, Axis, axes_of, indices_of, substitute, volume
+from opwright.ir.definitions import Carry, Define, Definition, GradientRule, Load, RuleResult, Scan, Scatter, defined
+from opwright.ir.expressions import TRUE, Expr, NotNegative, const
+from opwright.ir.index import ONE, ZERO, Axis, axes_of, index, indices_of, substitute, volume
+from opwright.ir.inlining import under_mask
 from opwright.ir.inversion import invert
 from opwright.ir.node import Node, postorder, rewrite
-from opwright.ir.primitives import cast, select
+from opwright.ir.primitives import cast, select, where
 from opwright.ir.reductions import MAX, SUM, Reduce
 
 Domain = tuple[Axis, ...]
@@ -48,6 +49,8 @@ def _differentiable_sources(node: Node) -> Sequence[Node]:
         case Define() if node.dtype.is_float:
             body = node.body.body if isinstance(node.body, Reduce) else node.body
             return [load.source for load in differentiable_loads(body)]
+        case Scan() if node.dtype.is_float:
+            return [load.source for load in differentiable_loads(node.body)]
         case Scatter() if node.dtype.is_float and node.reducer is SUM:
             return [node.initial, *(load.source for load in differentiable_loads(node.value))]
     return ()
@@ -89,10 +92,26 @@ class _Sweep:
             self._pull(axes_of(node.shape) + node.body.over, node.body.body, term_flow(node, flow))
         elif isinstance(node, Define):
             self._pull(axes_of(node.shape), node.body, flow)
+        elif isinstance(node, Scan):
+            self._pass_through_scan(node, flow)
         elif isinstance(node, Scatter):
             self._pull(axes_of(node.shape), node.initial.element, flow)
             gathered = defined(node.shape, flow.masked).at(node.indices, node.mask)
             self._pull(axes_of(node.domain), node.value, Flow(gathered, node.mask))
+
+    def _pass_through_scan(self, scan: Scan, flow: Flow) -> None:
+        """With s[t] the slope of step t in its carry, the whole cotangent G[t] = g[t] + G[t + 1] s[t + 1] is a scan."""
+        shape, domain = scan.shape, axes_of(scan.shape)
+        carry = Load(Define(shape, scan.previous), indices_of(shape), TRUE)
+        step, axis = scan.step(carry), domain[scan.along]
+        backwards = {axis: axis.extent - 1 - axis}
+        body = substitute(defined(shape, flow.masked).element, backwards)
+        for passed in pull_back(step, Flow(Carry(scan.dtype)), lambda load: load is carry).values():
+            follows = NotNegative.build(index(axis) - 1)
+            body = body + where(follows, under_mask(substitute(passed.masked, {axis: axis.extent - axis}), follows), 0)
+        whole = substitute(Scan(shape, scan.along, body, const(0, scan.dtype)).element, backwards)
+        for load, arrived in pull_back(step, Flow(whole), lambda x: x is not carry and x.source in self.active).items():
+            self.send(domain, load, arrived)
 
     def _pull(self, domain: Domain, expr: Expr, flow: Flow) -> None:
         for load, arrived in pull_back(expr, flow, lambda load: load.source in self.active).items():

@@ -11,6 +11,7 @@ from opwright.ir.definitions import (
     Input,
     Load,
     Program,
+    Scan,
     Scatter,
     define,
     definitions_under,
@@ -59,12 +60,14 @@ def tangent_program(forward: Program, given: Sequence[bool]) -> Derived:
 
 
 def worth_saving(forward: Program, wanted: Sequence[bool], sizes: Sizes) -> tuple[Definition, ...]:
-    """The forward results that backward reads and should not compute again: reductions within the budget."""
+    """The forward results that backward reads and should not compute again: reductions and scans within the budget."""
     cotangents = _directions(forward, forward.outputs, [output.dtype.is_float for output in forward.outputs])
     results = gradients(forward.outputs, cotangents, [t for t in forward.inputs if wanted[t.slot]])
     computed = set(forward.definitions)
 
     def is_saved(tensor: Definition) -> bool:
+        if isinstance(tensor, Scan):
+            return tensor in computed and sizes.at_least(forward.budget, tensor.numel)
         if tensor not in computed or not (isinstance(tensor, Define) and isinstance(tensor.body, Reduce)):
             return False
         long = tensor.body.reducer.finds_position or not sizes.at_least(_RECOMPUTED_TERMS, volume(tensor.body.over))
@@ -103,7 +106,7 @@ def _derived(
 ) -> Derived:
     outputs = [result for result in results if result is not None]
     reached = set(definitions_under(outputs))
-    if any(not isinstance(node, Input | Define | Scatter) for node in reached):
+    if any(not isinstance(node, Input | Define | Scan | Scatter) for node in reached):
         reached = set(postorder(outputs))  # a rule's gradient may read inputs that its results do not
     kept = [tensor for tensor in forward.inputs if tensor in reached]
     arguments = [*kept, *saved, *filter(None, directions)]
@@ -131,6 +134,8 @@ def batched_program(single: Program, batched: Sequence[bool], count: Index) -> P
                 return node.source.at((batch, *node.indices), node.mask)
             case Define():
                 return Define((count, *node.shape), node.body)
+            case Scan():
+                return Scan((count, *node.shape), node.along + 1, node.body, node.start)
             case Cotangent():
                 return Cotangent(node.number, (count, *node.shape), node.dtype)
             case Scatter():

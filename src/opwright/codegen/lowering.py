@@ -208,9 +208,9 @@ class _Lowering:
                 steps(inner, first, inner.compute(minimum, inner.compute(add, first, length), whole), count, False)
                 for accumulators in summing:
                     accumulators.end_block(inner)
-        elif (axis.extent.constant or step) >= step:
+        elif (axis.extent.constant or step) >= step and (step == 1 or axis not in schedule.short):
             steps(build, start, whole, count, False)
-        if step > 1 and (axis.extent.constant or 1) % step:
+        if step > 1 and (axis.extent.constant or 1) % step and axis not in schedule.even:
             steps(build, whole, stop, 1, lanes > 1)
 
     def _is_short_and_innermost(self, axis: Axis, jobs: list[_Job]) -> bool:

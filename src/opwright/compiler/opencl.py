@@ -20,6 +20,7 @@ class OpenCL:
         self._device = devices.device(index)
         self.target = target_of(self._device.handle)
         self._kernels: dict[str, Any] = {}
+        self._unlaunched: set[str] = set()
 
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> Any:
         return tensors.allocator(shape, strides, dtype, self._device.index)
@@ -32,6 +33,7 @@ class OpenCL:
         self._kernels |= programs.kernels(
             self._device, sources, lambda names: program_text([new[name] for name in names], self.target)
         )
+        self._unlaunched |= new.keys()
 
     def call(self, script: Script, kernel: Step, values: SizeValues) -> None:
         assert isinstance(kernel, CompiledKernel)
@@ -63,3 +65,13 @@ class OpenCL:
             f"    {enqueue}({script.name(device.queue)}, {script.name(handle)}, {shape})",
             *[f"    {script.name(device)}.unchecked = True"] * c.has_status,
         )
+        if c.name in self._unlaunched:
+            # PoCL links a kernel at its first launch, on another thread, and aborts if os.environ changes meanwhile.
+            unlaunched = script.name(self._unlaunched)
+            script.add(
+                f"if {script.name(c.name)} in {unlaunched}: {script.name(self._wait_for)}({script.name(c.name)})"
+            )
+
+    def _wait_for(self, name: str) -> None:
+        self._unlaunched.discard(name)
+        self._device.queue.finish()

@@ -5,9 +5,10 @@ from functools import cached_property
 from typing import Any
 
 from opwright.ir.dtypes import DType
-from opwright.ir.expressions import FALSE, TRUE, Expr, Lookup, const, within
+from opwright.ir.expressions import FALSE, TRUE, Expr, Lookup, NotNegative, const, within
 from opwright.ir.index import ZERO, Axis, Index, Shape, axes_of, index, indices_of, product
-from opwright.ir.node import NO_AXES, Node, postorder
+from opwright.ir.node import NO_AXES, Node, postorder, rewrite
+from opwright.ir.primitives import select
 from opwright.ir.reductions import Reduce, Reducer
 
 
@@ -106,6 +107,36 @@ class Scatter(Definition):
     @cached_property
     def sources(self) -> tuple[Definition, ...]:
         return tuple(dict.fromkeys([self.initial, *(load.source for load in self.loads)]))
+
+
+class Carry(Expr):
+    """In the body of a scan, its previous element."""
+
+    dtype: DType
+
+
+class Scan(Definition):
+    """`T[i0, i1, ...] = body`, in order along the dimension `along`. The first element's carry is `start`."""
+
+    shape: Shape
+    along: int
+    body: Expr
+    start: Expr
+
+    @cached_property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.start.dtype
+
+    @cached_property
+    def previous(self) -> Expr:
+        """The carry, as a load of the scan itself."""
+        place = list(indices_of(self.shape))
+        place[self.along] -= 1
+        follows = NotNegative.build(place[self.along])
+        return select(follows, self.at(place, follows), self.start)
+
+    def step(self, carry: Expr) -> Expr:
+        return rewrite([self.body], given={Carry(self.dtype): carry}, enter=is_local)[self.body]
 
 
 class Cotangent(Definition):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opwright.ir.definitions import Define, Definition, Input, Load, Program, Scatter, local_nodes
+from opwright.ir.definitions import Carry, Define, Definition, Input, Load, Program, Scan, Scatter, local_nodes
 from opwright.ir.expressions import Apply, Const, Expr, IndexValue, Lookup, NotNegative, Scalar
 from opwright.ir.index import Axis, Index, axes_of
 from opwright.ir.node import Node
@@ -67,6 +67,15 @@ def _compute(definition: Definition, known: Mapping[Any, Any]) -> np.ndarray:
         result = np.array(known[definition.initial])
         definition.reducer.reference.at(result, tuple(position[mask] for position in indices), value[mask])
         return result
+    if isinstance(definition, Scan):
+        extents, known = _grid(axes := axes_of(definition.shape), known)
+        slices = [evaluate(definition.start, known)]
+        for position in range(extents[definition.along]):
+            step = evaluate(
+                definition.body, {**known, axes[definition.along]: position, Carry(definition.dtype): slices[-1]}
+            )
+            slices.append(np.broadcast_to(step, [1 if n == definition.along else e for n, e in enumerate(extents)]))
+        return np.concatenate(slices[1:], definition.along)
     if not isinstance(definition, Define):
         return known[definition.sources[0]]
     body, rank = definition.body, len(definition.shape)

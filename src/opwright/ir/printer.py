@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from opwright.ir.definitions import Define, Definition, Input, Load, Program, Scatter, local_nodes
+from opwright.ir.definitions import Carry, Define, Definition, Input, Load, Program, Scan, Scatter, local_nodes
 from opwright.ir.expressions import TRUE, Apply, Const, IndexValue, Lookup, NotNegative, Scalar
 from opwright.ir.index import Axis, Index, Least, Quotient, Size, axes_of
 from opwright.ir.node import Node
@@ -24,6 +24,9 @@ def format_program(program: Program) -> str:
         place = f"{name}[{', '.join(axis.name for axis in axes_of(definition.shape))}]"
         if isinstance(definition, Define):
             lines.append(f"{place} = {format_node(definition.body, names.__getitem__)}")
+        elif isinstance(definition, Scan):
+            body, start = (format_node(part, names.__getitem__) for part in (definition.body, definition.start))
+            lines.append(f"{place} = {body}, carried along i{definition.along} from {start}")
         elif isinstance(definition, Scatter):
             parts = [format_node(part, names.__getitem__) for part in (definition.value, *definition.indices)]
             start = names[definition.initial]
@@ -53,6 +56,8 @@ def _format(node: Node, text: Callable[[Node], str], name_of: Callable[[Definiti
         return ", ".join(map(text, nodes))
 
     match node:
+        case Carry():
+            return "carry"
         case Size() | Axis():
             return node.name
         case Index():

@@ -1,7 +1,18 @@
 """The rules that every program obeys. A breach is a bug in whatever built it, or a damaged saved program."""
 
 from opwright.errors import OpwrightError
-from opwright.ir.definitions import Cotangent, Define, Definition, Input, Load, Program, Scatter, local_nodes
+from opwright.ir.definitions import (
+    Carry,
+    Cotangent,
+    Define,
+    Definition,
+    Input,
+    Load,
+    Program,
+    Scan,
+    Scatter,
+    local_nodes,
+)
 from opwright.ir.dtypes import BOOL, INT64
 from opwright.ir.expressions import Apply, Lookup
 from opwright.ir.index import axes_of
@@ -33,11 +44,16 @@ def _verify_body(definition: Definition) -> None:
         _require(len(definition.indices) == len(definition.shape), "a scatter has the wrong number of indices")
         _require(definition.value.dtype is definition.dtype, "a scatter mixes types")
         domain, roots = axes_of(definition.domain), [definition.value, definition.mask, *definition.indices]
+    elif isinstance(definition, Scan):
+        _require(0 <= definition.along < len(definition.shape), "a scan runs along no dimension")
+        _require(definition.body.dtype is definition.dtype, "a scan mixes types")
+        domain, roots = axes_of(definition.shape), [definition.body]
     else:
         return
     _require(all(root.axes <= set(domain) for root in roots), "an axis is unbound")
     for node in local_nodes(roots):
         _require(not isinstance(node, Reduce), "a reduction is not the whole of its definition")
+        _require(not isinstance(node, Carry) or isinstance(definition, Scan), "a carry is used outside a scan")
         if isinstance(node, Load):
             _require(len(node.indices) == len(node.source.shape), "a load has the wrong number of indices")
             _require(node.mask.dtype is BOOL, "a mask is not boolean")

@@ -124,8 +124,8 @@ def _describe(name: str, tensor: torch.Tensor) -> str:
 
 
 def _origin(saved: Definition) -> str:
-    assert isinstance(saved, Define) and isinstance(saved.body, Reduce)
-    return f"the result of a {saved.body.reducer}"
+    body = saved.body if isinstance(saved, Define) else None
+    return f"the result of a {body.reducer if isinstance(body, Reduce) else 'scan'}"
 
 
 def _describe_kernel(number: int, compiled: Step, values: SizeValues, names: list[str]) -> list[str]:

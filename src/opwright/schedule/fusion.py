@@ -8,7 +8,7 @@ parts needs no rows, since nothing in the group reads it: that is how a column s
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from opwright.ir.definitions import Definition, Load
+from opwright.ir.definitions import Definition, Load, Scan
 from opwright.ir.expressions import Apply, Expr
 from opwright.ir.index import ZERO, Axis, Index, in_order, index, volume
 from opwright.ir.node import Node
@@ -27,7 +27,7 @@ class Role(Enum):
     PLAIN = auto()
     PARTIAL = auto()  # a reduction that leaves one result for each part of its range
     FINISH = auto()  # the reduction of those parts
-    SCATTER = auto()
+    SCATTER = auto()  # or a scan: its updates are made in order
     PRODUCT = auto()  # left to a BLAS, so nothing joins it
 
 
@@ -83,7 +83,8 @@ class Fuser:
             group.summed = frozenset(statement.over)
         elif role is Role.SCATTER:  # iterations of a loop that has a dimension to itself never meet
             owned = [a for a in statement.axes for i in statement.indices if i.axes == {a} and i.stride(a) is not None]
-            group.rows = frozenset(owned)
+            carried = statement.indices[statement.target.along].axes if isinstance(statement.target, Scan) else ()
+            group.rows = frozenset(owned).difference(carried)
         else:
             group.values[statement.target] = statement
             if statement.over:

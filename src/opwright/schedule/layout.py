@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opwright.ir.definitions import Define, Definition, Input, Load, Program, local_nodes
+from opwright.ir.definitions import Define, Definition, Input, Load, Program, Scan, local_nodes
 from opwright.ir.expressions import TRUE, operands_of
 from opwright.ir.index import ONE, ZERO, Shape, Size, axes_of, index
 from opwright.ir.primitives import row_major
@@ -79,6 +79,8 @@ class Orders:
         return [dense_strides(model.shape, self.of(model)) for model in models]
 
     def _inherited(self, definition: Definition) -> Order | None:
+        if isinstance(definition, Scan):
+            return _moving(definition)
         if not isinstance(definition, Define):
             return self._known.get(definition.sources[0])
         if definition.is_reduction or any(operands_of(node, row_major) for node in local_nodes([definition.body])):

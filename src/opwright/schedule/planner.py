@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opwright.ir.definitions import Definition, Input, Load, Program, Scatter, is_local, reads_data
+from opwright.ir.definitions import Definition, Input, Load, Program, Scan, Scatter, is_local, reads_data
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import FALSE, TRUE
 from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, Size, index, indices_of, total, volume
@@ -153,7 +153,9 @@ class _Planner:
 
     def _fuse(self, statement: Statement, is_broadcast: bool) -> None:
         if statement.reducer is None or not statement.over:
-            self.fuser.add(statement, Role.SCATTER if statement.reducer else Role.PLAIN)
+            self.fuser.add(
+                statement, Role.SCATTER if statement.reducer or isinstance(statement.target, Scan) else Role.PLAIN
+            )
             return
         pairwise = self._is_pairwise(statement)
         if self.target.has_blas and factors_of(statement.reducer, statement.over, statement.value, self.sizes):

@@ -26,6 +26,8 @@ class Schedule:
     unroll: Mapping[Axis, int] = field(default_factory=dict)  # in vectors for a vector axis
     blocks: Mapping[Axis, SumBlock] = field(default_factory=dict)
     prefetch: Mapping[Axis, int] = field(default_factory=dict)  # how many elements ahead
+    even: frozenset[Axis] = frozenset()  # loops that are known to leave no remainder
+    short: frozenset[Axis] = frozenset()  # and those that are all remainder
     parts: Index = ONE  # of a reduction that is summed in parts
     wide_positions: bool = False  # an arg-max may pass 2**31
     # On a GPU the axes of `grid` number the work-groups, and these three kinds are not loops.

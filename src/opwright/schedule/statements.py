@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from opwright.ir.definitions import Define, Definition, Input, Load, Scatter, is_local, local_nodes
+from opwright.ir.definitions import Define, Definition, Input, Load, Scan, Scatter, is_local, local_nodes
 from opwright.ir.expressions import TRUE, Apply, Expr, const
 from opwright.ir.index import (
     ONE,
@@ -116,6 +116,9 @@ class Inliner:
             return _split_divided_axes(
                 Statement(tensor, indices, _looped(tensor.domain), value, tensor.reducer, mask=mask)
             )
+        if isinstance(tensor, Scan):
+            value = self._inline(tensor.step(tensor.previous))
+            return Statement(tensor, indices_of(tensor.shape), _looped(tensor.shape), value)
         if not isinstance(tensor, Define):
             return self.whole(tensor, tensor.sources[0])
         body, place = tensor.body, (tensor, indices_of(tensor.shape), _looped(tensor.shape))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from opwright.ir.definitions import Define, Definition, Input, Load, Program, RuleResult, Scatter, local_nodes
+from opwright.ir.definitions import Define, Definition, Input, Load, Program, RuleResult, Scan, Scatter, local_nodes
 from opwright.ir.expressions import TRUE, Apply, operands_of
 from opwright.ir.index import ONE, ZERO, Axis, Index, axes_of, volume
 from opwright.ir.primitives import mul, row_major
@@ -19,7 +19,7 @@ _MUCH_WORK = 1 << 18  # elements, below which another kernel costs more than it 
 
 
 def choose_stored(program: Program, sizes: Sizes, target: Target) -> list[Definition]:
-    """In order of computation. Nothing over the program's budget is stored unless it is an output or a scatter."""
+    """In order of computation. Over the program's budget, only outputs, scans and scatters are stored."""
     costs = _inlined_costs(program, sizes)
     outputs, cuts = set(program.outputs), _cuts(program, sizes)
     # Where each definition would be inlined: the statement, and a fingerprint of the views on the way to it.
@@ -28,7 +28,7 @@ def choose_stored(program: Program, sizes: Sizes, target: Target) -> list[Defini
     stored = []
     factors: set[Definition] = set()
     for tensor in reversed(program.definitions):
-        if tensor in outputs or isinstance(tensor, Scatter):
+        if tensor in outputs or isinstance(tensor, Scan | Scatter):
             store = not isinstance(tensor, Input)
         elif isinstance(tensor, Define) and not isinstance(tensor.body, Load):
             is_long = tensor.is_reduction and not is_tiny_reduction(tensor, sizes)

@@ -63,7 +63,22 @@ def _cpu_schedule(
         kernel, schedule = stage_across_loops(kernel, schedule, budget, sizes)
     if schedule.strategy == "Tile":
         schedule = _tile_nested_reductions(kernel, schedule, target)
-    return kernel, _within_code_limit(kernel, schedule)
+    schedule = _within_code_limit(kernel, schedule)
+    return kernel, _without_idle_loops(kernel, schedule, sizes) if target.language != "llvm" else schedule
+
+
+def _without_idle_loops(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> Schedule:
+    """Where compiling is slow, a tile leaves out the loops that these sizes never enter.
+
+    Not for its rows, which are what varies from call to call, as the tokens of a text do.
+    """
+    if schedule.strategy != "Tile":
+        return schedule
+    axes = [axis for axis in kernel.axes if schedule.step(axis) > 1 and not axis.extent.axes]
+    axes = [axis for axis in axes if axis in schedule.vector or schedule.step(axis) in (8, schedule.lanes)]
+    even = frozenset(axis for axis in axes if sizes.equal(axis.extent % schedule.step(axis), 0))
+    short = frozenset(axis for axis in axes if not sizes.at_least(axis.extent, schedule.step(axis)))
+    return replace(schedule, even=even, short=short)
 
 
 def _with_chosen_unrolling(schedule: Schedule, choose: Choose) -> Schedule:

@@ -43,9 +43,8 @@ _REFUSED = {
     **dict.fromkeys("item tolist numpy __array__ __float__ __int__ __index__ __complex__".split(), _READS),
     **{name: f"`{name}` {_DATA_SHAPED}" for name in "nonzero argwhere masked_select unique bincount".split()},
     **{
-        name: f"`{name}` is a scan or a sort, which an op cannot do yet. Call it outside the op, and pass the result."
-        for name in "cumsum cumsum_ cumprod cumprod_ cummax cummin logcumsumexp sort argsort msort topk kthvalue "
-        "median nanmedian mode quantile".split()
+        name: f"`{name}` is a sort, which an op cannot do. Call it outside the op, and pass the result."
+        for name in "sort argsort msort topk kthvalue median nanmedian mode quantile".split()
     },
     **dict.fromkeys(
         "backward grad grad_fn requires_grad requires_grad_ register_hook retain_grad".split(),

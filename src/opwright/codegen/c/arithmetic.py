@@ -31,6 +31,10 @@ def compute(out: Writer, statement: Compute, width: int, *x: str) -> str:
         return f"{x[0]} {_OPERATORS[name]} {x[1]}"
     if name in _COMPARISONS:
         return _as_mask(f"{x[0]} {_COMPARISONS[name]} {x[1]}", dtype, width)
+    if name == "fma" and "fma" in out.target.features:
+        return f"{_fused(out, dtype, width)}({', '.join(x)})"
+    if isinstance(primitive, LibraryFunction) and width > 1 and primitive.symbol not in out.dialect.lacks:
+        return f"{_out_of_line(out, primitive.symbol, dtype, width, len(x))}({', '.join(x)})"
     if isinstance(primitive, LibraryFunction) and primitive.symbol in out.dialect.lacks:
         raise OpwrightError(f"{out.target.cpu} has no function {primitive.symbol}. Compute that on the CPU.")
     if isinstance(primitive, LibraryFunction) or (dtype.is_float and name in _FUNCTIONS):
@@ -56,6 +60,24 @@ def compute(out: Writer, statement: Compute, width: int, *x: str) -> str:
         case "bitcast":
             return out.bitcast(x[0], statement.result.dtype, width)
     raise NotImplementedError(f"the C emitter has no {name} for {dtype}")
+
+
+def _fused(out: Writer, dtype: DType, width: int) -> str:
+    """Clang always contracts this where the processor can, and sooner than it inlines the library's `fma`."""
+    kind = out.type(dtype, width)
+    contracted = "#pragma OPENCL FP_CONTRACT ON\n  return a * b + c;"
+    body = f"\n#ifdef __FMA__\n{contracted}\n#else\n  return fma(a, b, c);\n#endif\n"
+    return out.helper(f"fused_{kind}", kind, f"{kind} a, {kind} b, {kind} c", body)
+
+
+def _out_of_line(out: Writer, symbol: str, dtype: DType, width: int, count: int) -> str:
+    """These are on rare paths, and the library's vector versions take long to compile."""
+    scalar, kind, name = out.type(dtype), out.type(dtype, width), f"each_{symbol}_{out.type(dtype, width)}"
+    lanes = [f"(({scalar} *)&x{n})[n]" for n in range(count)]
+    body = f"\n#pragma unroll 1\n  for (int n = 0; n < {width}; n++) {lanes[0]} = {symbol}({', '.join(lanes)});\n  return x0;"
+    parameters = ", ".join(f"{kind} x{n}" for n in range(count))
+    out.helpers[name] = f"static __attribute__((noinline)) {kind} {name}({parameters}) {{{body}\n}}"
+    return name
 
 
 def choose(out: Writer, dtype: DType, width: int, condition: str, a: str, b: str) -> str:

@@ -64,10 +64,10 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
         names[function.item] = (out.define(out.type(function.item.dtype), dialect.item),)
     else:  # one work-item for each thread of the driver
         for bound, extra in ((function.begin, ""), (function.end, " + 1")):
-            names[bound] = (out.define("long", f"({dialect.group}{extra}) * {tasks} / get_num_groups(0)"),)
+            names[bound] = (out.define("long", f"(group{extra}) * {tasks} / groups"),)
     if function.scratch_bytes is not None:
         parameters.append(dialect.buffer.format(type="uchar", name="scratch"))
-        out.line(f"scratch += {dialect.group} * {out.pieces(function.scratch_bytes)[0]};")
+        out.line(f"scratch += group * {out.pieces(function.scratch_bytes)[0]};")
     for n, memory in enumerate(function.local_arrays):
         names[memory] = (f"local{n}",)
         out.line(
@@ -79,9 +79,16 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
         out.line(f"{out.type(variable.dtype, width)} {', '.join(names[variable])};")
     print_block(out, function.body)
 
-    head = dialect.kernel.format(items=function.items, name=_NAME)
-    signature = f"{head}(\n    {', '.join([*parameters, f'const {_NAME}_numbers numbers'])}) {{"
-    text = "\n".join([f"typedef struct {{ {' '.join(fields)} }} {_NAME}_numbers;", signature, *out.lines, "}"])
+    listed = ", ".join([*parameters, f"const {_NAME}_numbers numbers"])
+    entry = f"{dialect.kernel.format(items=function.items, name=_NAME)}(\n    {listed}) {{"
+    lines = [entry, *out.lines, "}"]
+    if not target.groups:  # PoCL copies and transforms a kernel's own body several times, but not a function's
+        passed = ", ".join([*(parameter.split()[-1] for parameter in parameters), "numbers"])
+        lines[0] = (
+            f"__attribute__((noinline)) void {_NAME}_tasks(\n    {listed}, const long group, const long groups) {{"
+        )
+        lines += [entry, f"  {_NAME}_tasks({passed}, get_group_id(0), get_num_groups(0));", "}"]
+    text = "\n".join([f"typedef struct {{ {' '.join(fields)} }} {_NAME}_numbers;", *lines])
     name = f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
     return CKernel(name, text.replace(_NAME, name), tuple(out.helpers.values()), buffers, by_value, has_status)
 

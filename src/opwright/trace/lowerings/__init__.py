@@ -33,6 +33,7 @@ from opwright.trace.lowerings import (  # noqa: F401
     recurrent,
     reductions,
     resampling,
+    scans,
     scatters,
     searches,
     slices,
