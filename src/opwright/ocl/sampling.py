@@ -1,4 +1,4 @@
-"""Random operators that need a sort or a running sum."""
+"""Random operators that take more than one launch."""
 
 from typing import Any
 
@@ -42,3 +42,13 @@ def multinomial(weights: Tensor, count: int, replacement: bool = False, *, gener
         return _categories(weights, weights.cumsum(-1), draws)
     # Clocks that ring after exponential times, at these rates, ring in the order of draws without replacement.
     return (weights / torch.empty_like(weights).exponential_(generator=generator)).topk(count).indices
+
+
+@implements("rrelu_with_noise")
+def rrelu(x: Tensor, noise: Tensor, *settings: Any) -> Tensor:
+    result, slopes = torch.ops.aten.rrelu_with_noise_functional(x, noise, *settings)
+    noise.copy_(slopes)
+    return result
+
+
+implements("rrelu_with_noise_")(lambda x, *rest: x.copy_(rrelu(x, *rest)))

@@ -60,7 +60,7 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     def transformed(x: Tensor) -> Tensor:
         return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, up, up_bias)), down, down_bias)
 
-    for branch, gain, shift in ((attended, *norms[:2]), (transformed, *norms[2:])):
+    for branch, (gain, shift) in ((attended, norms[:2]), (transformed, norms[2:])):
         if norm_first:
             x = x + branch(F.layer_norm(x, [width], gain, shift, eps))
         else:

@@ -5,6 +5,7 @@ for arguments that it cannot do, such as a boolean index or a generator.
 """
 
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -37,7 +38,7 @@ def is_lowered(overload: Overload) -> bool:
 def lowered_overloads() -> tuple[Overload, ...]:
     """All of them, views and constructors included."""
     names = {key.partition(".")[0] for key in OPERATORS}
-    packets = (getattr(torch.ops.aten, prefix + name, None) for name in sorted(names) for prefix in ("", "special_"))
+    packets: list[Any] = [getattr(torch.ops.aten, p + name, None) for name in sorted(names) for p in ("", "special_")]
     overloads = (
         getattr(packet, variant)
         for packet in packets

@@ -243,5 +243,5 @@ def _is_reduction(value: Value) -> bool:
 def _miniature(item: Any) -> Any:
     if isinstance(item, Symbolic):
         value = item.cell.read()
-        return torch.ones((1,) * value.ndim, dtype=to_torch(value.dtype), device="cpu")
+        return torch.ones([int(n is not ZERO) for n in value.shape], dtype=to_torch(value.dtype), device="cpu")
     return item.example() if isinstance(item, SymbolicNumber) else item

@@ -132,7 +132,7 @@ lowers("addbmm", **LOW)(
     lambda x, batch1, batch2, **scales: _added(x, reduce(SUM, _bmm(batch1, batch2), 0, False), **scales)
 )
 lowers("addmv", kinds="iuf")(lambda x, mat, vec, **scales: _added(x, _mv(mat, vec), **scales))
-lowers("addr", kinds="iuf")(lambda x, vec1, vec2, **scales: _added(x, outer(vec1, vec2), **scales))
+lowers("addr")(lambda x, vec1, vec2, **scales: _added(x, outer(vec1, vec2), **scales))
 
 
 @lowers("linear", **LOW)

@@ -135,8 +135,7 @@ def batch_norm(
         raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
     scale = inverse_root(widened(variance), eps)
     result = affine(labelled((widened(x) - centre) * scale, x.dtype), per_channel(x, weight), per_channel(x, bias))
-    is_kept = training or x.context.device_type != "cpu"
-    statistics = [reshape(value, channels) if is_kept else zeros(x, [0]) for value in (centre, scale)]
+    statistics = [reshape(value, channels) if training else zeros(x, [0]) for value in (centre, scale)]
     return result, *(_saved(v, x, weight, bias, running_mean) for v in statistics), running_mean, running_var
 
 
@@ -154,8 +153,8 @@ def batch_norm_without_statistics(x: Value, weight: Optional, bias: Optional, *s
 
 
 @lowers("_native_batch_norm_legit_no_training", kinds="f")
-def batch_norm_in_evaluation(x: Value, *rest: Any) -> Results:
-    return batch_norm(x, *(*rest[:4], False, *rest[4:]))[:3]
+def batch_norm_in_evaluation(x: Value, weight: Any, bias: Any, centre: Any, variance: Any, *rest: Any) -> Results:
+    return batch_norm(x, weight, bias, centre, variance, False, *rest)[:3]
 
 
 @lowers("_batch_norm_no_update", kinds="f")
@@ -164,8 +163,8 @@ def batch_norm_no_update(x: Value, *rest: Any) -> Results:
 
 
 @lowers("_batch_norm_with_update_functional", kinds="f")
-def batch_norm_with_update(x: Value, *rest: Any) -> Results:
-    results = batch_norm(x, *(*rest[:4], True, *rest[4:]))
+def batch_norm_with_update(x: Value, weight: Any, bias: Any, centre: Any, variance: Any, *rest: Any) -> Results:
+    results = batch_norm(x, weight, bias, centre, variance, True, *rest)
     return *results[:3], filled(x.context, [0], 0, UINT8), *results[3:]
 
 

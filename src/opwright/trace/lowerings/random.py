@@ -182,6 +182,6 @@ def native_dropout(x: Value, p: Number, train: bool | None) -> tuple[Value, Valu
     return native_dropout_backward(x, mask, select(chance < 1, 1 / (1 - chance), 0)), mask
 
 
-@lowers("native_dropout_backward", kinds="f")
+@lowers("native_dropout_backward")
 def native_dropout_backward(grad: Value, mask: Value, scale: Number) -> Value:
     return elementwise(lambda keeps, a, factor: a * select(keeps, factor, 0), mask, grad, scale, conditions=1)
