@@ -77,13 +77,13 @@ def observed(run, owner, args):
 
 
 def assert_matches(function, *args, left=(), tolerance=2e-5, fast=None, **settings):
-    """`left` is exactly the operators that PyTorch may run."""
+    """`left` is exactly the operators that PyTorch runs, or None for any."""
     reference = copy.deepcopy(function).to("cpu", torch.float64) if isinstance(function, torch.nn.Module) else function
     wanted = observed(reference, reference, exact(args))
     with watched() as work:
         got = observed(fast or compiled(function, **settings), function, args)
     assert_near(got, wanted, tolerance)
-    assert {name.split(".")[1] if "." in name else name for name in work.left} == set(left)
+    assert left is None or {name.split(".")[1] if "." in name else name for name in work.left} == set(left)
     return work
 
 

@@ -32,7 +32,7 @@ def test_sizes_may_be_used_as_numbers(text):
 
 def test_ints_and_floats_may_change_between_calls():
     def affine(x, shift, gain):
-        return (x + shift) * gain
+        return (x + shift) * gain + x / gain
 
     fast, x = compiled(affine, dynamic=True), randn(9)
     works = [assert_matches(affine, x, shift, gain, fast=fast) for shift, gain in [(5, 0.5), (-7, 2.5), (2**40, 0.1)]]

@@ -6,7 +6,7 @@ from dynamo.comparison import assert_matches, assert_near, compiled, randn
 from oracle import formula, table
 
 UPDATES = table("""
-x.add_(y); x * 2 ~ x.mul_(2); y.sub_(x); x + y ~ x[1:].mul_(3); x.sum(0) ~ x[:, 2] = y[0]; None
+x.add_(y); x * 2 ~ x.mul_(2); y.sub_(x); x + y ~ x[1:].mul_(3); x.add_(1).sum(0)
 t = x.clone(); x.copy_(y); y.copy_(t); None ~ x.copy_(x.T.clone()); y + x ~ x.copy_(x.roll(1, 0)); None
 old = x @ y; x.zero_(); old ~ x.sub_(x.mean(0)); x @ y ~ x.copy_(x @ y); None ~ x.T.add_(y); x[0]
 x.index_add_(0, torch.tensor([1, 1, 4]), y[:3]); None ~ x.copy_(y[0]); None ~ z = x.exp(); x.copy_(z); z
@@ -26,6 +26,29 @@ def test_an_update_is_one_kernel_and_keeps_to_its_view(device):
     wanted[1:4, ::2] = wanted[1:4, ::2] * 2 + 1
     assert_near(whole, wanted)
     assert work.launches == 1
+
+
+CACHES = table("""
+x.index_copy_(0, torch.tensor([2]), y[:1] * 2); (x * y).sum(0) ~ x[2:3] = y[0].sin(); x @ y ~ x[1] = x[0]; x + 1
+x[1:] = x[:-1].clone(); x.sum() ~ old = x.sum(0); x[torch.tensor([0, 3])] = x[4:] + y[:2]; x * old
+x[2] = 0; x.clone() ~ x[:, 1] = y[0]; y[3] = x[1]; x + y ~ old = x.clone(); x[0] = y[1]; old @ x
+""")
+
+
+@pytest.mark.parametrize("text", CACHES)
+def test_part_of_an_input_is_updated_and_then_read(text):
+    work = assert_matches(formula(text), randn(6, 6, grad=False), randn(6, 6, grad=False), left=None)
+    assert set(work.left) <= {"aten.copy_.default"}
+
+
+@pytest.mark.parametrize("update", ["x.index_copy_(0, y, torch.ones(1, 64))", "x[3:4] = 1"])
+def test_updating_a_cache_never_copies_it(update):
+    fast = compiled(formula(f"{update}; x.sum(0)"))
+    cache, place = torch.zeros(1000, 64), torch.tensor([3])
+    fast(cache, place)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert fast(cache, place).tolist() == [1] * 64
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < cache.nbytes / 4
 
 
 def test_an_update_is_seen_by_autograd():

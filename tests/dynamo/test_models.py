@@ -11,7 +11,7 @@ from dynamo.comparison import assert_matches, assert_near, compiled, randn, watc
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from opwright.dynamo import torch_internals
+from opwright.dynamo import roles, torch_internals
 
 
 @pytest.fixture
@@ -35,8 +35,14 @@ def test_pytorch_has_the_private_name(key):
     assert callable(torch_internals.private(key))
 
 
-def test_a_transformer_block_is_all_kernels(blocks, device):
-    assert_matches(blocks.Gpt(32, 2).to(device), randn(2, 16, 32, device=device))
+def test_a_transformer_block_is_all_kernels(blocks):
+    assert_matches(blocks.Gpt(32, 2), randn(2, 16, 32))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["GPT", "Llama"])
+def test_transformer_blocks_on_every_device(blocks, name, device):
+    assert_matches(blocks.BLOCKS[name](32, 2).to(device), randn(2, 16, 32, device=device))
 
 
 def test_spelled_out_layers_fuse(blocks):
@@ -70,9 +76,14 @@ def test_a_language_model_s_ends():
     assert_matches(loss, randn(20, 8), torch.randint(20, (30,)), torch.randint(20, (30,)))
 
 
-def test_a_product_takes_its_activation_with_it():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_product_takes_its_activation_with_it(dynamic):
+    def layer(x, w, gain):
+        y = F.linear(x, w) * gain
+        return y * y.sigmoid()
+
     with torch.no_grad():
-        work = assert_matches(lambda x, w, b: F.linear(x, w, b).relu() * 2, randn(40, 24), randn(32, 24), randn(32))
+        work = assert_matches(layer, randn(3, 40, 24), randn(32, 24), randn(32), dynamic=dynamic)
     assert work.launches == 1
 
 
@@ -82,6 +93,11 @@ def test_what_the_table_lacks_is_left_to_pytorch():
 
     work = assert_matches(spectrum, randn(4, 16, grad=False), left={"_fft_r2c", "abs"})
     assert len(work.regions) == 2
+
+
+def test_an_operator_that_a_user_has_replaced_is_called(monkeypatch):
+    monkeypatch.setattr(roles, "REPLACED", {(torch.ops.aten.sin.default, "cpu")})
+    assert_matches(lambda x: (x + 1).sin() * 2, randn(3), left={"sin"})
 
 
 def test_a_graph_break_gives_two_graphs():

@@ -7,10 +7,13 @@ from typing import Any
 from torch.fx import Node
 
 from opwright.dynamo.grouping import Group, base_of, device_of
-from opwright.dynamo.nodes import Layout, by_kind, is_tensor
+from opwright.dynamo.nodes import Layout, aten, by_kind, is_tensor
 from opwright.dynamo.recipe import Recipe
 from opwright.dynamo.region import Description
 from opwright.dynamo.roles import Role
+
+# A hook may hand a saved tensor back with other strides than the graph declares.
+_FOR_ANY_STRIDES = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default)
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def border_of(group: Group, roles: Mapping[Node, Role], symbols: Mapping[Any, No
     layouts = list(map(Layout.of, results))
     needed = sorted(set().union(*(layout.symbols for layout in layouts)), key=str)
     description = Description(
-        Recipe.of([*bases, *integers], outside, operands),
+        Recipe.of([*bases, *integers], outside, operands, _FOR_ANY_STRIDES),
         tuple(bases.index(base_of(operand, roles)) for operand in operands),
         body,
         tuple(map(integers.index, used)),

@@ -1,8 +1,7 @@
 """Cutting a graph into regions, each of which becomes one program.
 
-A node joins the regions of its operands unless that would make a cycle. A product's operands come from outside its
-region, and only pointwise work follows it there. So a network falls apart into small regions that repeat, and the
-planner makes kernels of each.
+A node joins the regions of its operands unless that would make a cycle. A product stays apart, or takes its activation
+with it. So a network falls into small regions that repeat, and the planner makes kernels of each.
 """
 
 import heapq
@@ -28,6 +27,7 @@ class Group:
     nodes: list[Node]
     is_region: bool
     product: Node | None = None
+    updates: set[Node] = field(default_factory=set)  # those whose results it reads from memory
     before: "dict[Group, None]" = field(default_factory=dict)  # ordered sets, so that every process cuts alike
     after: "dict[Group, None]" = field(default_factory=dict)
 
@@ -38,6 +38,9 @@ def grouped(graph: Graph, roles: Mapping[Node, Role]) -> list[Group]:
     for node in graph.nodes:
         if roles[node] is not Role.VIEW:
             grouper.add(node)
+    for node in graph.nodes:
+        if roles[node] is Role.PRODUCT and is_tensor(node):
+            grouper.attach_epilogue(node)
     return grouper.ordered()
 
 
@@ -78,11 +81,28 @@ class _Grouper:
         group = self._group[node] = Group([node], role is not Role.PYTORCH, node if role is Role.PRODUCT else None)
         for earlier in [*sources, *self._must_follow(node, sources)]:
             _link(self._group[earlier], group)
-        if group.is_region:
+        if group.is_region and not group.product:
             for source in sorted(sources, key=lambda source: -self._last(self._group[source])):
                 producer, group = self._group[source], self._group[node]
-                if producer is not group and self._may_merge(producer, group) and not _is_shared_scalar(source, node):
+                is_free = producer.is_region and not producer.product and producer is not group
+                if is_free and not _is_shared_scalar(source, node) and _can_merge(producer, group):
                     self._merge(producer, group)
+
+    def attach_epilogue(self, product: Node) -> None:
+        """Only where the pair then moves no more memory than the product alone: tiles are poor at streaming."""
+        first, users = self._group[product], list(product.users)
+        second = self._group.get(users[0]) if users else None
+        if second is None or not second.is_region or second.product or len(second.nodes) > _LONGEST_EPILOGUE:
+            return
+        inside = {product, *second.nodes}
+        if any(self._roles[node] is not Role.POINTWISE or not _is_like(node, product) for node in second.nodes):
+            return
+        operands = [x for node in second.nodes for x in node.all_input_nodes if x not in inside and is_tensor(x)]
+        if any(_is_like(x, product) or base_of(x, self._roles) in inside for x in operands):
+            return
+        results = [node for node in inside if not inside.issuperset(node.users)]
+        if len(results) == 1 and product not in results and _can_merge(first, second):
+            self._merge(first, second)
 
     def ordered(self) -> list[Group]:
         waiting = {group: len(group.before) for group in self._group.values()}
@@ -103,6 +123,7 @@ class _Grouper:
         """Reads and writes of the same memory keep their order, and so do effects that PyTorch carries out."""
         owners = [owner_of(source) for source in sources if is_tensor(source)]
         earlier = [self._writer[owner] for owner in owners if owner in self._writer]
+        self._group[node].updates.update(earlier)
         for owner in map(owner_of, written_by(node)):
             earlier += self._readers[owner]
             self._writer[owner] = node
@@ -115,32 +136,9 @@ class _Grouper:
             self._effects.append(node)
         return [other for other in earlier if other is not node]
 
-    def _may_merge(self, first: Group, second: Group) -> bool:
-        if not first.is_region or len(first.nodes) + len(second.nodes) > _MOST_NODES:
-            return False
-        if device_of(first) != device_of(second) or (first.product and second.product):
-            return False
-        product = first.product or second.product
-        if product and not self._is_epilogue(product, [*first.nodes, *second.nodes]):
-            return False
-        return not _has_detour(first, second) and not _has_detour(second, first)
-
-    def _is_epilogue(self, product: Node, nodes: list[Node]) -> bool:
-        if len(nodes) > _LONGEST_EPILOGUE or not is_tensor(product):
-            return False
-        if any(source in nodes for source in sources_of(product, self._roles)):
-            return False
-        return all(
-            self._roles[node] in (Role.POINTWISE, Role.UPDATE)
-            and all(shape_of(result) == shape_of(product) for result in results_of(node))
-            and all(x in nodes or base_of(x, self._roles) not in nodes for x in node.all_input_nodes)
-            for node in nodes
-            if node is not product
-        )
-
     def _merge(self, kept: Group, gone: Group) -> None:
         kept.nodes += gone.nodes
-        kept.product = kept.product or gone.product
+        kept.updates |= gone.updates
         self._group.update(dict.fromkeys(gone.nodes, kept))
         for earlier in gone.before:
             del earlier.after[gone]
@@ -162,6 +160,14 @@ def _link(earlier: Group, later: Group) -> None:
         earlier.after[later] = later.before[earlier] = None
 
 
+def _can_merge(first: Group, second: Group) -> bool:
+    if len(first.nodes) + len(second.nodes) > _MOST_NODES or device_of(first) != device_of(second):
+        return False
+    if first.updates.intersection(second.nodes) or second.updates.intersection(first.nodes):
+        return False
+    return not _has_detour(first, second) and not _has_detour(second, first)
+
+
 def _has_detour(start: Group, end: Group) -> bool:
     """Whether some third group must run after one and before the other."""
     pending = [group for group in start.after if group is not end]
@@ -174,6 +180,10 @@ def _has_detour(start: Group, end: Group) -> bool:
                 seen.add(group)
                 pending.append(group)
     return False
+
+
+def _is_like(node: Node, other: Node) -> bool:
+    return is_tensor(node) and shape_of(node) == shape_of(other)
 
 
 def _is_shared_scalar(source: Node, user: Node) -> bool:

@@ -1,6 +1,6 @@
 """Some of a graph's nodes as a function. It has no names in it, so repeated layers have equal recipes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -28,9 +28,13 @@ class Recipe:
     inputs: int
 
     @staticmethod
-    def of(inputs: Sequence[Node], nodes: Sequence[Node], results: Sequence[Node]) -> "Recipe":
+    def of(
+        inputs: Sequence[Node], nodes: Sequence[Node], results: Sequence[Node], instead: Mapping[Any, Any] | None = None
+    ) -> "Recipe":
+        """`instead` gives operators to call in place of others."""
         slots = {node: number for number, node in enumerate([*inputs, *nodes])}
-        steps: Any = tuple(_replaced((n.target, n.args, n.kwargs), Node, lambda x: _Slot(slots[x])) for n in nodes)
+        calls = [((instead or {}).get(node.target, node.target), node.args, node.kwargs) for node in nodes]
+        steps = _replaced(tuple(calls), Node, lambda node: _Slot(slots[node]))
         return Recipe(repr(steps), steps, tuple(slots[node] for node in results), len(inputs))
 
     def run(self, inputs: Sequence[Any], is_traced: bool = False) -> list[torch.Tensor]:

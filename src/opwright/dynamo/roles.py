@@ -123,20 +123,19 @@ def _has_storage_read(node: Node) -> bool:
 
 
 def _update_refusal(node: Node, roles: dict[Node, Role]) -> str | None:
-    """A kernel writes over an input only if every other use of that memory is in plain sight, and comes first."""
+    """A kernel writes over an input only if every other use of that memory is in plain sight."""
     target, source = node.args[:2]
     assert isinstance(target, Node) and isinstance(source, Node)
     is_like = nodes.shape_of(source) == nodes.shape_of(target) and value_of(source).dtype == value_of(target).dtype
     if target.op != "placeholder" or not is_like or any(user.op != "output" for user in node.users):
         return "it is not a plain update of an input"
-    pending = [target]
-    while pending:
-        for user in pending.pop().users:
-            if user is not node and user.op != "output":
-                if user not in roles or (is_alias(user) and roles[user] is not Role.VIEW):
-                    return "the input is used in ways that a kernel cannot follow"
-                pending += [user] if roles[user] is Role.VIEW else []
-    return None
+    return "the input is also read through its storage" if _has_hidden_alias(target, node, roles) else None
+
+
+def _has_hidden_alias(node: Node, update: Node, roles: dict[Node, Role]) -> bool:
+    """Among the nodes before the update, which are those that have roles."""
+    aliases = [user for user in node.users if user is not update and user in roles and is_alias(user)]
+    return any(roles[alias] is not Role.VIEW or _has_hidden_alias(alias, update, roles) for alias in aliases)
 
 
 def _has_faster_library(node: Node, device: torch.device) -> bool:
