@@ -111,6 +111,16 @@ def test_inference_tensors_are_written(device):
     assert y.tolist() == [1, 2, 1, 2]
 
 
+def test_a_repeated_launch_still_tells_every_kind_of_argument_apart(device):
+    y, x = torch.zeros(2, device=device), torch.arange(4.0, device=device)
+    for view, factor in (x[:2], 1), (x[:2], 10), (x[2:], 100), (x[::2], 1000), (x[:2].cpu(), 10000), (x[:2], 1):
+        axpy(y, view, factor)
+    assert y.tolist() == [200, 12312]
+    for args in (y, y.int(), 1), (y, 1, 1), (y, x[:2], "1"), (y, x[:2]):
+        with pytest.raises(TypeError, match="takes"):
+            AXPY.run(*args, global_shape=(2,), local_shape=(1,))
+
+
 def test_empty_tensors_and_grids(device):
     y = torch.ones(0, device=device)
     axpy(y, y)
@@ -168,10 +178,11 @@ def test_a_freed_storage_is_refused(device):
 
 def test_groups_share_local_memory(device):
     x, sums = torch.arange(12, dtype=torch.int32).view(3, 4), torch.zeros(3, dtype=torch.int32, device=device)
-    ROW_SUMS.run(sums, x.to(device), 4, global_shape=(4, 3), local_shape=(4, 1))
-    assert sums.tolist() == x.sum(1).tolist()
+    for _ in range(3):
+        ROW_SUMS.run(sums, x := x.to(device), 4, global_shape=[4, 3], local_shape=(4, 1))
+    assert sums.tolist() == [18, 66, 114]
     with pytest.raises(ValueError, match="local memory"):
-        ROW_SUMS.run(sums, x, 2**40, global_shape=(4, 3), local_shape=(4, 1))
+        ROW_SUMS.run(sums, x, 2**40, global_shape=[4, 3], local_shape=(4, 1))
 
 
 @pytest.mark.parametrize(

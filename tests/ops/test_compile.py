@@ -130,6 +130,14 @@ def test_state_that_the_compiled_code_changes_is_seen():
     assert_close(torch.compile(step, backend="aot_eager")(x), torch.full((3, 8), 2.0))
 
 
+def test_a_float_that_a_body_reads_is_specialised_in_one_more_pass():
+    from opwright.ops import under_compile
+
+    f, before = ow.op(lambda x, scale=2.5: x * scale), len(vars(under_compile._SITES))
+    assert torch.compile(lambda x: f(x), backend="aot_eager", fullgraph=True, dynamic=True)(torch.ones(2)).sum() == 5
+    assert len(vars(under_compile._SITES)) - before <= 3
+
+
 def test_a_backward_registered_after_compiling_is_seen():
     f, x = ow.op(lambda x: x * 2), torch.ones(1, requires_grad=True)
     compiled = torch.compile(lambda x: f(x), backend="aot_eager", fullgraph=True)

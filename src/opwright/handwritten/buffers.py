@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from opwright.errors import FREED_STORAGE, OpwrightError
+from opwright.handwritten.parameters import Parameter
+from opwright.ops.kernel_pair import memory_of
 from opwright.ops.tensor_kinds import is_plain
 from opwright.runtime.opencl import drivers
 from opwright.runtime.opencl.devices import Device, device
@@ -80,6 +82,25 @@ class Staged:
             after = torch.where((_bytes(after) != _bytes(self._before)).view(*tensor.shape, -1).any(-1), after, tensor)
         with torch.inference_mode(tensor.is_inference()):
             tensor.copy_(after)
+
+
+def with_buffers(device: Device, parameters: Sequence[Parameter], values: list[Any]) -> list[tuple[Staged, bool]]:
+    """Put buffers in place of the tensors. Returns the copies that were made, and whether each may be written."""
+    copies: dict[Any, Staged] = {}
+    writable: dict[Any, torch.Tensor] = {}
+    for n, parameter in enumerate(parameters):
+        if parameter.takes_tensor:
+            key = tensor = values[n]
+            values[n] = own_buffer(tensor)
+            if values[n] is None:  # a tensor that is given twice is still one buffer
+                key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg(), tensor.is_conj()
+                values[n] = (copies.get(key) or copies.setdefault(key, Staged(device, tensor))).buffer
+            if not parameter.is_const:
+                writable[n if key is tensor else key] = tensor
+    for key, copy in copies.items():
+        if key in writable and sum(memory_of(other) == memory_of(copy.tensor) for other in writable.values()) > 1:
+            copy.watch()
+    return [(copy, key in writable) for key, copy in copies.items()]
 
 
 def _empty_like(tensor: torch.Tensor) -> torch.Tensor:

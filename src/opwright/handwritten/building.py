@@ -1,7 +1,7 @@
 """Building a user's OpenCL C for one device."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,6 @@ class Built:
     required_group: tuple[int, ...] | None
     free_local_bytes: int
     is_on_cpu: bool
-    launched: set[Any] = field(default_factory=set)  # the grids that a CPU driver has compiled for
 
 
 def build(device: Device, source: str, name: str, options: tuple[str, ...]) -> Built:

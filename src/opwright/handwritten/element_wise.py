@@ -111,18 +111,21 @@ def _launch(text: str, result: str, inputs: dict[str, torch.Tensor]) -> torch.Te
     """16-bit floats are computed in float32 and rounded once."""
     like = next(iter(inputs.values()))
     dtype = torch.float64 if like.dtype is torch.float64 else torch.float32
-    device, kernel = device_for([like]), _kernel(text, result, tuple(inputs), dtype)
-    if dtype is torch.float64 and not device.handle.double_fp_config:
-        raise OpwrightError(f"the OpenCL device {device.handle.name} has no float64. Convert the tensor with .float().")
+    kernel, group = _kernel(text, result, tuple(inputs), dtype, like.device)
     output, count = torch.empty(like.shape, dtype=dtype, device=like.device), like.numel()
-    group = min(_GROUP, kernel._on(device).largest_group)
-    operands = [tensor.to(dtype) for tensor in inputs.values()]
+    operands = [tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in inputs.values()]
     kernel.run(output, *operands, count, global_shape=(-(-count // group) * group,), local_shape=(group,))
-    return output.to(like.dtype)
+    return output if dtype is like.dtype else output.to(like.dtype)
 
 
 @lru_cache(maxsize=1024)
-def _kernel(text: str, result: str, inputs: tuple[str, ...], dtype: torch.dtype) -> CLKernel:
+def _kernel(
+    text: str, result: str, inputs: tuple[str, ...], dtype: torch.dtype, where: torch.device
+) -> tuple[CLKernel, int]:
+    """With the size of its work-groups."""
+    device = device_for([torch.empty(0, device=where)])
+    if dtype is torch.float64 and not device.handle.double_fp_config:
+        raise OpwrightError(f"the OpenCL device {device.handle.name} has no float64. Convert the tensor with .float().")
     real = "double" if dtype is torch.float64 else "float"
     lines = [
         "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * (real == "double"),
@@ -137,4 +140,5 @@ def _kernel(text: str, result: str, inputs: tuple[str, ...], dtype: torch.dtype)
         ";} ow_result[ow_index] = " + result + "; }",
     ]
     # Without the option, `2.0` would make the arithmetic double, which most GPUs do slowly or not at all.
-    return CLKernel("\n".join(lines), options=["-cl-single-precision-constant"] * (real == "float"))
+    kernel = CLKernel("\n".join(lines), options=["-cl-single-precision-constant"] * (real == "float"))
+    return kernel, min(_GROUP, kernel._on(device).largest_group)

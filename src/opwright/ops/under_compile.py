@@ -16,7 +16,7 @@ from opwright.ops.op import Call, Op
 from opwright.ops.tensor_kinds import NoBackEnd
 from opwright.ops.traces import Arguments
 from opwright.torch_internals import as_constant, from_constant
-from opwright.trace.state import MISSING
+from opwright.trace.state import MISSING, State
 from opwright.trace.trees import unflatten
 
 
@@ -31,7 +31,14 @@ class _Site:
         placeholders = iter(lambda: _PLACEHOLDER, None)
         args, kwargs = _joined(layout, placeholders, iter(lambda: 0.0, None), iter(statics))
         self.snapshot = op._traces.snapshot(Arguments.of(op._body, args, kwargs).structure)[0]
-        state = self.snapshot.state
+        self.state = f"state{id(self.snapshot)}"
+        vars(_SITES).setdefault(self.state, _Reads(self.snapshot.state))
+
+
+class _Reads:
+    """What a body reads. Dynamo starts again to specialise a float, and must then find it under the same name."""
+
+    def __init__(self, state: State) -> None:
         self.reads = [
             (read.kind, read.owner, read.key, read in state.tensor_reads, _is_compared(read.value), read.value)
             for read in state.reads
@@ -59,10 +66,11 @@ def call_in_graph(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         layout, *[as_constant(value) for value in (op, op._body.backward, guard_scalar(op._kernels.changes), *statics)]
     )
     site = getattr(_SITES, name)
-    if not site.is_visible:
+    state = getattr(_SITES, site.state)
+    if not state.is_visible:
         return _outside_graph(op, args, kwargs)
     captured = []
-    for kind, owner, key, is_tensor, is_compared, before in site.reads:
+    for kind, owner, key, is_tensor, is_compared, before in state.reads:
         value = _read(kind, owner, key)
         if is_tensor:
             captured.append(value)
