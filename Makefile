@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow lint bench
+.PHONY: fuzz demo test test-slow lint bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/quickstart.py
@@ -14,6 +14,10 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slow
+
+# As in: make fuzz FUZZ="--device ocl --programs 500"
+fuzz: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m fuzz.campaign $(FUZZ)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

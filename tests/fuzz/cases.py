@@ -1,0 +1,115 @@
+"""A program and its arguments as plain data, whose `repr` can be pasted into a test."""
+
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0]
+GAIN = 0.75  # the float argument, `s`
+
+
+class Argument(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    values: str = "normal"  # or "grid", which has ties and zeros, or "special", which adds NaN and infinities
+    layout: int = 0  # seeds the strides; 0 is contiguous
+    is_trained: bool = True
+    repeats: int | None = None  # a dimension whose stride is zero
+
+
+class Case(NamedTuple):
+    """The arguments are v0, v1, ..., and each step's expression, written "kind: expression", is the next name."""
+
+    arguments: tuple[Argument, ...]
+    steps: tuple[str, ...]
+    outputs: tuple[int, ...] = (-1,)
+    order: int = 1  # of the highest derivative
+    seed: int = 0  # of the values
+    schedules: int = 0  # seeds random schedules; 0 keeps the compiler's own
+    growth: int = 0  # it then runs again, with this added to the largest extent
+
+    def tensors(self):
+        generator = torch.Generator().manual_seed(self.seed)
+        return [repeated(values_for(argument, generator), argument).contiguous() for argument in self.arguments]
+
+    def grown(self):
+        largest = max((extent for argument in self.arguments for extent in argument.shape), default=0)
+        shapes = [tuple(n + self.growth * (n == largest > 1) for n in argument.shape) for argument in self.arguments]
+        return self._replace(arguments=tuple(a._replace(shape=s) for a, s in zip(self.arguments, shapes, strict=True)))
+
+    def source(self):
+        names = [f"v{n}" for n in range(len(self.arguments) + len(self.steps))]
+        lines = [f"def body({', '.join(names[: len(self.arguments)])}, s):"]
+        lines += [f"{names[n]} = {step.partition(': ')[2]}" for n, step in enumerate(self.steps, len(self.arguments))]
+        return "\n    ".join([*lines, f"return [{', '.join(names[n] for n in self.outputs)}]"])
+
+    def body(self):
+        exec(self.source(), names := dict(NAMES))
+        return names["body"]
+
+    def without_dead_steps(self):
+        first, count = len(self.arguments), len(self.arguments) + len(self.steps)
+        live = {n % count for n in self.outputs}
+        for n in reversed(range(first, count)):
+            live.update(operands_of(self.steps[n - first]) if n in live else ())
+        numbers = {old: new for new, old in enumerate(sorted(live | set(range(first))))}
+        steps = [self.steps[n - first] for n in numbers if n >= first]
+        steps = [re.sub(r"\bv(\d+)", lambda match: f"v{numbers[int(match[1])]}", step) for step in steps]
+        return self._replace(steps=tuple(steps), outputs=tuple(numbers[n % count] for n in self.outputs))
+
+
+def operands_of(step):
+    return [int(number) for number in re.findall(r"\bv(\d+)", step)]
+
+
+def values_for(argument, generator):
+    dtype, shape = getattr(torch, argument.dtype), argument.shape
+    values = torch.randn(shape, generator=generator, dtype=torch.float64)
+    if dtype is torch.bool:
+        return values > 0
+    if not dtype.is_floating_point:
+        return (values * 4 if dtype.is_signed else values.abs() * 4).round().to(dtype)
+    if argument.values == "grid":
+        values = (values * 2).round() / 2
+    if argument.values == "special":  # few enough that a reduction still has finite results
+        chosen = torch.rand(shape, generator=generator, dtype=torch.float64) < min(
+            0.3, 3 / max(1, values.numel()) ** 0.75
+        )
+        special = torch.tensor(SPECIAL, dtype=torch.float64)[torch.randint(len(SPECIAL), shape, generator=generator)]
+        values = torch.where(chosen, special, values)
+    return values.to(dtype)
+
+
+def repeated(tensor, argument):
+    dim = argument.repeats
+    return tensor if dim is None else tensor.narrow(dim, 0, min(1, tensor.shape[dim])).expand(tensor.shape).detach()
+
+
+def places(x, count):
+    """Indices below `count` that depend on data."""
+    return (x.detach().nan_to_num(0, 0, 0) * 4).long() % max(count, 1)
+
+
+def updated(x, key, value):
+    x = x.clone()
+    x[key] = value
+    return x
+
+
+def added(x, key, value):
+    x = x.clone()
+    x[key] += value
+    return x
+
+
+def where_positive(function, x):
+    """The branch that is not taken has no finite gradient, which an op must ignore."""
+    return torch.where(x > 0, function(x), x)
+
+
+NAMES = {"torch": torch, "F": F, "math": math, "places": places, "updated": updated, "added": added}
+NAMES |= {"np": np, "where_positive": where_positive}

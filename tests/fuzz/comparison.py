@@ -1,0 +1,60 @@
+"""Compiling one case and judging it. A bug can kill the process that does this, so `checker.py` keeps it apart."""
+
+import warnings
+from contextlib import nullcontext
+from unittest import mock
+
+from fuzz.cases import GAIN, repeated
+from fuzz.guards import guarded, laid_out
+from fuzz.reference import Reference, derivatives
+
+import opwright as ow
+from opwright.compiler.cpu import Cpu
+
+
+def faults_of(case, device):
+    at_start = case.seed % 4 == 3
+
+    def allocator(shape, strides, dtype):
+        return lambda: guarded(shape, strides, dtype, at_start)
+
+    op = ow.op(case.body())
+    guarding = mock.patch.object(Cpu, "allocator", staticmethod(allocator))
+    with guarding, _schedules(case.schedules), warnings.catch_warnings(action="ignore"):
+        faults = _compare(op, case, device, at_start)
+        if case.growth and not faults:
+            faults = [f"after growing, {fault}" for fault in _compare(op, case.grown(), device, at_start)]
+    return faults
+
+
+def _schedules(seed):
+    return nullcontext()
+
+
+def _compare(op, case, device, at_start):
+    pairs = zip(case.tensors(), case.arguments, strict=True)
+    tensors = [repeated(laid_out(values, argument.layout, device, at_start), argument) for values, argument in pairs]
+    try:
+        case.body()(*case.tensors(), GAIN)
+    except (RuntimeError, IndexError, ValueError) as refusal:  # the grown sizes do not suit it
+        try:
+            op(*tensors, GAIN)
+        except (RuntimeError, IndexError, ValueError):
+            return []
+        return [f"it ran, though PyTorch refuses: {refusal}"]
+    case, reference = _with_reference(case)
+    launches, layout = ow.cache_info().launches, case.arguments[-1].layout
+    levels = derivatives(case, lambda *t: op(*t, GAIN), tensors, lambda t: laid_out(t, layout, device, at_start))
+    if ow.cache_info().launches == launches and any(output.numel() for output in levels[0]):
+        return ["no kernel was launched"]
+    return reference.faults(levels)
+
+
+def _with_reference(case):
+    """PyTorch lacks some second derivatives, and refuses a few gradients, such as that of a scatter of too much."""
+    try:
+        return case, Reference(case)
+    except RuntimeError:
+        if not case.order:
+            raise
+        return _with_reference(case._replace(order=case.order - 1))

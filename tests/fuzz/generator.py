@@ -1,0 +1,143 @@
+"""The Hypothesis strategy for cases. Each step is tried in PyTorch as it is drawn, and kept if it is valid and tame."""
+
+import math
+import re
+import warnings
+
+from fuzz.cases import GAIN, NAMES, Argument, Case, operands_of
+from fuzz.grammar import FAMILIES, PAIRS
+from hypothesis import assume
+from hypothesis import strategies as st
+
+# Primes, and both sides of the widths of vectors, tiles and blocks.
+EXTENTS = [2, 3, 1, 4, 5, 7, 8, 9, 13, 15, 16, 17, 0, 24, 31, 32, 33, 47, 48, 63, 64, 65, 97, 127, 128, 129, 255, 257]
+LONG_EXTENTS = [256, 300, 511, 1009, 1025, 4097, 5000, 20011, 70001]
+FLOATS = ["float32", "float64", "float32", "float32", "bfloat16", "float16"]
+OTHERS = ["int64", "int32", "bool", "int16", "int8", "uint8"]
+NUMBERS = ["2", "0.5", "s", "1", "0", "-1.5", "x.shape[-1]"]
+SLICES = [":", "1:", ":-1", "::2", "1::2", "::3", "0", "-1", ":3", "2:2", "None"]
+_MOST_ELEMENTS, _MOST_WORK = 400_000, 6_000_000
+_LARGEST = 1e4  # so that float32 does not overflow, in a result or in a gradient
+_TRIES = 6
+
+
+class _Draws:
+    """The first choice is the simplest, which is what Hypothesis shrinks towards."""
+
+    def __init__(self, draw):
+        self.draw = draw
+
+    def among(self, choices):
+        return choices[self.below(len(choices))]
+
+    def below(self, count):
+        return self.draw(st.sampled_from(range(count))) if count > 1 else 0
+
+    def one_in(self, count):
+        return self.below(count) == count - 1
+
+    def shuffled(self, items):
+        items = list(items)
+        return [items.pop(self.below(len(items))) for _ in range(len(items))]
+
+    def seed(self, rarity):
+        return 1 + self.below(200) if self.one_in(rarity) else 0
+
+
+class _Settings(dict):
+    """The settings of one step on `x`, each drawn when it is first needed."""
+
+    def __init__(self, draws, x):
+        self.draws, self.rank = draws, max(x.ndim, 1)
+
+    def __missing__(self, name):
+        draws, rank = self.draws, self.rank
+        settings = {
+            "dim": lambda: rank - 1 - draws.below(rank),
+            "other": lambda: draws.below(rank),
+            "dims": lambda: draws.shuffled(range(rank))[: 1 + draws.below(rank)],
+            "order": lambda: draws.shuffled(range(rank)),
+            "keep": lambda: draws.one_in(2),
+            "number": lambda: draws.among(NUMBERS),
+            "key": lambda: "..., " * draws.below(2) + ", ".join(draws.among(SLICES) for _ in range(1 + draws.below(2))),
+            "padding": lambda: [draws.below(4) for _ in range(2 + 2 * draws.below(min(2, rank)))],
+        }
+        return self.setdefault(name, settings[name]())
+
+
+def _arguments(draws):
+    is_large = draws.one_in(3)
+    extents = []
+    for _ in range(draws.among([1, 2, 2, 2, 3, 3, 4])):
+        room = (150_000 if is_large else 6_000) // math.prod(filter(None, extents))
+        extents.append(draws.among([n for n in EXTENTS + LONG_EXTENTS * (1 + 2 * is_large) if n <= room]))
+    if is_large and 0 < math.prod(extents) < 20_000:  # enough for threads, and for sums in parts
+        extents[-1] *= 70_000 // math.prod(extents) + draws.below(2)
+    extents = draws.shuffled(extents)
+    usual, values = draws.among(FLOATS), draws.among(["normal", "normal", "grid", "special"])
+    for position in range(1 + draws.below(3)):
+        shape = extents
+        if position and draws.one_in(2):  # it broadcasts, or has other rows for a pairwise form
+            shape = [1 if draws.one_in(4) else n for n in extents][draws.among([0, 0, *range(len(extents) + 1)]) :]
+        elif position and len(shape) > 1 and draws.one_in(3):
+            shape = [*shape[:-2], draws.among([n for n in EXTENTS if n <= 4 * shape[-2] + 8]), shape[-1]]
+        dtype = draws.among(OTHERS + FLOATS) if draws.one_in(7) else usual
+        repeats = draws.below(len(shape)) if shape and draws.one_in(12) else None
+        yield Argument(tuple(shape), dtype, values, draws.seed(2), not (position and draws.one_in(5)), repeats)
+
+
+def _is_affordable(text, is_pairwise, x, y):
+    if not re.search(r"\b[yz]\b", text):
+        return True
+    skipped = 2 * is_pairwise
+    shared = [a for a, b in list(zip(x.shape[::-1], y.shape[::-1], strict=False))[skipped:] if a == b]
+    shared += [min(x.shape[-2:] + y.shape[-2:], default=1)] * is_pairwise
+    return x.numel() * y.numel() <= _MOST_WORK * (1 if "[places" in text else math.prod(filter(None, shared)))
+
+
+def _is_tame(value):
+    if value.numel() > _MOST_ELEMENTS or value.ndim > 6:
+        return False
+    return not value.numel() or value.double().nan_to_num(0, 0, 0).abs().max() <= _LARGEST
+
+
+def _step(draws, family, values):
+    """Its text and its value, or None if PyTorch refuses it."""
+    last = len(values) - 1
+    numbers = {"x": last - min(draws.below(last + 1), draws.below(last + 1), draws.below(last + 1))}
+    text = re.sub("«(.*?)»", lambda match: draws.among(match[1].split("|")), draws.among(family))
+    text = text.format_map(_Settings(draws, x := values[numbers["x"]]))
+    numbers |= {name: draws.below(last + 1) for name in "yz" if re.search(rf"\b{name}\b", text)}
+    if not all(_is_affordable(text, family is PAIRS or "conv" in text, x, values[n]) for n in numbers.values()):
+        return None
+    # PyTorch checks less when a product is empty, and gives a convolution of no input channels no output channels.
+    if re.search("@|conv|linear|einsum", text) and any(
+        values[n].dtype != x.dtype or ("conv" in text and not values[n].numel()) for n in numbers.values()
+    ):
+        return None
+    step = re.sub(r"\b[xyz]\b", lambda match: f"v{numbers[match[0]]}", text)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = eval(step.partition(": ")[2], NAMES | {"s": GAIN} | {f"v{n}": values[n] for n in numbers.values()})
+    except (RuntimeError, IndexError, TypeError, ValueError, AssertionError):
+        return None
+    return (step, value) if _is_tame(value) else None
+
+
+@st.composite
+def cases(draw):
+    draws = _Draws(draw)
+    length = draws.among([1, 2, 3, 4, 4, 5, 5, 6, 6, 7, 8, 9, 10, 12, 16])
+    order, schedules = draws.among([0, 1, 1, 1, 1, 1, 1, 2, 2, 2]), draws.seed(2)
+    growth, seed = draws.among([1, 3, 16, 48]) if draws.one_in(3) else 0, draws.below(100)
+    case = Case(tuple(_arguments(draws)), (), (), order, seed, schedules, growth)
+    values, steps = case.tensors(), []
+    for _ in range(length):
+        family = draws.among(FAMILIES)
+        if found := next(filter(None, (_step(draws, family, values) for _ in range(_TRIES))), None):
+            steps.append(found[0])
+            values.append(found[1])
+    assume(steps)
+    unused = set(range(len(case.arguments), len(values))) - {n for step in steps for n in operands_of(step)}
+    outputs = (*sorted(unused, reverse=True)[:3], *[draws.below(len(values))] * draws.one_in(4))
+    return case._replace(steps=tuple(steps), outputs=outputs).without_dead_steps()

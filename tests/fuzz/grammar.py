@@ -1,0 +1,123 @@
+"""The steps that programs are made of, in terms of the tensors x, y and z, and the float s.
+
+`«a|b»` is a choice, and `{name}` a setting that the generator draws. A step's kind tells the oracle how it may round:
+
+- moves: not at all.
+- chooses: not at all, but a zero may have either sign.
+- computes: its result, and a zero has PyTorch's sign.
+- rounds: its result, and a zero may have either sign.
+- sums: as if its operands were rounded too, since their errors can cancel.
+- narrows: to a 16-bit float.
+"""
+
+import re
+
+
+def _family(**kinds):
+    return [f"{kind}: {entry}" for kind, text in kinds.items() for entry in re.split(r" ~ |\s*\n\s*", text.strip())]
+
+
+UNARY = _family(
+    moves="-x ~ x.abs() ~ x.«floor|ceil|trunc|round»() ~ x.«clone|contiguous|detach»()",
+    chooses="""
+        x.«relu|sign»() ~ F.«relu6|hardtanh|hardshrink»(x) ~ x.clamp(«-0.5, 1|min=0|max=0.5»)
+        x.nan_to_num(0.5, 2, -2)
+    """,
+    computes="""
+        x.«sin|cos|tanh|exp|sigmoid|square»() ~ x.«log|sqrt|rsqrt|reciprocal|expm1|log1p|erf|atan|tan|sinh|asinh|exp2»()
+        x «+|-|*|/» {number} ~ {number} «+|-|*» x ~ x * x
+    """,
+    rounds="""
+        F.«silu|gelu|softplus|elu|leaky_relu|logsigmoid|hardswish|softsign|mish|softshrink»(x) ~ x ** «2|3|0.5|-1»
+        x.«erfc|acos|log2|cosh|frac»() ~ (x * x + 1).«log|sqrt|rsqrt»() ~ where_positive(torch.«sqrt|log», x)
+    """,
+)
+BINARY = _family(
+    moves="torch.where(«z > 0|x > y|z != z|z == 0.5», x, «y|y|0.5») ~ x.masked_fill(y > 0.5, «2|0|-math.inf»)",
+    chooses="torch.«maximum|minimum|fmax»(x, y)",
+    computes="x «+|*» y ~ x «+|-|*» y ~ x «-|*|/» y ~ x / (y * y + 1) ~ torch.copysign(x, y)",
+    rounds="torch.«atan2|hypot»(x, y) ~ x.abs() ** y.clamp(-2, 2)",
+    sums="torch.«addcmul|lerp»(x, y, z) ~ torch.«logaddexp|fmod|remainder»(x, y)",
+)
+TYPES = _family(
+    moves="""
+        x «==|!=|>|>=» «y|0|0.5» ~ torch.logical_«and|or|xor»(x, y) ~ x.«isnan|isinf|isfinite|bool|logical_not»()
+        places(x, «3|7|1000»).to(torch.«int8|uint8|int16|int32|int64») ~ x & y ~ x ^ y ~ x.bitwise_«not()|or(y)»
+        x.bitwise_«left|right»_shift(places(y, 4)) ~ places(x, 99) «//|%» (places(y, 5) * 2 - 5)
+    """,
+    computes="x.«float|double»()",
+    narrows="x.«half|bfloat16»()",
+)
+VIEWS = _family(
+    moves="""
+        x.permute({order}) ~ x.transpose({dim}, {other}) ~ x.unsqueeze(«{dim}|-1») ~ x.squeeze({dim}) ~ x[{key}]
+        x[{key}] ~ x.flatten(«0|{dim}») ~ x.reshape(y.shape) ~ x.expand_as(y) ~ x.flip({dims})
+        x.unflatten({dim}, «(-1, 2)|(2, -1)|(4, -1)|(-1, 16)|(3, -1)») ~ x.roll(«1|-1|3|-17», {dim})
+        x.diagonal(«0|1|-2», {dim}, {other}) ~ x.«tril|triu»(«0|1|-1») ~ torch.«cat|stack»([x, «y|y|y, z»], {dim})
+        x.chunk(«2|3», {dim})[«0|-1»] ~ x.repeat_interleave(«2|3», {dim}) ~ x.tile(«(2,)|(3, 1)»)
+        updated(x, np.s_[{key}], «y[{key}]|y.flatten()[0]|1») ~ updated(x, x > 0.5, 0)
+    """,
+    computes="torch.mul(*x.chunk(2, {dim})) ~ added(x, np.s_[{key}], y[{key}]) ~ x.diff(dim={dim})",
+)
+REDUCTIONS = _family(
+    moves="x.«argmax|argmin|any|all»({dim}, {keep}) ~ x.count_nonzero({dim})",
+    chooses="x.«amax|amin»({dims}, {keep}) ~ x.«max|min»({dim}, {keep}).«values|values|indices» ~ x.«max|min»()",
+    sums="""
+        x.«sum|mean»({dims}, {keep}) ~ x.«sum|mean»({dims}, True) ~ x.«sum|mean»() ~ x - x.mean({dims}, True)
+        x.«logsumexp|nansum»({dims}, {keep}) ~ x.«softmax|log_softmax»({dim}) ~ (x * y).sum({dims}, {keep})
+        x.«var|std»({dims}, keepdim={keep}) ~ torch.linalg.vector_norm(x, «2|2|1|3|math.inf», {dims}, {keep})
+        x[..., :«3|17»].prod(-1, {keep}) ~ (1 + x.tanh() / 128).prod({dim})
+        F.«layer_norm|rms_norm»(x, x.shape[-1:], «None|y», eps=0.01)
+        F.cross_entropy(x, places(y.select(1, 0), x.shape[1]), reduction=«'mean'|'none'»)
+    """,
+)
+SCANS = _family(
+    chooses="x.«cummax|cummin»({dim}).«values|values|indices»",
+    sums="x.«cumsum|cumsum|logcumsumexp»({dim}) ~ x[..., :«3|17»].cumprod(-1) ~ (1 + x.tanh() / 128).cumprod({dim})",
+)
+PAIRS = _family(
+    moves="x.unsqueeze(-2) ~ x.unsqueeze(-3)",
+    computes="x[..., None] «*|-» y[..., None, :]",
+    sums="""
+        «x @ y.mT|x.mT @ y|x @ y» * 0.125 ~ «x @ y.mT|x.mT @ y|x @ y» * 0.125 ~ F.linear(x, y, «None|y[:, 0]»)
+        (x[..., None, :] - y[..., None, :, :]).«square|abs»().«mean|sum|amax»(-1)
+        (x[..., None, :] - y[..., None, :, :]).square().sum(-1).«min(-1).values|amin(-2)|neg().exp().sum(-1)»
+        (x @ y.mT * 0.125).softmax(-1) @ «y|z» ~ (x @ y.mT * 0.125).logsumexp(«-1|-2»)
+        torch.einsum(«'...ij,...kj->...k'|'...ij,...ik->...kj'|'...i,...i->...'», x, y)
+    """,
+)
+WINDOWS = _family(
+    moves="""
+        x.unfold({dim}, «2|3|5», «1|2|3») ~ F.pad(x, {padding}, value=«0|1») ~ F.pad(x, (-1, 2))
+        F.pad(x[None], («0|1|2», «1|3»), «'reflect'|'replicate'|'circular'»)[0]
+    """,
+    chooses="F.max_pool1d(x, «2|3», «1|2», «0|1») ~ F.max_pool2d(x, «2|3», «1|2», «0|1», ceil_mode={keep})",
+    sums="""
+        x.unfold({dim}, «2|3|5», «1|2|3»).sum(-1) ~ F.avg_pool1d(x, «2|3», «1|2», «0|1»)
+        F.avg_pool2d(x, «2|3», «1|2», «0|1», {keep}) ~ F.adaptive_avg_pool1d(x, «1|3|4»)
+        F.conv1d(x, y[None, ..., :«1|3|4»].flatten(0, -3), None, «1|2», «0|2», «1|2»)
+        F.conv2d(x, y[None, ..., :«1|3», :«2|3»].flatten(0, -4), None, «1|2», «0|1»)
+        F.conv_transpose1d(x, y[..., None, :3].flatten(0, -3), None, «1|2», «0|1»)
+        F.interpolate(x, scale_factor=2, mode=«'nearest'|'linear'|'bilinear'»)
+    """,
+)
+INDICES = _family(
+    moves="""
+        x.gather({dim}, places(y, x.shape[{dim}])) ~ x[places(y, x.shape[0])] ~ x.take(places(y, x.numel()))
+        x.index_select({dim}, places(y, x.shape[{dim}]).flatten()[:«1|7|40»])
+        x.index_select({dim}, torch.arange(11) * 7 % x.shape[{dim}])
+        x[places(y, x.shape[0]), places(z, x.shape[1]) - x.shape[1]]
+        x.index_fill({dim}, places(y, x.shape[{dim}]).flatten()[:3], 2)
+        x.index_copy({dim}, (torch.arange(y.shape[{dim}]) + 2) % y.shape[{dim}], y)
+    """,
+    chooses="x.scatter_reduce({dim}, places(z, x.shape[{dim}]).expand_as(y), y, «'amax'|'amin'»)",
+    sums="""
+        x.index_add({dim}, torch.arange(y.shape[{dim}]) // 3, y)
+        x.scatter_add({dim}, places(z, x.shape[{dim}]).expand_as(y), y)
+        x.new_zeros(64).scatter_add(0, places(y, «1|5|64»).expand_as(x).flatten(), x.flatten())
+        x.index_put((places(z, x.shape[0]).flatten()[:x.shape[0]],), y, accumulate=True)
+    """,
+)
+
+# A family that is listed more often is drawn more often.
+FAMILIES = [*[BINARY, UNARY, REDUCTIONS, VIEWS] * 3, *[PAIRS, WINDOWS, INDICES] * 2, TYPES, SCANS]

@@ -1,0 +1,67 @@
+"""A seeded minute of fuzzing, and evidence that the fuzzer can fail. `make fuzz` runs long."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from fuzz.campaign import search
+from fuzz.cases import GAIN, Argument, Case
+from fuzz.checker import Checker
+from fuzz.planted import BUGS
+from fuzz.reference import Reference, derivatives
+
+
+def test_random_programs_match_pytorch(device, request):
+    """In a process of its own, because Hypothesis's draws depend on the constants in every module that is loaded."""
+    kernels = request.config.getoption("kernels")
+    count = 10 if device == "ocl" or kernels else 100
+    options = f"--programs {count} --device {device} --jobs 1 --seed 0 --no-shrink".split()
+    command = [sys.executable, "-m", "fuzz.campaign", *options, *(["--kernels", kernels] if kernels else [])]
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    result = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True)
+    assert result.returncode == 0 and f"{count} programs in a row passed" in result.stdout, (
+        result.stdout + result.stderr
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_found(bug):
+    with Checker(bug=bug) as checker:
+        passed, failure = search(checker, 0, 2000, shrinks=False)
+    assert failure, f"{passed} programs passed"
+    print(f"found after {passed} programs:", failure[0].source(), *failure[1], sep="\n")
+    with Checker() as checker:
+        assert checker.faults(failure[0]) == []
+
+
+def judged(case, function):
+    return Reference(case).faults(derivatives(case, lambda *tensors: [function(*tensors)], case.tensors()))
+
+
+@pytest.mark.parametrize(
+    ("values", "step", "wrong"),
+    [
+        ("normal", "computes: v0.sin()", lambda x: x.sin() * 1.0002),
+        ("normal", "sums: v0.sum(0)", lambda x: x.flatten().index_fill(0, torch.tensor(399), 0).view(20, 20).sum(0)),
+        ("normal", "moves: v0.abs()", lambda x: x.abs().detach() + (x - x.detach())),
+        ("grid", "chooses: v0.amax(0)", lambda x: x.max(0).values),
+        ("grid", "moves: -v0", lambda x: 0 - x),
+        ("grid", "moves: v0.argmax(0)", lambda x: 19 - x.flip(0).argmax(0)),
+        ("special", "computes: v0.exp()", lambda x: x.nan_to_num(0, torch.inf, -torch.inf).exp()),
+    ],
+)
+def test_the_oracle_accepts_pytorch_and_refuses_a_small_fault(values, step, wrong):
+    case = Case((Argument((20, 20), values=values),), (step,))
+    assert judged(case, lambda x: case.body()(x, GAIN)[0]) == []
+    assert judged(case, wrong)
+
+
+def test_the_oracle_excuses_only_the_elements_that_rounding_decides():
+    steps = "computes: v0.exp()", "computes: v1.log()", "moves: v2.floor()"
+    case = Case((Argument((200,), values="grid"),), steps)
+    assert judged(case, lambda x: (x - 1e-6 * x.abs()).floor()) == []
+    assert judged(case, lambda x: (x + 0.5).floor())
