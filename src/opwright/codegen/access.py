@@ -7,7 +7,13 @@ from opwright.codegen.builder import Builder, lane_numbers
 from opwright.codegen.indices import Indices
 from opwright.codegen.loop_ir import Address, Function, Memory, Prefetch, Value
 from opwright.codegen.scopes import FIRST, Bundle, Copy, Scopes, across, restrict
-from opwright.codegen.shuffles import read_strided, read_transposed, store_interleaved, store_transposed
+from opwright.codegen.shuffles import (
+    read_strided,
+    read_strided_where,
+    read_transposed,
+    store_interleaved,
+    store_transposed,
+)
 from opwright.ir.definitions import Load
 from opwright.ir.expressions import TRUE, Expr
 from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, ceil_div, flatten, product
@@ -61,6 +67,9 @@ class Access:
             )
         stride = offset.stride(vector.axis)
         is_dense = stride is not ONE and not is_gathered(offset, vector.axis) and not self._schedule.on_gpu
+        if stride and is_dense and addresses[0].mask and (stride.constant or 0) > 0:
+            pairs = across(self._indices.starts(offset, copy), tuple(a.mask for a in addresses if a.mask))
+            return tuple(read_strided_where(build, memory, start, stride.constant or 0, m) for start, m in pairs)
         if stride and is_dense and addresses[0].mask is None:
             return tuple(read_strided(build, memory, a.offset, stride.constant or 0, vector.lanes) for a in addresses)
         return tuple(build.read(address, vector.lanes) for address in addresses)
@@ -76,7 +85,9 @@ class Access:
         build, vector = self._scopes.current.builder, self._scopes.vector
         assert vector is not None
         for start, *values in across(self._indices.starts(offset, copy), *bundles):
-            store_interleaved(build, memory, start, [build.spread(value, vector.lanes) for value in values])
+            store_interleaved(
+                build, memory, start, [build.spread(value, vector.lanes) for value in values], vector.mask
+            )
 
     def prefetch(self, buffer: Buffer, offset: Index) -> None:
         """One hint for each cache line that the copies of the current iteration would touch at `offset`."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from opwright.codegen.builder import Builder
+from opwright.codegen.builder import Builder, literal
 from opwright.codegen.loop_ir import Address, Memory, Value
+from opwright.ir.dtypes import BOOL
 from opwright.ir.primitives import add
 
 
@@ -15,6 +16,16 @@ def read_strided(build: Builder, memory: Memory, start: Value, stride: int, lane
     vectors = [build.read(Address(memory, build.compute(add, start, first)), lanes) for first in firsts]
     which = [(place - low) // lanes for place in wanted]
     return pick(build, vectors, [n * lanes + place - firsts[n] for n, place in zip(which, wanted, strict=True)])
+
+
+def read_strided_where(build: Builder, memory: Memory, start: Value, stride: int, mask: Value) -> Value:
+    """For a small positive stride. Only the wanted elements are read."""
+    lanes, vectors = mask.lanes, []
+    for first in range(0, (lanes - 1) * stride + 1, lanes):
+        picks = [lanes if place % stride else place // stride for place in range(first, first + lanes)]
+        wanted = build.shuffle([mask, literal(False, BOOL, lanes)], picks)
+        vectors.append(build.read(Address(memory, build.compute(add, start, first), mask=wanted), lanes))
+    return pick(build, vectors, range(0, lanes * stride, stride))
 
 
 def read_transposed(build: Builder, memory: Memory, start: Value, stride: Value, count: int, lanes: int) -> list[Value]:
@@ -45,11 +56,14 @@ def store_transposed(build: Builder, memory: Memory, start: Value, stride: Value
             start = build.compute(add, start, stride)
 
 
-def store_interleaved(build: Builder, memory: Memory, start: Value, vectors: Sequence[Value]) -> None:
+def store_interleaved(
+    build: Builder, memory: Memory, start: Value, vectors: Sequence[Value], mask: Value | None
+) -> None:
     count, lanes = len(vectors), vectors[0].lanes
     for first in range(0, count * lanes, lanes):
         picks = [place % count * lanes + place // count for place in range(first, first + lanes)]
-        build.store(Address(memory, build.compute(add, start, first)), pick(build, vectors, picks))
+        wanted = build.shuffle([mask], [place % lanes for place in picks]) if mask else None
+        build.store(Address(memory, build.compute(add, start, first), mask=wanted), pick(build, vectors, picks))
 
 
 def pick(build: Builder, vectors: Sequence[Value], picks: Sequence[int]) -> Value:

@@ -43,7 +43,7 @@ def lower_writes(writes: list[Write], scopes: Scopes, values: Values, on_gpu: bo
 def _interleaved(first: Write, writes: list[Write], scopes: Scopes) -> list[Write]:
     """The writes that fill the gaps of a strided one, starting with it, if they fill them all."""
     vector = scopes.vector_of(first.offset.axes)
-    stride = first.offset.stride(vector.axis) if vector and vector.axis and not vector.mask else None
+    stride = first.offset.stride(vector.axis) if vector and vector.axis else None
     plain = [write for write in writes if write.buffer is first.buffer and write.mask is TRUE and not write.reducer]
     if stride is None or not 1 < (stride.constant or 0) <= len(plain):
         return []

@@ -10,9 +10,9 @@ from opwright.ir.node import Node, rewrite
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel, Write
-from opwright.schedule.limits import TASKS_PER_CORE, TINY
+from opwright.schedule.limits import REUSE, TASKS_PER_CORE, TINY
 from opwright.schedule.target import Target
-from opwright.schedule.traits import cost
+from opwright.schedule.traits import cost, is_sliding
 from opwright.schedule.unrolling import combine_along, unrolled
 
 _MOST_NODES = 2000  # unrolling and cutting stop before a kernel grows past this
@@ -54,6 +54,9 @@ def _find_tiny_axis(kernel: Kernel, sizes: Sizes) -> Axis | None:
     for axis in reversed(kernel.axes):
         if kernel.summed == {axis} or (kernel.scatters and axis not in kernel.outer):
             continue
+        terms = volume(other for other in reduced | kernel.summed if not is_sliding(kernel, other))
+        if kernel.pairwise and is_sliding(kernel, axis) and sizes.at_least(terms, REUSE):
+            continue  # a tile is unrolled enough, and each copy would pack a panel of its own
         inner = axis in reduced or any(offset.stride(axis) is ONE for offset in kernel.offsets)
         inner |= (kernel.pairwise or axis.extent.constant is not None) and cost(kernel.nodes) > 2 * cost(
             kernel.nodes, axis

@@ -106,16 +106,14 @@ class Inliner:
     def whole(self, target: Definition, source: Definition) -> Statement:
         """The statement that fills `target` with the elements of `source`."""
         value = self._inline(source.element)
-        return _split_divided_axes(Statement(target, indices_of(target.shape), _looped(target.shape), value))
+        return self._split(Statement(target, indices_of(target.shape), _looped(target.shape), value))
 
     def statement(self, tensor: Definition) -> Statement:
         """For a scatter, this is the update that follows `whole(tensor, tensor.initial)`."""
         if isinstance(tensor, Scatter):
             indices = tuple(map(self._inline, tensor.indices))
             value, mask = self._inline(tensor.value), self._inline(tensor.mask)
-            return _split_divided_axes(
-                Statement(tensor, indices, _looped(tensor.domain), value, tensor.reducer, mask=mask)
-            )
+            return self._split(Statement(tensor, indices, _looped(tensor.domain), value, tensor.reducer, mask=mask))
         if isinstance(tensor, Scan):
             value = self._inline(tensor.step(tensor.previous))
             return Statement(tensor, indices_of(tensor.shape), _looped(tensor.shape), value)
@@ -123,8 +121,16 @@ class Inliner:
             return self.whole(tensor, tensor.sources[0])
         body, place = tensor.body, (tensor, indices_of(tensor.shape), _looped(tensor.shape))
         if isinstance(body, Reduce) and not is_tiny_reduction(tensor, self._sizes):
-            return _split_divided_axes(Statement(*place, self._inline(body.body), body.reducer, body.over))
-        return _split_divided_axes(Statement(*place, self._inline(body)))
+            return self._split(Statement(*place, self._inline(body.body), body.reducer, body.over))
+        return self._split(Statement(*place, self._inline(body)))
+
+    def _split(self, statement: Statement) -> Statement:
+        """Where `i // d` occurs and `d` divides the extent of `i`, loop over the quotient and the remainder instead."""
+        while (split := _find_split(statement, self._sizes)) is not None:
+            axis, inner = split
+            high, low = Axis(f"{axis.name}h", axis.extent // inner), Axis(f"{axis.name}l", inner)
+            statement = statement.substituted({axis: index(high) * inner + low})
+        return statement
 
     def _inline(self, root: Any) -> Any:
         for node in postorder([] if root in self._done else [root], self._parts):
@@ -179,16 +185,7 @@ def _looped(shape: Shape) -> tuple[Axis, ...]:
     return bound_axes(axes_of(shape))
 
 
-def _split_divided_axes(statement: Statement) -> Statement:
-    """Where `i // d` occurs and `d` divides the extent of `i`, loop over the quotient and the remainder instead."""
-    while (split := _find_split(statement)) is not None:
-        axis, inner = split
-        high, low = Axis(f"{axis.name}h", axis.extent.divided(inner)[0]), Axis(f"{axis.name}l", inner)
-        statement = statement.substituted({axis: index(high) * inner + low})
-    return statement
-
-
-def _find_split(statement: Statement) -> tuple[Axis, Index] | None:
+def _find_split(statement: Statement, sizes: Sizes) -> tuple[Axis, Index] | None:
     by_position = statement.reducer is not None and statement.reducer.finds_position
     splittable = set(statement.axes) | set(() if by_position else statement.over)
     for node in statement.nodes:
@@ -201,5 +198,8 @@ def _find_split(statement: Statement) -> tuple[Axis, Index] | None:
                 if inexact is ZERO and inner is not ONE and never_negative(inner - 1):
                     outer, inexact = axis.extent.divided(inner)
                     if inexact is ZERO and outer is not ONE:
+                        return axis, inner
+                    is_tiny = inexact is not ZERO and (inner.constant or TINY + 1) <= TINY
+                    if is_tiny and sizes.at_least(axis.extent, inner * 2) and sizes.equal(axis.extent % inner, 0):
                         return axis, inner
     return None

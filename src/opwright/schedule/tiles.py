@@ -4,9 +4,11 @@ A block of results stays in registers while the reduction runs: some vectors alo
 another. What varies along the vectors is packed into a panel, and what varies along the rows is broadcast.
 """
 
+from functools import partial
+
 from opwright.ir.definitions import Load, local_nodes, reads_data
 from opwright.ir.expressions import Expr
-from opwright.ir.index import ONE, Axis
+from opwright.ir.index import ONE, Axis, volume
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel
@@ -14,10 +16,15 @@ from opwright.schedule.record import Schedule
 from opwright.schedule.segments import ragged_axes
 from opwright.schedule.statements import is_nested_axis
 from opwright.schedule.target import Target
-from opwright.schedule.traits import cost, is_gathered, lanes, memory_order, table_row
+from opwright.schedule.traits import cost, is_gathered, is_sliding, lanes, memory_order, table_row
 
 # Rows by vectors, best first.
 _SHAPES = [(6, 4), (4, 4), (8, 2), (6, 2), (3, 4), (4, 2), (16, 1), (12, 1), (3, 2), (8, 1), (2, 2), (4, 1)]
+_LONG_SUM = 100
+_MUCH_REUSE = 256
+_FEW_ROWS = 12  # do not repay turning a matrix round
+_UNCACHED = 1 << 18  # results
+_WIDE_IMAGE = 48
 _LONG_STRIP = 1 << 16
 
 
@@ -46,15 +53,22 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
             offset = load.indices[0]
             if is_gathered(offset, vector) and ((others and others <= load.axes) or reads_data(offset)):
                 return True
+            is_dot_product = all(any(o.indices[0].stride(axis) is ONE for axis in reduced) for o in operands)
+            if is_gathered(offset, vector) and others and is_dot_product and is_long:
+                return not sizes.at_least(volume(others - load.axes), _FEW_ROWS)
         return False
+
+    is_long = sizes.at_least(volume(reduced), _LONG_SUM)
 
     def merit(vector: Axis) -> tuple[int, ...]:
         return (
             all(vector in reduction.axes for reduction in nested),
             not gathers(vector),
             bool(reusing(vector)),
+            not (is_long and is_sliding(kernel, vector)),  # its panel would hold each element once for every tap
             sizes.at_least(vector.extent, width),
             all(write.offset.stride(vector) is ONE for write in kernel.writes),
+            sizes.at_least(volume(reusing(vector)), _MUCH_REUSE),
             sizes.at_least(vector.extent, 4 * width),
         )
 
@@ -64,17 +78,30 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
     reuse = memory_order(kernel, reusing(vector), sizes)
     inside = [axis for axis in outer if axis in reuse]
     row = next((axis for axis in reversed(reuse) if axis not in ragged and sizes.at_least(axis.extent, 4)), None)
+    is_image = row is not None and is_sliding(kernel, row)
     grid = [axis for axis in outer if axis not in reuse and axis is not vector] + [vector]
     grid += sorted(inside, key=lambda axis: axis is row)
     wide = sorted((axis for axis in kernel.axes if axis in looped and axis not in outer), key=lambda axis: axis is row)
     serial = memory_order(kernel, [a for a in kernel.axes if a not in looped and not is_nested_axis(a)], sizes)
     order = grid + wide + serial + [axis for axis in kernel.axes if is_nested_axis(axis)]
 
-    rows, vectors = _tile_shape(kernel, vector, row, reduced, width, sizes, target)
+    rows, vectors = _tile_shape(kernel, vector, row, reduced, width, is_image, sizes, target)
     if nested and any(sizes.at_least(axis.extent, _LONG_STRIP) for axis in serial):
         vectors = 1  # a strip of pairwise values may be staged, as wide as the tile
     unroll = {vector: vectors, **{axis: rows for axis in ([row] if row else []) + wide[-1:]}}
-    return Schedule("Tile", tuple(order), tuple(grid), frozenset([vector]), width, unroll)
+    # What is read and written after the reduction lies in a column that the hardware does not follow.
+    prefetch = {row: 0} if row in grid and sizes.at_least(volume(looped), _UNCACHED) else {}
+    return Schedule("Tile", tuple(order), tuple(grid), frozenset([vector]), width, unroll, prefetch=prefetch)
+
+
+def _cycles(extent: int, shape: tuple[int, int]) -> float:
+    """For each vector of a row of results, at two multiply-adds and two loads a cycle, with a latency of four."""
+    rows, vectors = shape
+
+    def step(rows: int) -> float:
+        return max(rows * vectors / 2, (rows + vectors) / 2, 4) + (rows + vectors) / 8
+
+    return (extent // rows * step(rows) + extent % rows * step(1)) / vectors
 
 
 def _nearly_divides(rows: int, row: Axis, sizes: Sizes) -> bool:
@@ -88,7 +115,14 @@ def nested_rows(schedule: Schedule, target: Target) -> int:
 
 
 def _tile_shape(
-    kernel: Kernel, vector: Axis, row: Axis | None, reduced: set[Axis], width: int, sizes: Sizes, target: Target
+    kernel: Kernel,
+    vector: Axis,
+    row: Axis | None,
+    reduced: set[Axis],
+    width: int,
+    is_image: bool,
+    sizes: Sizes,
+    target: Target,
 ) -> tuple[int, int]:
     terms: list[Expr] = [r.body for r in kernel.reductions if row is None or row in r.axes]
     terms += [write.value for write in kernel.writes if write.reducer]
@@ -104,11 +138,17 @@ def _tile_shape(
     most_vectors = next(count for count in (4, 2, 1) if count == 1 or sizes.at_least(vector.extent, count * width))
     if row is None:
         return 1, next(n for n in (4, 2, 1) if n == 1 or (n <= most_vectors and n * live + spare <= target.registers))
+
+    def fits(rows: int, vectors: int) -> bool:
+        return rows * vectors * live + vectors + spare <= target.registers and rows * vectors * per_term <= 400
+
+    if is_image and not sizes.at_least(row.extent, _WIDE_IMAGE):  # a network has few widths, and they are short
+        shapes = [(r, v) for v in (4, 2, 1) for r in range(2, 15) if v <= most_vectors and fits(r, v)]
+        return min(shapes, key=partial(_cycles, sizes.fix(row.extent)), default=(2, 1))
     for rows, vectors in _SHAPES:
-        fits = rows * vectors * live + vectors + spare <= target.registers and rows * vectors * per_term <= 400
         # Rows that are left over go one by one, which a short axis cannot afford.
         if (
-            fits
+            fits(rows, vectors)
             and vectors <= most_vectors
             and (sizes.at_least(row.extent, 8 * rows) or _nearly_divides(rows, row, sizes))
         ):

@@ -21,6 +21,21 @@ def is_gathered(offset: Index, axis: Axis) -> bool:
     return stride is None or stride.constant is None or not -1 <= stride.constant <= TINY
 
 
+def is_sliding(kernel: Kernel, axis: Axis) -> bool:
+    """Whether it is a window's position or a place in the window, so that the two meet the same elements."""
+    for offset in kernel.offsets:
+        stride = offset.stride(axis) if axis in offset.axes else None
+        for other in offset.axes - {axis} if stride else ():
+            theirs = offset.stride(other)
+            if (
+                stride
+                and theirs
+                and any(a * n is b for a, b in ((stride, theirs), (theirs, stride)) for n in (1, 2, 3, 4))
+            ):
+                return not (axis.extent.constant and stride * axis.extent is theirs)
+    return False
+
+
 def table_row(load: Load, vector: Axis) -> tuple[Index, Index, Index] | None:
     """If the load reads along a row of a matrix, chosen by data: the row, how many there are, and their stride."""
     offset = load.indices[0]
@@ -45,8 +60,8 @@ def contiguity(kernel: Kernel, axis: Axis) -> int:
 
 
 def best_vector_axis(kernel: Kernel, axes: Iterable[Axis], sizes: Sizes) -> Axis | None:
-    best = None
-    for axis in axes:
+    best, axes = None, list(axes)
+    for axis in [axis for axis in axes if (axis.extent.constant or TINY + 1) > TINY] or axes:
         lead = 1 if best is None else contiguity(kernel, axis) - contiguity(kernel, best)
         # A window and its position are both contiguous in one access, and the window is usually short.
         if best is not None and any(offset.stride(best) is offset.stride(axis) is ONE for offset in kernel.offsets):

@@ -74,7 +74,8 @@ def _out_of_line(out: Writer, symbol: str, dtype: DType, width: int, count: int)
     """These are on rare paths, and the library's vector versions take long to compile."""
     scalar, kind, name = out.type(dtype), out.type(dtype, width), f"each_{symbol}_{out.type(dtype, width)}"
     lanes = [f"(({scalar} *)&x{n})[n]" for n in range(count)]
-    body = f"\n#pragma unroll 1\n  for (int n = 0; n < {width}; n++) {lanes[0]} = {symbol}({', '.join(lanes)});\n  return x0;"
+    call = f"{lanes[0]} = {symbol}({', '.join(lanes)});"
+    body = f"\n#pragma unroll 1\n  for (int n = 0; n < {width}; n++) {call}\n  return x0;"
     parameters = ", ".join(f"{kind} x{n}" for n in range(count))
     out.helpers[name] = f"static __attribute__((noinline)) {kind} {name}({parameters}) {{{body}\n}}"
     return name

@@ -5,6 +5,7 @@ is a variable of its own. Either way a value is a tuple of pieces of one width.
 """
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,7 @@ class Writer:
         """An OpenCL vector, from scalars."""
         listed = lanes[:1] if len(set(lanes)) == 1 else lanes
         if dtype is BOOL:
-            listed = [f"-(int)(bool){lane}" for lane in listed]
+            listed = [lane if re.fullmatch(r"\w+\.s\w", lane) else f"-(int){lane}" for lane in listed]
         return f"({self.type(dtype, len(lanes))})({', '.join(listed)})"
 
     def spread(self, value: Any, dtype: DType, width: int) -> str:
