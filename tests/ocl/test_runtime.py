@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,6 +37,7 @@ def test_the_accelerator_functions_reach_the_device():
     assert torch.accelerator.memory_allocated() == torch.ocl.memory_allocated() >= x.nbytes
     del x
     torch.accelerator.empty_cache()
+    getattr(torch.accelerator, "empty_host_cache", lambda: None)()
     assert torch.ocl.memory_reserved() == torch.ocl.memory_allocated()
 
 
@@ -174,3 +176,15 @@ def test_two_devices_compute_apart_and_exchange_tensors():
         print(set(x.grad.tolist()))
     """
     assert run_script(script, POCL_DEVICES="pthread pthread", OPWRIGHT_DEVICE="") == "{3.0}\n"
+
+
+def test_the_public_names_are_kept_and_documented():
+    names = (
+        "current_device device device_count empty_cache fallbacks get_device_name get_rng_state get_rng_state_all "
+        "initial_seed is_available is_initialized manual_seed manual_seed_all max_memory_allocated max_memory_reserved "
+        "mem_get_info memory_allocated memory_reserved memory_stats reset_fallbacks reset_peak_memory_stats set_device "
+        "set_per_process_memory_fraction set_rng_state set_rng_state_all synchronize"
+    ).split()
+    manual = (Path(__file__).parents[2] / "docs" / "device.md").read_text(encoding="utf-8")
+    assert torch.ocl.__all__ == names
+    assert [name for name in names if f"`{name}`" not in manual] == []

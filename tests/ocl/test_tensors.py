@@ -114,6 +114,8 @@ def test_storages_can_be_made_copied_and_indexed():
     storage = torch.UntypedStorage([1, 2, 3], device="ocl")
     assert storage.clone().tolist() == copy.deepcopy(storage).cpu().tolist() == [1, 2, 3]
     assert storage[1:].tolist() == [2, 3]
+    storage.resize_(2).byteswap(torch.int16)
+    assert storage.tolist() == [2, 1]
     assert storage.new().device == torch.UntypedStorage(8, device="ocl").device == torch.device("ocl:0")
     with pytest.raises(RuntimeError, match="-1 bytes"):
         torch.UntypedStorage(-1, device="ocl")

@@ -46,6 +46,7 @@ class _Guard(private("guard_base")):  # type: ignore[misc]
 
 def _run_backward(*args: Any, **kwargs: Any) -> Any:
     # The engine sizes its pool of device threads once, and for one device at most, so the caller's thread does it all.
+    _INTERRUPTED.error = None
     try:
         with torch.autograd.set_multithreading_enabled(False):
             return private("run_backward")(*args, **kwargs)
@@ -79,6 +80,7 @@ def register_backend() -> None:
     replace("accelerator_synchronize", _wait_for_open_device)
     replace("accelerator_has_allocator", module.is_initialized)
     replace("accelerator_empty_cache", memory.empty_cache)
+    replace("accelerator_empty_host_cache", lambda: None)
     replace("accelerator_statistics", module.memory_stats)
     replace("accelerator_reset_peaks", module.reset_peak_memory_stats)
     replace("accelerator_reset_totals", lambda index: None)

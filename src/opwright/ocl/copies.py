@@ -51,6 +51,9 @@ for _key in ("Conjugate", "Negative"):
     ATEN.impl("_copy_from", torch.library.fallthrough_kernel, _key)
 
 
+implements("_lazy_clone")(Tensor.clone)
+
+
 @implements("_copy_from_and_resize")
 def _copy_and_resize(source: Tensor, target: Tensor) -> Tensor:
     return copy(source, target.resize_(source.shape))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opwright.ocl.torch_internals import private
+from opwright.ocl.torch_internals import private, replace
 from opwright.runtime.opencl import transfers
 from opwright.runtime.opencl.devices import device
 from opwright.runtime.opencl.tensors import new_storage
@@ -49,6 +49,13 @@ def _resize(storage: torch.UntypedStorage, size: int) -> Any:
     return storage
 
 
+def _swap_bytes(storage: torch.UntypedStorage, width: int) -> None:
+    host = storage.cpu() if storage.device.type == "ocl" else storage
+    private("swap_bytes")(host, width)
+    if host is not storage:
+        storage.copy_(host)
+
+
 def _byte_count(size: Any) -> int:
     if operator.index(size) < 0:
         raise RuntimeError(f"a storage cannot have {size} bytes")
@@ -58,3 +65,4 @@ def _byte_count(size: Any) -> int:
 def patch_storages() -> None:
     for name, method in {"__new__": staticmethod(_construct), "new": _new, "resize_": _resize}.items():
         setattr(torch.UntypedStorage, name, method)
+    replace("swap_bytes", _swap_bytes)
