@@ -110,3 +110,9 @@ def test_type_promotion_ranks_tensors_then_0d_tensors_then_numbers(left, right):
     formulas = table("x + y ~ x * y[1] ~ x[1] * y ~ x[1] / y[1] ~ x + 2 ~ x * 2.5 ~ torch.where(x > 1, x, y[1])")
     x, y = (torch.arange(1, 5).to(getattr(torch, name)) for name in (left, right))
     assert_all_conform([*formulas, "torch.cat([x, y])"], x, y, order=0)
+
+
+def test_the_second_derivative_of_elu_at_zero_is_pytorchs():
+    assert_all_conform(
+        table("F.elu(x) ~ F.celu(x, 2.0) ~ F.selu(x)"), torch.tensor([0.0, -1, 1]), order=2, parameters="x"
+    )

@@ -34,10 +34,18 @@ def test_a_new_length_compiles_nothing():
     assert (after.compiles, after.disk_hits) == (before.compiles, before.disk_hits)
 
 
-@pytest.mark.parametrize("k", [1, 7, 32, 33, 150])
-def test_topk_is_the_start_of_a_sort(k):
-    x = awkward(6, 257)
+@pytest.mark.parametrize(("k", "length"), [(1, 257), (7, 257), (32, 257), (33, 257), (150, 257), (5, 1500)])
+def test_topk_is_the_start_of_a_sort(k, length):
+    x = awkward(6, length)
     assert_same(x.to("ocl").topk(k), [result[:, :k] for result in x.sort(stable=True, descending=True)])
+
+
+@SLOW
+@pytest.mark.parametrize("largest", [False, True])
+def test_topk_of_long_rows(largest):
+    x = torch.stack([torch.randn(50257), torch.arange(50257.0), torch.full([50257], torch.nan), awkward(50257)])
+    expected = [result[:, :50] for result in x.sort(stable=True, descending=largest)]
+    assert_same(x.to("ocl").topk(50, largest=largest), expected)
 
 
 @SLOW

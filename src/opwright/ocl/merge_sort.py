@@ -11,6 +11,7 @@ from opwright.ocl.compiled import Compiled
 from opwright.ocl.integers import AsSize
 
 _BLOCK = 32
+_SELECTIVE = 8  # blocks for each wanted element, from which it pays to throw most of them away first
 
 
 def sorted_positions(rows: Tensor, descending: bool, count: int) -> Tensor:
@@ -18,7 +19,10 @@ def sorted_positions(rows: Tensor, descending: bool, count: int) -> Tensor:
     height, length = rows.shape
     width = min(length, _BLOCK)
     length = -(-length // width) * width
-    keys, positions = _sort_blocks(_keys(rows, AsSize(length), descending).view(height, -1, width))
+    blocks = _keys(rows, AsSize(length), descending).view(height, -1, width)
+    if blocks.shape[1] >= _SELECTIVE * count:
+        return _among_best_blocks(blocks, count)
+    keys, positions = _sort_blocks(blocks)
     while width < length:
         merged = width if width >= count else 2 * width  # the rest of a merged run can no longer be wanted
         length = length // (2 * width) * merged + min(length % (2 * width), merged)
@@ -27,6 +31,19 @@ def sorted_positions(rows: Tensor, descending: bool, count: int) -> Tensor:
         keys, positions = _merge(keys.view(height, -1), positions.view(height, -1), *sizes, steps)
         width = merged
     return positions.view(height, -1)[:, :count]
+
+
+def _among_best_blocks(blocks: Tensor, count: int) -> Tensor:
+    """The least `count` keys lie in the `count` blocks whose own least keys are least."""
+    best = sorted_positions(blocks.amin(2), False, count)
+    places, keys = _contents(blocks, best.gather(1, sorted_positions(best, False, count)))  # in order, to stay stable
+    return places.view(len(blocks), -1).gather(1, sorted_positions(keys.view(len(blocks), -1), False, count))
+
+
+@Compiled
+def _contents(blocks: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    width = blocks.shape[2]
+    return chosen[..., None] * width + torch.arange(width), blocks[torch.arange(blocks.shape[0])[:, None], chosen]
 
 
 def ordered_integers(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from opwright.ir import elementary as el
 from opwright.ir.dtypes import FLOAT64
 from opwright.ir.expressions import Expr, Operand
 from opwright.ir.index import ONE
-from opwright.ir.primitives import is_nan, maximum, minimum, select, where, with_gradient_of
+from opwright.ir.primitives import eq, is_nan, maximum, minimum, select, where, with_gradient_of
 from opwright.trace.lowerings.random import uniform
 from opwright.trace.lowerings.slices import chunk
 from opwright.trace.lowerings.views import reshape
@@ -40,7 +40,8 @@ def _hardswish_pieces(x: Expr) -> Expr:
 
 def _elu(x: Expr, alpha: Operand, scale: Operand, input_scale: Operand) -> Expr:
     # The gradient comes from exp, because expm1(x) + 1 loses it all for very negative x.
-    curve = with_gradient_of(el.expm1(x * input_scale), el.exp(x * input_scale))
+    scaled = x * input_scale
+    curve = with_gradient_of(el.expm1(scaled), where(eq(x, 0), scaled, el.exp(scaled)))  # it does not bend at zero
     return where(x > 0, x, curve * alpha) * scale
 
 

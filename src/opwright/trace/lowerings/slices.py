@@ -1,13 +1,17 @@
 """Views of a part of a tensor."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from opwright.ir import index as ix
 from opwright.ir.index import ZERO, Index, IndexLike, ceil_div, index
+from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.views import VIEW, unsqueeze
 from opwright.trace.table import lowers
 from opwright.trace.value import Value, normalise_dim, replaced
+
+_MOST_PIECES = 50_000
 
 
 def strided_range(x: Value, dim: int, start: IndexLike, count: IndexLike, step: int = 1) -> Value:
@@ -19,6 +23,15 @@ def _indexed_dim(x: Value, dim: int, error: type[Exception] = IndexError) -> int
     if not x.ndim:
         raise error("a 0-d tensor has no dimension to take a part of")
     return normalise_dim(dim, x.ndim)
+
+
+def _pieces(count: int) -> int:
+    if count > _MOST_PIECES:
+        raise Unsupported(
+            f"this cuts a tensor into {count:,} pieces, and the limit is {_MOST_PIECES:,}. "
+            "Reshape it, and work on the whole."
+        )
+    return count
 
 
 @lowers("slice", **VIEW)
@@ -67,7 +80,7 @@ def select(x: Value, dim: int, index: IndexLike) -> Value:
 @lowers("unbind", **VIEW)
 def unbind(x: Value, dim: int = 0) -> tuple[Value, ...]:
     dim = _indexed_dim(x, dim)
-    count = x.context.hint(x.shape[dim])
+    count = _pieces(x.context.hint(x.shape[dim]))
     x.context.same(x.shape[dim], count)
     return tuple(select(x, dim, position) for position in range(count))
 
@@ -79,14 +92,14 @@ def split(x: Value, split_size: Any = None, dim: int = 0, *, split_sizes: Any = 
     if not isinstance(split_size, Sequence):
         if not context.at_least(split_size, 1) and x.shape[dim] is not ZERO:
             raise RuntimeError("split_size can only be 0 if dimension size is 0")
-        count = 1 if x.shape[dim] is ZERO else context.fix(ceil_div(x.shape[dim], split_size))
+        count = 1 if x.shape[dim] is ZERO else _pieces(context.fix(ceil_div(x.shape[dim], split_size)))
         rest = x.shape[dim] - index(split_size) * (count - 1)
         if count > 1 and context.hint(rest) == context.hint(split_size):
             context.same(x.shape[dim], index(split_size) * count)
         lengths = [split_size] * (count - 1) + [rest]
     if not context.same(ix.total(map(index, lengths)), x.shape[dim]):
         raise RuntimeError(f"split sizes {context.hints(lengths)} must sum to {context.hint(x.shape[dim])}")
-    starts = [ix.total(map(index, lengths[:position])) for position in range(len(lengths))]
+    starts = list(accumulate(map(index, lengths), initial=ZERO))[:-1]
     return tuple(narrow(x, dim, start, length) for start, length in zip(starts, lengths, strict=True))
 
 
@@ -97,7 +110,7 @@ def chunk(x: Value, chunks: IndexLike, dim: int = 0) -> tuple[Value, ...]:
     if count <= 0:
         raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {count}")
     if x.shape[dim] is ZERO:
-        return (x,) * count
+        return (x,) * _pieces(count)
     context.floor_div(x.shape[dim], count)
     return split(x, ceil_div(x.shape[dim], count), dim)
 
@@ -111,7 +124,7 @@ def tensor_split(
     if isinstance(indices_or_sections, Sequence):
         bounds = [0, *indices_or_sections, None]
         return tuple(slice_of(x, dim, *bounds[n : n + 2]) for n in range(len(bounds) - 1))
-    count = context.fix(indices_or_sections)
+    count = _pieces(context.fix(indices_or_sections))
     if count <= 0:
         raise RuntimeError(f"number of sections must be larger than 0, got {count}")
     short = context.floor_div(x.shape[dim], count)
