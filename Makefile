@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: fuzz demo test test-slow lint bench
+.PHONY: operators fuzz demo test test-slow lint bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/quickstart.py
@@ -18,6 +18,10 @@ test-slow: $(VENV)/.dev
 # As in: make fuzz FUZZ="--device ocl --programs 500"
 fuzz: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz.campaign $(FUZZ)
+
+# Writes docs/operators.md. It carries on from build/opinfo-*.jsonl, so delete that to start afresh.
+operators: $(VENV)/.dev
+	$(BIN)/python tests/ocl/operator_table.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """The overloads that PyTorch's layers reach below autograd, each repeated through the compiler."""
 
+import operator
 import random
 
 import pytest
@@ -113,6 +114,19 @@ def test_only_functional_overloads_that_reach_a_back_end_are_listed():
     assert {aten.add.Tensor, aten.special_erfcx.default, aten.convolution_backward.default} <= set(lowered_overloads())
     refused = aten.add_.Tensor, aten.add.out, aten.add.int, aten.linear.default, aten.nonzero.default, aten.mm.dtype
     assert not any(map(is_lowered, refused))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_ops.OpOverload",
+        "ops.aten.relu.default._schema",
+        "_C._dispatch_has_kernel",
+        "_C._dispatch_has_kernel_for_dispatch_key",
+    ],
+)
+def test_pytorch_still_has_the_private_name(name):
+    assert operator.attrgetter(name)(torch)
 
 
 def test_arguments_that_cannot_be_compiled_raise_a_trace_error():
