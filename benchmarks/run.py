@@ -3,6 +3,7 @@
 import argparse
 
 import fused
+import gallery
 import graph
 import pairwise
 import sparse
@@ -22,6 +23,7 @@ SECTIONS = {
     "matmul": pairwise.matmul,
     "convolution": pairwise.convolution,
     "attention": pairwise.naive_attention,
+    "gallery": gallery.gallery,
     "sparse": sparse.block_sparse,
     "graph": graph.training_step,
     "stacks": graph.deep_stacks,
@@ -31,7 +33,7 @@ SECTIONS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {', '.join(SECTIONS)}")
-    parser.add_argument("--only", nargs="+", default=[], metavar="op", help="just these pointwise and row ops")
+    parser.add_argument("--only", nargs="+", default=[], metavar="op", help="just these pointwise, row and gallery ops")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}")
