@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: operators fuzz demo test test-slow lint bench
+.PHONY: docs operators fuzz demo test test-slow lint bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/quickstart.py
@@ -28,6 +28,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py

@@ -3,8 +3,10 @@
 import dataclasses
 import inspect
 import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -85,6 +87,11 @@ def test_a_library_function_is_an_op_that_pickles_by_name(name):
     assert ow.op(f) is f and f.__name__ == name and pickle.loads(pickle.dumps(f)) is f
 
 
+def test_the_reference_has_every_name():
+    listed = re.findall(r"^::: [\w.]+\.(\w+)$", (Path(__file__).parents[1] / "docs" / "api.md").read_text(), re.M)
+    assert set(ow.__all__) <= set(listed)
+
+
 def test_errors_share_a_base():
     assert all(issubclass(getattr(ow, name), ow.OpwrightError) for name in ERRORS)
 
@@ -103,7 +110,8 @@ def test_importing_loads_nothing_heavy_and_subpackages_resolve_lazily():
 import sys, torch
 before = set(sys.modules)
 import opwright as pea
-heavy = "rich matplotlib llvmlite sympy torch._dynamo opwright.cli opwright.collectives opwright.sharded".split()
+heavy = "rich matplotlib pyopencl llvmlite sympy torch._dynamo".split()
+heavy += [f"opwright.{name}" for name in "cli collectives dynamo graph handwritten ocl sharded".split()]
 assert not (loaded := set(heavy) & (set(sys.modules) - before)), loaded
 assert pea.cache_info().compiles == pea.cache_info().disk_hits == 0
 pea.collectives.all_reduce_cross_replica_sum, pea.sharded.rowcolrow_sharded_matmul
