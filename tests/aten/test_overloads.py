@@ -31,6 +31,12 @@ LAYERS = table("""
     x[:, [2, 0, 2], :, [1, 1, 4]] ~ x[:, 1:, ::2].unfold(3, 2, 1) ~ torch.cdist(x, y, 3) ~ F.pdist(x[0, 0])
     F.scaled_dot_product_attention(x, y[:, :2], y[:, 2:], is_causal=True, enable_gqa=True)
 """)
+ON_EMPTY_BATCHES = table("""
+    F.conv2d(x, y, y[0, :, 0, 0], 2, 1) ~ F.conv_transpose2d(x, y, None, 2, groups=2)
+    F.layer_norm(x[..., :3], [3], y[0, 0, 0])
+    F.group_norm(x, 2, y[0, :, 0, 0]) ~ F.max_pool2d(x, 3, 2, 1) ~ F.adaptive_avg_pool2d(x, 4) ~ x.log_softmax(1)
+    F.interpolate(x, (4, 9), mode="bicubic") ~ F.cross_entropy(x, x[:, 0].long()) ~ F.embedding(x.long(), y[0, 0])
+""")
 NOT_LOWERED = {"empty_strided.default", "new_empty_strided.default"}
 
 
@@ -59,6 +65,20 @@ def test_convolution_with_random_settings(seed):
     weight = torch.randn(groups * 2, 3, *size) if is_transposed else torch.randn(groups * 3, 2, *size)
     settings = stride, padding, dilation, is_transposed, extra if is_transposed else [0] * rank, groups
     assert_faithful(lambda *given: torch.convolution(*given, *settings), x, weight, torch.randn(groups * 3))
+
+
+@pytest.mark.parametrize("text", ON_EMPTY_BATCHES)
+def test_an_empty_batch(text):
+    assert_faithful(formula(text), torch.randn(0, 4, 6, 6), torch.randn(4, 4, 3, 3))
+
+
+def test_a_gradient_of_the_wrong_shape_is_refused():
+    x, weight, settings = torch.randn(2, 3, 8), torch.randn(4, 3, 3), ([1], [0], [1], False, [0], 1, [True] * 3)
+    for shape in ((2, 4, 7), (2, 4, 5), (1, 4, 6), (2, 4)):
+        with pytest.raises(RuntimeError, match="gradient"):
+            compiled(aten.convolution_backward.default)(torch.randn(shape), x, weight, None, *settings)
+    with pytest.raises(RuntimeError, match="each pair"):
+        compiled(aten._pdist_backward.default)(torch.randn(2), x[0], 2.0, torch.randn(2))
 
 
 def test_a_wrong_result_is_noticed():

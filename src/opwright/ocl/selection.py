@@ -97,6 +97,9 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return _filled_in_order(x.reshape(-1), mask.reshape(-1), ends, source.reshape(-1)).view(x.shape)
 
 
+implements("masked_scatter_")(lambda x, mask, source: x.copy_(masked_scatter(x, mask, source)))
+
+
 @implements("repeat_interleave.Tensor")
 def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
     if repeats.ndim != 1 or repeats.dtype not in (torch.int32, torch.int64):

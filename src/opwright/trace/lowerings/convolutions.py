@@ -173,14 +173,20 @@ def convolution_backward(
     rank = weight.ndim - 2
     image, responses = (grad, x) if transposed else (x, grad)
     widths = border_widths(x, padding, rank)
-    x.context.same_shape(responses.shape[:2], [image.shape[0], weight.shape[0]])
+    context = x.context
+    if not x.ndim == grad.ndim == weight.ndim:
+        raise RuntimeError("convolution_backward needs a gradient, an input and a weight of one number of dimensions")
 
     def fitted(value: Value, dim: int) -> Value:
         """Output padding may leave room for more windows than there were inputs."""
         shape = [*value.shape[:dim], *responses.shape[2:], *value.shape[dim + rank :]]
-        return value if x.context.same_shape(value.shape, shape) else value.view(shape, lambda i: i)
+        return value if context.same_shape(value.shape, shape) else value.view(shape, lambda i: i)
 
     patches, labels = _patches(with_border(image, widths, widths), weight, stride, dilation, groups)
+    compare = context.at_least if transposed else context.same
+    expected = [image.shape[0], weight.shape[0], *patches.shape[3 : 3 + rank]]
+    if not all(context.same(*pair) or compare(*pair) for pair in zip(expected, responses.shape, strict=True)):
+        raise RuntimeError(f"a gradient of shape {context.hints(grad.shape)} does not fit this convolution")
     operands = [(fitted(patches, 3), labels), (views.unflatten(responses, 1, [groups, -1]), [*"ngo", *"xyz"[:rank]])]
     for_weight = views.flatten(contract(operands, [*"goc", *"rst"[:rank]]), 0, 1)
     for_input = None

@@ -79,6 +79,8 @@ def pdist(x: Value, p: Any = 2.0) -> Value:
 @lowers("_pdist_backward", kinds="f")
 def pdist_backward(grad: Value, x: Value, p: Any, distances: Value) -> Value:
     count = x.shape[0]
+    if not all(x.context.same_shape(pairs.shape, [_pairs_before(count, count)]) for pairs in (grad, distances)):
+        raise RuntimeError("pdist's backward needs one gradient and one distance for each pair of rows")
 
     def as_matrix(pairs: Value) -> Value:
         def upper(row: Index, column: Index) -> Expr:
