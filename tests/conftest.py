@@ -8,6 +8,8 @@ import torch
 # Set before any kernel is compiled, and inherited by the processes that tests start.
 _CACHE = tempfile.TemporaryDirectory(prefix="opwright-tests-")
 os.environ["OPWRIGHT_CACHE_DIR"] = os.environ.get("OPWRIGHT_TEST_CACHE_DIR", _CACHE.name)
+os.environ["OPWRIGHT_TUNING_FILE"] = os.path.join(_CACHE.name, "tuning.json")
+os.environ.pop("OPWRIGHT_TUNE", None)
 os.environ.pop("OPWRIGHT_EAGER", None)
 
 _PORTABLE = ("compiler", "fuzz", "language", "library", "maths", "sparse")

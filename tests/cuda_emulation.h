@@ -11,7 +11,7 @@ void fail_assertion();
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __shared__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __syncthreads() wait_for_block(1)
@@ -28,6 +28,9 @@ template <class T> T __shfl_xor_sync(unsigned, T x, int distance) {
 
 inline float widen_half(unsigned short x) { _Float16 y; memcpy(&y, &x, 2); return y; }
 inline unsigned short round_half(float x) { _Float16 y = x; unsigned short z; memcpy(&z, &y, 2); return z; }
+
+inline float rough_divide(float a, float b) { return a / b; }
+inline float rough_exp(float x) { return __builtin_expf(x); }
 
 #define MATHS(name) \
   template <class... T> static inline float name(float x, T... more) { return __builtin_##name##f(x, more...); } \

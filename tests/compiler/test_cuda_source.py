@@ -1,8 +1,8 @@
 """What can be shown of the CUDA back end without a GPU. `--kernels emulated-cuda` runs its kernels on the host."""
 
 import re
+import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,8 +17,7 @@ from opwright.compiler.cuda import Cuda
 from opwright.ops.fused import Fused
 from opwright.runtime import nvrtc
 
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-from fused_cases import cases
+cases = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "fused_cases.py")["cases"]
 
 pytestmark = pytest.mark.cpu_only
 needs_nvrtc = pytest.mark.skipif(not nvrtc.is_installed(), reason=nvrtc.MISSING)

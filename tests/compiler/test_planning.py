@@ -52,6 +52,7 @@ FUSED = {
 }
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("name", FUSED)
 def test_kernel_counts(name):
     body, shapes, forward, backward = FUSED[name]
@@ -115,6 +116,7 @@ def test_a_sum_masked_by_a_count_of_any_size(shape):
     assert_close(ow.op(body)(table, indices, counts), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.cpu_only
 def test_a_pairwise_softmax_keeps_one_block_of_scores():
     q, k, v = leaves((64, 16), (50_000, 16), (50_000, 16))
     f = ow.op(lambda q, k, v: (q @ k.T).softmax(-1) @ v)
@@ -141,6 +143,7 @@ def test_a_streamed_softmax_handles_infinities_and_late_maxima():
         assert_close(ow.op(body)(a, b, bias), expected, rtol=1e-3, atol=1e-3, equal_nan=True, check_dtype=False)
 
 
+@pytest.mark.cpu_only
 def test_new_sizes_and_floats_compile_only_a_few_buckets():
     f = ow.op(lambda x, w, k: (x * x.shape[-1] ** -0.5 + k).softmax(-1).cosh() * w)
     before = ow.cache_info()
@@ -153,6 +156,7 @@ def test_new_sizes_and_floats_compile_only_a_few_buckets():
     assert after.compiles + after.disk_hits - before.compiles - before.disk_hits <= 10
 
 
+@pytest.mark.cpu_only
 def test_pointwise_ops_share_a_kernel_across_ranks():
     f = ow.op(lambda x: x.sin() * 1.2345)
     f(torch.randn(10))

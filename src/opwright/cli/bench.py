@@ -65,7 +65,9 @@ def command(options: Namespace) -> str:
     threads = torch.get_num_threads()
     rows = [["", "Opwright", *(cell for rival in contenders[1:] for cell in (rival.name, "speed-up"))]]
     for title, (ours, *rivals) in results.items():
-        rows.append([title, _time(ours), *(cell for t in rivals for cell in (_time(t), f"{t / ours:.2f}x"))])
+        rows.append(
+            [title, format_time(ours), *(cell for t in rivals for cell in (format_time(t), f"{t / ours:.2f}x"))]
+        )
     return (
         f"{named.name}({inputs}) on {options.device}, {threads} thread{'s' * (threads != 1)}, "
         f"median of {options.rounds} round{'s' * (options.rounds != 1)}\n\n{aligned(rows)}"
@@ -99,5 +101,5 @@ def _medians(contenders: Sequence[_Contender], rounds: int) -> list[float]:
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def _time(seconds: float) -> str:
+def format_time(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"

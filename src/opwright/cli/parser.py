@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from opwright.cli import bench, cache, devices, explain, run
+from opwright.cli import bench, cache, devices, explain, run, tune
 from opwright.cli.errors import UsageError
 from opwright.cli.tensors import parse_dtype, parse_shape
 
@@ -61,7 +61,8 @@ def _parser() -> argparse.ArgumentParser:
     add("cache", cache.command).add_argument("action", nargs="?", choices=("show", "clear"), default="show")
     explaining = add("explain", explain.command, "OP --shape SHAPE [--shape SHAPE ...]")
     timing = add("bench", bench.command, "OP --shape SHAPE [--shape SHAPE ...]")
-    for own in explaining, timing:
+    tuning = add("tune", tune.command, "OP --shape SHAPE [--shape SHAPE ...]")
+    for own in explaining, timing, tuning:
         own.add_argument(
             "--shape",
             type=parse_shape,
@@ -69,7 +70,10 @@ def _parser() -> argparse.ArgumentParser:
             default=[],
             help="one for each tensor, in order: 64,128 or 64x128; () for a scalar; 64:int64 for a dtype of its own",
         )
-    explaining.add_argument("--source", choices=("cpu", "asm"), help="print LLVM IR (cpu) or assembly (asm) instead")
+    explaining.add_argument(
+        "--source", choices=("cpu", "asm", "opencl", "cuda"), help="print the generated code instead; cpu is LLVM IR"
+    )
+    tuning.add_argument("--seconds", type=_count, default=60, help="the time budget (default: 60)")
     timing.add_argument("--compile", action="store_true", help="time torch.compile too; it needs a C++ compiler")
     timing.add_argument("--rounds", type=_count, default=15, help="turns that each contender takes (default: 15)")
     return parser

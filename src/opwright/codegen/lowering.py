@@ -15,11 +15,12 @@ from opwright.codegen.builder import Builder, lane_numbers, literal
 from opwright.codegen.host_scalars import host_scalars
 from opwright.codegen.loop_ir import Function, Value
 from opwright.codegen.maths import expand
+from opwright.codegen.maths.on_cuda import rough_nodes
 from opwright.codegen.scopes import Scope, Scopes
 from opwright.codegen.teamwork import Teamwork
 from opwright.codegen.values import Values
 from opwright.codegen.writes import lower_writes
-from opwright.ir.definitions import Load, reads_data
+from opwright.ir.definitions import Load, is_local, reads_data
 from opwright.ir.dtypes import INT32
 from opwright.ir.expressions import Apply, Expr
 from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product, substitute, volume
@@ -45,8 +46,12 @@ class _Job:
 def lower(kernel: Kernel, schedule: Schedule, target: Target) -> Function:
     on_host = frozenset() if target.language == "llvm" else host_scalars(kernel)
     kept = {expr: expr for expr in on_host}
-    expanded = kernel.rewritten(kept, lambda _, node: expand(node, target) if isinstance(node, Apply) else node)
-    return _Lowering(expanded, schedule, target, on_host).lower()
+    rough = rough_nodes(kernel) if target.language == "cuda" else set()
+
+    def expanded(original: Node, node: Node) -> Node:
+        return expand(node, target, original in rough) if isinstance(node, Apply) else node
+
+    return _Lowering(kernel.rewritten(kept, expanded), schedule, target, on_host).lower()
 
 
 class _Lowering:
@@ -96,6 +101,8 @@ class _Lowering:
 
     def _run(self, jobs: list[_Job], tasks: Tasks | None) -> None:
         scope = self.scopes.current
+        if self.schedule.on_gpu and self.schedule.strategy in ("Map", "Row"):
+            self._load_early(jobs)
         for group in self._passes(jobs):
             started = [self._start(job) for job in group]
             if group[0].loops:
@@ -109,6 +116,19 @@ class _Lowering:
                     if job.accumulators:
                         job.accumulators.finish()
         self._do([job for job in jobs if not job.loops])
+
+    def _load_early(self, jobs: list[_Job]) -> None:
+        """A GPU needs many loads in flight, and its compiler moves none across a branch or a barrier."""
+        scopes = self.scopes
+
+        def unfinished(node: Node) -> list[Node]:
+            is_bound = isinstance(node, Reduce | Stage) and node.axes <= scopes.by_axis.keys()
+            return [] if is_bound and node in scopes.home(node).finished else list(filter(is_local, node.children))
+
+        for node in postorder([job.node for job in jobs], unfinished):
+            if isinstance(node, Load) and node.axes <= scopes.by_axis.keys() and not self.waits_for[node]:
+                for copy in scopes.copies(node.axes):
+                    self.values.of(node, copy)
 
     def _do(self, jobs: list[_Job]) -> None:
         """The jobs whose loops are all open."""

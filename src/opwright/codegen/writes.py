@@ -2,16 +2,19 @@
 
 from opwright.codegen.accumulators import merge_lanes
 from opwright.codegen.builder import literal
-from opwright.codegen.scopes import Bundle, Copy, Scopes, across, restrict
+from opwright.codegen.scopes import FIRST, Bundle, Copy, Scopes, across, restrict
 from opwright.codegen.values import Values
-from opwright.ir.definitions import loads_in
-from opwright.ir.expressions import FALSE, TRUE
-from opwright.ir.primitives import select
+from opwright.ir.definitions import loads_in, local_nodes
+from opwright.ir.expressions import FALSE, TRUE, Apply
+from opwright.ir.primitives import CHECKS, select
 from opwright.schedule.kernel import Write
 
 
 def lower_writes(writes: list[Write], scopes: Scopes, values: Values, on_gpu: bool) -> None:
     access = values.access
+    if on_gpu and len(writes) == 1 and writes[0].reducer and _is_one_update(writes[0], scopes):
+        _accumulate_if_owned(writes[0], scopes, values)
+        return
     for write in writes if on_gpu else ():  # no load can be started early from behind a conditional store
         for copy in scopes.copies(write.loops):
             values.of(write.value, copy)
@@ -50,6 +53,24 @@ def _interleaved(first: Write, writes: list[Write], scopes: Scopes) -> list[Writ
     by_distance = {(write.offset - first.offset).constant: write for write in plain}
     wanted = range(stride.constant or 0)
     return [by_distance[distance] for distance in wanted] if all(d in by_distance for d in wanted) else []
+
+
+def _is_one_update(write: Write, scopes: Scopes) -> bool:
+    is_in_loop = scopes.current.builder is not scopes.root.builder
+    return is_in_loop and scopes.vector is None and len(scopes.copies(write.loops)) == 1
+
+
+def _accumulate_if_owned(write: Write, scopes: Scopes, values: Values) -> None:
+    """Most of a scatter's updates belong to other work-items, so a branch passes over them."""
+    scope = scopes.current
+    for node in local_nodes([write]):
+        if isinstance(node, Apply) and node.primitive in CHECKS and node.axes <= scopes.by_axis.keys():
+            values.of(node, FIRST)
+    build, known = scope.builder, scope.values
+    with build.when(values.of(write.mask, FIRST)[0]) as inner:
+        scope.builder, scope.values = inner, dict(known)
+        _accumulate(write.changed(mask=TRUE), scopes, values)
+        scope.builder, scope.values = build, known
 
 
 def _accumulate(write: Write, scopes: Scopes, values: Values) -> None:

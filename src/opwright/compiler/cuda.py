@@ -76,16 +76,33 @@ def _multiplier(product: Product, values: SizeValues) -> Callable[..., None]:
         return shape, strides, matrices.start.evaluate(values)
 
     geometries = list(map(geometry, product))
-    widened = [torch.float32] * (product.left.buffer.dtype is not product.result.buffer.dtype)
 
     def multiply(*tensors: torch.Tensor) -> None:
-        left, right, result = (
-            tensor.detach().as_strided(shape, strides, tensor.storage_offset() + start)
-            for tensor, (shape, strides, start) in zip(tensors, geometries, strict=True)
+        _multiply(
+            *(
+                tensor.detach().as_strided(shape, strides, tensor.storage_offset() + start)
+                for tensor, (shape, strides, start) in zip(tensors, geometries, strict=True)
+            )
         )
-        torch.bmm(left, right, *widened, out=result)
 
     return multiply
+
+
+def _multiply(left: torch.Tensor, right: torch.Tensor, result: torch.Tensor) -> None:
+    """16-bit operands are summed in float32."""
+    kinds = {left.dtype, right.dtype}
+    if len(kinds) == 1 and left.dtype is not result.dtype and left.is_cuda:
+        torch.bmm(left, right, result.dtype, out=result)
+    elif kinds == {torch.bfloat16, torch.float32} and left.is_cuda:
+        # A float32 is very nearly the sum of two bfloat16s, and two products of those are several times faster.
+        wide = left if left.dtype is torch.float32 else right
+        high = wide.bfloat16()
+        low = (wide - high).nan_to_num_(0, 0, 0).bfloat16()
+        first, second = ((part, right) if wide is left else (left, part) for part in (high, low))
+        torch.bmm(*first, result.dtype, out=result)
+        result += torch.bmm(*second, result.dtype, out=torch.empty_like(result)).nan_to_num_(0, 0, 0)
+    else:
+        torch.bmm(left.to(result.dtype), right.to(result.dtype), out=result)
 
 
 def _refuse_freed() -> NoReturn:

@@ -8,6 +8,7 @@ from opwright.codegen.c import CKernel, emit_c, program_text
 from opwright.codegen.llvm import emit_llvm
 from opwright.codegen.loop_ir import Function
 from opwright.codegen.lowering import lower
+from opwright.compiler.tuning import Decisions, Policy, current_policy
 from opwright.ir.definitions import Program
 from opwright.ir.index import Index, Size
 from opwright.ir.node import rewrite
@@ -32,6 +33,7 @@ class CompiledKernel:
     target: Target
     work: Index  # roughly, in operations on one element
     on_host: frozenset[int]
+    decisions: Decisions
     loaded: Any = None  # what the CPU's runtime made of the source
 
     @property
@@ -65,16 +67,18 @@ class Executable:
     kernels: tuple[Step, ...]
 
 
-def executable_for(program: Program, call: Call, values: SizeValues, target: Target) -> Executable:
-    return _executables(program, call, target).get(values)
+def executable_for(
+    program: Program, call: Call, values: SizeValues, target: Target, policy: Policy | None = None
+) -> Executable:
+    return _executables(program, call, target, policy or current_policy()).get(values)
 
 
 @lru_cache(maxsize=2048)
-def _executables(program: Program, call: Call, target: Target) -> Decided[Executable]:
-    return Decided(lambda sizes: _build(program, call, sizes, target))
+def _executables(program: Program, call: Call, target: Target, policy: Policy) -> Decided[Executable]:
+    return Decided(lambda sizes: _build(program, call, sizes, target, policy))
 
 
-def _build(program: Program, call: Call, sizes: Sizes, target: Target) -> Executable:
+def _build(program: Program, call: Call, sizes: Sizes, target: Target, policy: Policy) -> Executable:
     verify(program)
     planned = plan(program, call, sizes, target)
     parts: dict[Size, Index] = {}
@@ -84,11 +88,12 @@ def _build(program: Program, call: Call, sizes: Sizes, target: Target) -> Execut
         if target.has_blas and (product := as_product(kernel, sizes)):
             kernels.append(product)
             continue
-        kernel, schedule = schedule_kernel(kernel, program.budget, sizes, target)
+        decisions = policy.decisions(kernel, sizes, target)
+        kernel, schedule = schedule_kernel(kernel, program.budget, sizes, target, decisions)
         if kernel.summed:
             parts[count] = schedule.parts
         function = lower(kernel, schedule, target)
-        kernels.append(CompiledKernel(kernel, schedule, function, target, work_of(kernel), call.on_host))
+        kernels.append(CompiledKernel(kernel, schedule, function, target, work_of(kernel), call.on_host, decisions))
     shapes = rewrite([extent for temporary in planned.temporaries for extent in temporary.shape], given=parts)
     temporaries = tuple(replace(t, shape=tuple(shapes[extent] for extent in t.shape)) for t in planned.temporaries)
     return Executable(program, call, planned.outputs, temporaries, tuple(kernels))

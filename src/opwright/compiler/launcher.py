@@ -4,9 +4,9 @@ A warm call is the whole cost of a small op, so the launcher is generated as str
 each buffer, and a packing and a foreign call for each kernel. Only numbers go into its text.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -14,6 +14,8 @@ from opwright.compiler.back_end import Allocator, BackEnd, back_end_for
 from opwright.compiler.executable import Executable, executable_for
 from opwright.compiler.lock import COMPILING
 from opwright.compiler.script import Script
+from opwright.compiler.tuner import Run, Search, is_tuned, requested_search, searching, tune
+from opwright.compiler.tuning import Policy, current_policy
 from opwright.ir.definitions import Program
 from opwright.ir.sizes import SizeValues
 from opwright.runtime.counters import COUNTERS
@@ -49,16 +51,52 @@ def launcher_for(
     back_end = back_end_for(device)
     call, values = describe_call(values, tensors, back_end.target, into)
 
-    @cache
-    def build(is_aligned: bool) -> Launcher:
-        with COMPILING:
-            executable = executable_for(program, call, values, replace(back_end.target, is_aligned=is_aligned))
-            script = Script("launch", "floats", *(f"t{slot}" for slot in range(len(program.inputs))))
-            back_end.begin(script, executable, build)
-            _write_steps(script, executable, values, back_end, allocator or back_end.allocator)
-            return script.function()
+    def compiled(policy: Policy) -> tuple[Executable, Launcher]:
+        @cache
+        def build(is_aligned: bool) -> tuple[Executable, Launcher]:
+            with COMPILING:
+                target = replace(back_end.target, is_aligned=is_aligned)
+                executable = executable_for(program, call, values, target, policy)
+                script = Script("launch", "floats", *(f"t{slot}" for slot in range(len(program.inputs))))
+                back_end.begin(script, executable, lambda is_aligned: build(is_aligned)[1])
+                _write_steps(script, executable, values, back_end, allocator or back_end.allocator)
+                return executable, script.function()
 
-    return build(True)
+        return build(True)
+
+    executable, launch = compiled(current_policy())
+    search = None if allocator else requested_search()
+    if search is None or not executable.kernels or (is_tuned(executable) and not search.again):
+        return launch
+    layouts = {slot: (tensors[slot].shape, tensors[slot].stride()) for slot in into if slot is not None}
+    return _tuned_at_first_call(compiled, layouts, device, search)
+
+
+def _tuned_at_first_call(
+    compiled: Callable[[Policy], tuple[Executable, Launcher]],
+    overwritten: Mapping[int, tuple[Sequence[int], Sequence[int]]],
+    device: torch.device,
+    search: Search,
+) -> Launcher:
+    """Only then is there data, with indices that are in range. Candidates overwrite copies of it."""
+    tuned: list[Launcher] = []
+
+    def first(floats: Sequence[float], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        def candidate(policy: Policy) -> tuple[Executable, Run]:
+            (executable, launch), given = compiled(policy), list(tensors)
+            for slot, (shape, strides) in overwritten.items():
+                copy = torch.empty_strided(shape, strides, dtype=given[slot].dtype, device=device)
+                given[slot] = copy.copy_(given[slot].detach().as_strided(shape, strides))
+            return executable, lambda: launch(floats, *given)
+
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return compiled(current_policy())[1](floats, *tensors)
+        with searching(None):  # the copies and comparisons may be kernels too
+            tune(candidate, partial(torch.get_device_module(device).synchronize, device), search)
+        tuned.append(compiled(current_policy())[1])
+        return tuned[0](floats, *tensors)
+
+    return lambda floats, *tensors: (tuned[0] if tuned else first)(floats, *tensors)
 
 
 def _write_steps(

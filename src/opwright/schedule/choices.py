@@ -4,7 +4,3 @@ from collections.abc import Callable, Sequence
 
 # From a decision's name, its default and its options to the one to take.
 Choose = Callable[[str, int, Sequence[int]], int]
-
-
-def by_default(name: str, default: int, options: Sequence[int]) -> int:
-    return default

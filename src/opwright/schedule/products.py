@@ -38,7 +38,7 @@ def factors_of(reducer: Reducer | None, over: tuple[Axis, ...], term: Expr, size
         for f in (operands_of(term, mul) if reducer is SUM and term.dtype.is_float else ())
     ]
     loads = [factor for factor in factors if isinstance(factor, Load) and factor.mask is TRUE]
-    if len(loads) != 2 or loads[0].dtype is not loads[1].dtype or not all(set(over) <= load.axes for load in loads):
+    if len(loads) != 2 or not all(set(over) <= load.axes for load in loads):
         return None
     a, b = loads
     if not all(_is_plain(position) for load in loads for position in load.indices):

@@ -9,7 +9,7 @@ from opwright.ir.expressions import Apply
 from opwright.ir.index import Axis, Index, ceil_div, product, total
 from opwright.ir.reductions import SUM, Reduce
 from opwright.ir.sizes import Sizes
-from opwright.schedule.choices import Choose, by_default
+from opwright.schedule.choices import Choose
 from opwright.schedule.gpu import gpu_schedule
 from opwright.schedule.kernel import Kernel, Write
 from opwright.schedule.limits import LONG_GPU_SUM, SUM_BLOCK
@@ -28,7 +28,7 @@ _MOST_COPIES = 6000  # of nodes in the generated code
 
 
 def schedule_kernel(
-    kernel: Kernel, budget: Index, sizes: Sizes, target: Target, choose: Choose = by_default
+    kernel: Kernel, budget: Index, sizes: Sizes, target: Target, choose: Choose
 ) -> tuple[Kernel, Schedule]:
     """The schedule of a normalised kernel, and the kernel rewritten to have the loops and stages that it speaks of."""
     searched = [r.over[0] for r in kernel.reductions if r.reducer.finds_position]

@@ -8,7 +8,9 @@ from opwright.sparse.layer import StaticSparseLinear
 from opwright.sparse.pruning import BlockSize, block_shape, check_density
 
 # These treat a child's weight as a dense tensor, and never call the child.
-_READ_DENSE_WEIGHTS = (nn.MultiheadAttention, nn.LinearCrossEntropyLoss)
+_READ_DENSE_WEIGHTS = tuple(
+    getattr(nn, name) for name in ("MultiheadAttention", "LinearCrossEntropyLoss") if hasattr(nn, name)
+)
 
 
 def sparsify(model: nn.Module, block_size: BlockSize, density: float) -> list[str]:

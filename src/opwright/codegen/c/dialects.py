@@ -75,6 +75,10 @@ FUNCTION float widen_half(unsigned short x) { float y; asm("cvt.f32.f16 %0, %1;"
 FUNCTION unsigned short round_half(float x) {
   unsigned short y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
 }
+FUNCTION float rough_divide(float a, float b) {
+  float y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y;
+}
+FUNCTION float rough_exp(float x) { return __expf(x); }
 #endif
 FUNCTION unsigned short round_bfloat(float x) {
 #if __CUDA_ARCH__ >= 800
@@ -88,7 +92,7 @@ FUNCTION unsigned short round_bfloat(float x) {
     types={**_SHARED, t.INT8: "signed char", t.INT64: "long long", t.UINT8: "unsigned char", t.UINT32: "unsigned"}
     | {t.UINT64: "unsigned long long", **dict.fromkeys([t.UINT16, t.FLOAT16, t.BFLOAT16], "unsigned short")},
     long_suffix="LL",
-    kernel='extern "C" __global__ void __launch_bounds__({items}) {name}',
+    kernel='extern "C" __global__ void __launch_bounds__({items}, {resident}) {name}',
     buffer="{type} *__restrict__ {name}",
     local_array="__shared__ __align__(16) {type} {name}[{count}];",
     group="blockIdx.x",

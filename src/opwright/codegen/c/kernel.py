@@ -17,6 +17,7 @@ from opwright.codegen.c.text import Writer
 from opwright.ir.dtypes import INT64, UINT8, DType
 from opwright.schedule.target import Target
 
+_RESIDENT_ITEMS = 512  # asked of a compute unit, which leaves each of them 128 registers
 _NAME = "@"  # until the text, whose digest names it, is complete
 
 
@@ -80,7 +81,8 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
     print_block(out, function.body)
 
     listed = ", ".join([*parameters, f"const {_NAME}_numbers numbers"])
-    entry = f"{dialect.kernel.format(items=function.items, name=_NAME)}(\n    {listed}) {{"
+    resident = max(1, _RESIDENT_ITEMS // function.items)
+    entry = f"{dialect.kernel.format(items=function.items, resident=resident, name=_NAME)}(\n    {listed}) {{"
     lines = [entry, *out.lines, "}"]
     if not target.groups:  # PoCL copies and transforms a kernel's own body several times, but not a function's
         passed = ", ".join([*(parameter.split()[-1] for parameter in parameters), "numbers"])

@@ -16,7 +16,7 @@ from opwright.codegen.maths import (
     powers,
     trigonometric,
 )
-from opwright.codegen.maths.machine import from_library
+from opwright.codegen.maths.on_cuda import expand_on_cuda
 from opwright.ir import elementary, primitives, special
 from opwright.ir.expressions import Apply, Expr, Primitive
 from opwright.schedule.target import Target
@@ -73,13 +73,10 @@ EXPANSIONS: dict[Primitive, Callable[..., Expr]] = {
     special.y1: bessel_functions.oscillating(special.y1),
 }
 
-# CUDA's own are within 2 ULP, and use the special-function units.
-_IN_CUDA = {getattr(elementary, name) for name in "exp exp2 expm1 log log2 log10 log1p tanh erf".split()}
 
-
-def expand(node: Apply, target: Target) -> Expr:
+def expand(node: Apply, target: Target, is_rough: bool = False) -> Expr:
     """`node` in terms of `ir.primitives` and `maths.machine`, given that its operands already are."""
-    if target.language == "cuda" and node.primitive in _IN_CUDA:
-        return from_library(node.primitive)(*node.operands)
+    if target.language == "cuda" and (own := expand_on_cuda(node, is_rough)) is not None:
+        return own
     expansion = EXPANSIONS.get(node.primitive)
     return expansion(*node.operands, target) if expansion else node

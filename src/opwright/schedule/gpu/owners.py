@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from opwright.ir.expressions import same_index
-from opwright.ir.index import ZERO, Axis, index, substitute, volume
-from opwright.ir.inlining import under_mask
+from opwright.ir.dtypes import UINT32
+from opwright.ir.expressions import IndexValue
+from opwright.ir.index import Axis, Index, index, volume
+from opwright.ir.primitives import cast, eq, remainder
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel
 from opwright.schedule.target import Target
@@ -24,10 +25,9 @@ def with_more_owners(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
     for count in _PRIMES:
         if sizes.at_least(updates, 2 * count) and sizes.at_least(2048 * target.cores, volume(owned) * count):
             owner = Axis("owner", index(count))
-            place = substitute(write.offset, dict.fromkeys(owned, ZERO))
-            mine = same_index(place % count, index(owner))
-            write = write.changed(
-                loops=(owner, *write.loops), value=under_mask(write.value, mine), mask=write.mask & mine
-            )
+            # An owned axis moves all of its updates alike, except through the indices that it reads.
+            place = Index.build([term for term in write.offset.terms if set(term[0]).isdisjoint(owned)])
+            low, number = (cast(IndexValue.build(position), UINT32) for position in (place, index(owner)))
+            write = write.changed(loops=(owner, *write.loops), mask=eq(remainder(low, count), number) & write.mask)
             return replace(kernel, writes=(write,), rows=frozenset([owner, *owned]))
     return kernel

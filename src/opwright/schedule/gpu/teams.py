@@ -48,6 +48,7 @@ class _Teams:
         self.cost = max(1, cost(kernel.nodes))
         self.lane = self._lane()
         self.inners = {inner for binder in kernel.binders if (inner := self._inner(binder))}
+        self.most_held = self._most_held() if self.inners else 1
         self.held: dict[Axis, None] = {}
         self.serial: dict[Axis, None] = {}
 
@@ -63,7 +64,8 @@ class _Teams:
         self.held[together] = None
         batches = ceil_div(rows, teams.extent * together.extent)
         self.part: Axis | None = None
-        self.wanted_parts = ceil_div(_WAVES * self.target.cores, ONE if self.sums_rows else batches)
+        waves = choose("waves", _WAVES, (1, 2, 3, 4, 6, 8, 16)) if kernel.summed else 1
+        self.wanted_parts = ceil_div(waves * self.target.cores, ONE if self.sums_rows else batches)
         if self.sums_rows:
             turn = Axis("turn", ceil_div(batches, self.wanted_parts))
             self.serial[turn] = None
@@ -143,17 +145,19 @@ class _Teams:
         sizes, filled = self.sizes, self.target.cores * 1024
         most = self.most_items
         if self.is_across:
-            most = max(1, min(256, most) // power_to_cover(rows, 32, sizes))
+            side_by_side = 32 if self.kernel.summed or sizes.at_least(rows, 32 * self.target.cores) else 8
+            most = max(1, min(256, most) // power_to_cover(rows, side_by_side, sizes))
         elif self.kernel.pairwise:
             most = min(most, 32 if sizes.at_least(rows, 8 * self.target.cores) else 256)
-        each = self._most_held() if sizes.at_least(rows, 2 * self.target.cores) or self.is_across else 1
+        each = self.most_held if sizes.at_least(rows, 2 * self.target.cores) or self.is_across else 1
         team = max(power_to_cover(count_of(inner, self._lane_of(inner)), most, sizes, each) for inner in self.inners)
         if self.is_across and sizes.at_least(rows, filled):
             team = 1
         return self.choose("team", team, powers(1, self.most_items))
 
     def _most_held(self) -> int:
-        return max(1, min(_MOST_HELD if _count(self.lane) < 8 else 2, _MOST_COPIED // (self.cost * _count(self.lane))))
+        most = min(_MOST_HELD if _count(self.lane) < 8 else 2, _MOST_COPIED // (self.cost * _count(self.lane)))
+        return self.choose("held", max(1, most), (1, 2, 4))
 
     def _rows_together(self, rows: Index) -> int:
         """Several loads in flight hide the memory's latency, and pairwise rows share what they load."""
@@ -173,7 +177,7 @@ class _Teams:
         """How often a member goes round its loop, and how many vectors it takes each time."""
         if inner and self._is_serial(inner):
             return product(map(capacity, inner)), 1
-        count, team, most = count_of(inner, self._lane_of(inner)), _count(self.member), self._most_held()
+        count, team, most = count_of(inner, self._lane_of(inner)), _count(self.member), self.most_held
         most = max(1, most // _count(next(iter(self.held))))
         for held in range(1, most + 1):
             if self.sizes.at_least(team * held, count):

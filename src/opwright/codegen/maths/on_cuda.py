@@ -1,0 +1,60 @@
+"""Maths on NVIDIA's special-function units."""
+
+from collections import defaultdict
+
+from opwright.codegen.maths.machine import LibraryFunction, from_library
+from opwright.ir import elementary as el
+from opwright.ir import primitives as p
+from opwright.ir.definitions import Load
+from opwright.ir.dtypes import FLOAT32
+from opwright.ir.expressions import Apply, Expr
+from opwright.ir.node import Node
+from opwright.ir.reductions import SUM, Reduce
+from opwright.schedule.kernel import Kernel, Stage, Staged, Write
+
+# CUDA's own are within 2 ULP.
+_IN_LIBRARY = {el.exp, el.exp2, el.expm1, el.log, el.log2, el.log10, el.log1p, el.tanh, el.erf}
+# These are within a few ULP of float32 over the whole range, and take a third of the instructions.
+_ROUGH = {
+    primitive: LibraryFunction(f"rough_{primitive.name}", primitive.reference, folds=False, symbol=f"rough_{name}")
+    for primitive, name in ((p.div, "divide"), (el.exp, "exp"))
+}
+_SMOOTH = {p.add, p.sub, p.mul, p.div, p.fma, p.neg, p.sqrt, p.select, el.sigmoid, el.power, *_IN_LIBRARY}
+
+
+def expand_on_cuda(node: Apply, is_rough: bool) -> Expr | None:
+    """None for what every target expands alike."""
+    exp = _ROUGH[el.exp] if is_rough else from_library(el.exp)
+    divide = _ROUGH[p.div] if is_rough else p.div
+    if node.primitive is el.sigmoid:
+        (x,) = node.operands
+        small = exp(-abs(x))
+        return divide(p.select(x < 0, small, 1), 1 + small)
+    if is_rough and node.primitive in _ROUGH:
+        return _ROUGH[node.primitive](*node.operands)
+    return from_library(node.primitive)(*node.operands) if node.primitive in _IN_LIBRARY else None
+
+
+def rough_nodes(kernel: Kernel) -> set[Node]:
+    """In a kernel on 16-bit floats, the float32 values whose last bits nothing can tell.
+
+    They are never compared, rounded to an integer or written as an element of a wider tensor.
+    """
+    loads = [node for node in kernel.nodes if isinstance(node, Load) and node.dtype.is_float]
+    rank = max((len(load.axes) for load in loads), default=0)
+    if not loads or any(load.dtype.size > 2 and len(load.axes) == rank for load in loads):
+        return set()
+    is_seen: dict[Node, bool] = defaultdict(bool)
+    for node in reversed(kernel.nodes):
+        if isinstance(node, Apply) and node.primitive is p.CAST:
+            sees = not (node.dtype.is_float and node.dtype.size == 2)
+        elif isinstance(node, Apply):
+            sees = is_seen[node] or node.primitive not in _SMOOTH
+        elif isinstance(node, Reduce):
+            sees = is_seen[node] or node.reducer is not SUM
+        else:
+            sees = not isinstance(node.value, Reduce) if isinstance(node, Write) else is_seen[node]
+            sees = sees or not isinstance(node, Write | Stage | Staged)
+        for child in node.children:
+            is_seen[child] |= sees
+    return {node for node in kernel.nodes if isinstance(node, Apply) and node.dtype is FLOAT32 and not is_seen[node]}
