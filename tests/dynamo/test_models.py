@@ -87,6 +87,13 @@ def test_a_product_takes_its_activation_with_it(dynamic):
     assert work.launches == 1
 
 
+def test_thin_products_fuse_with_their_operands():
+    def correlation(a, b):
+        return torch.einsum("bct,bctw->bwt", a, b.unfold(2, 9, 1))
+
+    assert assert_matches(correlation, randn(2, 6, 20, grad=False), randn(2, 6, 28, grad=False)).launches == 1
+
+
 def test_what_the_table_lacks_is_left_to_pytorch():
     def spectrum(x):
         return torch.fft.rfft(x.sin() * 2).abs().square().mean(-1) + x.amax(-1)

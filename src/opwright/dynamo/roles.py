@@ -51,6 +51,8 @@ def roles_of(graph: Graph) -> tuple[dict[Node, Role], dict[Node, str]]:
 
 def is_product(node: Node) -> bool:
     name = name_of(node)
+    if name == "bmm" and any(1 in nodes.shape_of(x)[1:] for x in node.all_input_nodes):
+        return False  # thin products, as `einsum` and decoding make them, are better fused with their operands
     return name in _PRODUCTS or "convolution" in name or "attention" in name
 
 
