@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.cpu_only
 SMALL = ["--hidden-size", "32", "--batch-size", "4", "--seconds", "0"]
 
 

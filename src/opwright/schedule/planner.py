@@ -200,7 +200,7 @@ class _Planner:
             return False
         if pairwise and self.target.groups:
             sides = sum(not at_least(TINY, axis.extent) for axis in statement.axes)
-            return at_least(terms, 1024) and not at_least(results, self.target.cores * (1024 if sides > 1 else 1))
+            return at_least(terms, 1024) and not at_least(results, self.target.cores * (4096 if sides > 1 else 1))
         if pairwise:
             long = [axis for axis in statement.axes if not at_least(TINY, axis.extent)]
             if not at_least(results, tasks * (16 if len(long) < 2 else 256)):

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from opwright.ir.definitions import Define, Definition, Input, Load, Scan, Scatter, is_local, local_nodes
-from opwright.ir.expressions import TRUE, Apply, Expr, const
+from opwright.ir.expressions import TRUE, Apply, Expr, const, is_constant, operands_of
 from opwright.ir.index import (
     ONE,
     ZERO,
@@ -20,12 +20,13 @@ from opwright.ir.index import (
     index,
     indices_of,
     never_negative,
+    substitute,
     volume,
 )
 from opwright.ir.inlining import open_load
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import CAST, cast, detach, row_major, select, where, with_gradient_of
-from opwright.ir.reductions import Reduce, Reducer, bound_axes
+from opwright.ir.reductions import SUM, Reduce, Reducer, bound_axes
 from opwright.ir.sizes import Sizes
 from opwright.schedule.limits import TINY
 from opwright.schedule.target import Target
@@ -121,7 +122,8 @@ class Inliner:
             return self.whole(tensor, tensor.sources[0])
         body, place = tensor.body, (tensor, indices_of(tensor.shape), _looped(tensor.shape))
         if isinstance(body, Reduce) and not is_tiny_reduction(tensor, self._sizes):
-            return self._split(Statement(*place, self._inline(body.body), body.reducer, body.over))
+            statement = Statement(*place, self._inline(body.body), body.reducer, body.over)
+            return self._split(_as_one_sum(statement) if self._target.groups else statement)
         return self._split(Statement(*place, self._inline(body)))
 
     def _split(self, statement: Statement) -> Statement:
@@ -183,6 +185,19 @@ def _is_empty(node: Node) -> bool:
 
 def _looped(shape: Shape) -> tuple[Axis, ...]:
     return bound_axes(axes_of(shape))
+
+
+def _as_one_sum(statement: Statement) -> Statement:
+    """A sum of nested sums, as in the gradient of a convolution, is one long sum that a GPU can tile."""
+    choice = operands_of(statement.value, select)
+    mask, inner = choice[:2] if choice and is_constant(choice[2], 0) else (TRUE, statement.value)
+    if statement.reducer is not SUM or not isinstance(inner, Reduce) or inner.reducer is not SUM:
+        return statement
+    if not statement.axes or not inner.axes.issuperset(statement.axes + statement.over):
+        return statement
+    over = tuple(Axis(f"j{n}", axis.extent) for n, axis in enumerate(inner.over))
+    term = substitute(inner.body, dict(zip(inner.over, map(index, over), strict=True)))
+    return replace(statement, value=select(mask, term, 0), over=statement.over + over)
 
 
 def _find_split(statement: Statement, sizes: Sizes) -> tuple[Axis, Index] | None:
