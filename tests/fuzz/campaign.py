@@ -9,11 +9,12 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import closing, suppress
+from functools import cache
 
 import hypothesis
 import torch
 from fuzz.checker import Checker
-from fuzz.generator import cases
+from fuzz.generator import RECIPES, case_of
 
 _BATCH = 250  # programs between reports
 
@@ -24,7 +25,8 @@ class _Enough(BaseException):
 
 def search(checker, seed, count, shrinks=True):
     """How many programs passed, and the first that failed, with its faults, or None."""
-    seen, failures, passed = set(), {}, 0
+    seen, failures, passed = set(), [], 0
+    faults_of = cache(checker.faults)  # in shrinking, many recipes come to the same case
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -35,25 +37,25 @@ def search(checker, seed, count, shrinks=True):
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(cases())
-    def conforms(case):
+    @hypothesis.given(RECIPES)
+    def conforms(recipe):
         nonlocal passed
-        if not failures:
-            if passed == count:
-                raise _Enough
-            # Hypothesis follows each example with small variations of it, which are not worth compiling.
-            marks = {(*case.arguments[0][:3], case.seed), case.steps if len(case.steps) > 1 else case}
-            if not seen.isdisjoint(marks):
-                return
-            seen.update(marks)
-        if faults := failures.pop(case, None) or checker.faults(case):
-            failures[case] = faults
+        if not failures and passed == count:
+            raise _Enough
+        # Hypothesis starts with plain examples and follows each with small variations, which are not worth compiling.
+        if not failures and (recipe[0] in seen or not all(map(any, (recipe[0], *recipe[1])))):
+            return
+        seen.add(recipe[0])
+        if (case := case_of(recipe)) is None:
+            return
+        if faults := faults_of(case):
+            failures.append((case, faults))
         passed += not failures
         assert not faults
 
     with suppress(_Enough, AssertionError):
         conforms()
-    return passed, failures.popitem() if failures else None
+    return passed, failures[-1] if failures else None
 
 
 def _batch(options, start):
@@ -85,8 +87,8 @@ def main(argv=None):
     options = parser.parse_args(argv)
     print(f"Fuzzing on {options.kernels or options.device} with --seed {options.seed}", flush=True)
     total, start = 0, time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="opwright-fuzz-") as cache, closing(_results(options)) as results:
-        os.environ.setdefault("OPWRIGHT_CACHE_DIR", cache)  # these kernels would push the user's own out of the cache
+    with tempfile.TemporaryDirectory(prefix="opwright-fuzz-") as folder, closing(_results(options)) as results:
+        os.environ.setdefault("OPWRIGHT_CACHE_DIR", folder)  # these kernels would push the user's own out of the cache
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         for passed, failure in results:
             total += passed

@@ -10,6 +10,7 @@ from fuzz.reference import Reference, derivatives
 
 import opwright as ow
 from opwright.compiler.cpu import Cpu
+from opwright.compiler.tuning import random_schedules
 
 
 def faults_of(case, device):
@@ -20,15 +21,12 @@ def faults_of(case, device):
 
     op = ow.op(case.body())
     guarding = mock.patch.object(Cpu, "allocator", staticmethod(allocator))
-    with guarding, _schedules(case.schedules), warnings.catch_warnings(action="ignore"):
+    schedules = random_schedules(case.schedules) if case.schedules else nullcontext()
+    with guarding, schedules, warnings.catch_warnings(action="ignore"):
         faults = _compare(op, case, device, at_start)
         if case.growth and not faults:
             faults = [f"after growing, {fault}" for fault in _compare(op, case.grown(), device, at_start)]
     return faults
-
-
-def _schedules(seed):
-    return nullcontext()
 
 
 def _compare(op, case, device, at_start):

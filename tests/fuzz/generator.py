@@ -1,13 +1,14 @@
-"""The Hypothesis strategy for cases. Each step is tried in PyTorch as it is drawn, and kept if it is valid and tame."""
+"""Cases from the choices that Hypothesis makes. Each step is tried in PyTorch, and kept if it is valid and tame."""
 
 import math
 import re
 import warnings
 
+import torch
 from fuzz.cases import GAIN, NAMES, Argument, Case, operands_of
-from fuzz.grammar import FAMILIES, PAIRS
-from hypothesis import assume
+from fuzz.grammar import FAMILIES
 from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
 
 # Primes, and both sides of the widths of vectors, tiles and blocks.
 EXTENTS = [2, 3, 1, 4, 5, 7, 8, 9, 13, 15, 16, 17, 0, 24, 31, 32, 33, 47, 48, 63, 64, 65, 97, 127, 128, 129, 255, 257]
@@ -16,22 +17,29 @@ FLOATS = ["float32", "float64", "float32", "float32", "bfloat16", "float16"]
 OTHERS = ["int64", "int32", "bool", "int16", "int8", "uint8"]
 NUMBERS = ["2", "0.5", "s", "1", "0", "-1.5", "x.shape[-1]"]
 SLICES = [":", "1:", ":-1", "::2", "1::2", "::3", "0", "-1", ":3", "2:2", "None"]
-_MOST_ELEMENTS, _MOST_WORK = 400_000, 6_000_000
+_MOST_ELEMENTS, _MOST_WORK = 400_000, 3_000_000
 _LARGEST = 1e4  # so that float32 does not overflow, in a result or in a gradient
 _TRIES = 6
 
 
-class _Draws:
-    """The first choice is the simplest, which is what Hypothesis shrinks towards."""
+# The choices for the arguments, and those for each step. Hypothesis shrinks by dropping steps and lowering bytes.
+RECIPES = st.tuples(
+    st.binary(min_size=96, max_size=96),
+    st.lists(st.binary(min_size=80, max_size=80), min_size=1, max_size=16),
+)
 
-    def __init__(self, draw):
-        self.draw = draw
+
+class _Draws:
+    """A byte for each choice. The first option is the simplest."""
+
+    def __init__(self, choices):
+        self._choices = iter(choices)
 
     def among(self, choices):
         return choices[self.below(len(choices))]
 
     def below(self, count):
-        return self.draw(st.sampled_from(range(count))) if count > 1 else 0
+        return next(self._choices, 0) % count if count > 1 else 0
 
     def one_in(self, count):
         return self.below(count) == count - 1
@@ -86,13 +94,35 @@ def _arguments(draws):
         yield Argument(tuple(shape), dtype, values, draws.seed(2), not (position and draws.one_in(5)), repeats)
 
 
-def _is_affordable(text, is_pairwise, x, y):
-    if not re.search(r"\b[yz]\b", text):
-        return True
-    skipped = 2 * is_pairwise
-    shared = [a for a, b in list(zip(x.shape[::-1], y.shape[::-1], strict=False))[skipped:] if a == b]
-    shared += [min(x.shape[-2:] + y.shape[-2:], default=1)] * is_pairwise
-    return x.numel() * y.numel() <= _MOST_WORK * (1 if "[places" in text else math.prod(filter(None, shared)))
+class _Work(TorchFunctionMode):
+    """Refuses a call that would make too large a tensor, or too many products."""
+
+    def __torch_function__(self, function, kinds, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            work = result.numel()
+            if re.search("matmul|linear|einsum|conv", function.__name__):
+                work = max(work, math.sqrt(work * math.prod(a.numel() for a in args if torch.is_tensor(a))) / 8)
+            if work > _MOST_WORK:
+                raise MemoryError
+        return result
+
+
+def _evaluated(step, values):
+    """Where operands could multiply into something huge, it is rehearsed without data."""
+    text, used = step.partition(": ")[2], operands_of(step)
+    if math.prod(math.prod(filter(None, values[n].shape)) for n in used) > _MOST_WORK and len(used) > 1:
+        with torch.device("meta"), _Work():
+            eval(text, NAMES | {"s": GAIN} | {f"v{n}": values[n].to("meta") for n in used})
+    return eval(text, NAMES | {"s": GAIN} | {f"v{n}": values[n] for n in used})
+
+
+def _is_unchecked(text, operands):
+    """On empty tensors PyTorch lets mixed dtypes through, and gives odd shapes for windows over nothing."""
+    if all(operand.numel() for operand in operands):
+        return False
+    is_mixed = len({operand.dtype for operand in operands}) > 1 or not operands[0].is_floating_point()
+    return is_mixed or "conv" in text or ("pool" in text and 0 in operands[0].shape[1:])
 
 
 def _is_tame(value):
@@ -106,38 +136,50 @@ def _step(draws, family, values):
     last = len(values) - 1
     numbers = {"x": last - min(draws.below(last + 1), draws.below(last + 1), draws.below(last + 1))}
     text = re.sub("«(.*?)»", lambda match: draws.among(match[1].split("|")), draws.among(family))
-    text = text.format_map(_Settings(draws, x := values[numbers["x"]]))
+    text = text.format_map(_Settings(draws, values[numbers["x"]]))
     numbers |= {name: draws.below(last + 1) for name in "yz" if re.search(rf"\b{name}\b", text)}
-    if not all(_is_affordable(text, family is PAIRS or "conv" in text, x, values[n]) for n in numbers.values()):
-        return None
-    # PyTorch checks less when a product is empty, and gives a convolution of no input channels no output channels.
-    if re.search("@|conv|linear|einsum", text) and any(
-        values[n].dtype != x.dtype or ("conv" in text and not values[n].numel()) for n in numbers.values()
-    ):
+    if re.search("@|conv|linear|einsum|pool", text) and _is_unchecked(text, [values[n] for n in numbers.values()]):
         return None
     step = re.sub(r"\b[xyz]\b", lambda match: f"v{numbers[match[0]]}", text)
     try:
         with warnings.catch_warnings(action="ignore"):
-            value = eval(step.partition(": ")[2], NAMES | {"s": GAIN} | {f"v{n}": values[n] for n in numbers.values()})
-    except (RuntimeError, IndexError, TypeError, ValueError, AssertionError):
+            value = _evaluated(step, values)
+    except (RuntimeError, IndexError, TypeError, ValueError, AssertionError, MemoryError):
         return None
     return (step, value) if _is_tame(value) else None
 
 
-@st.composite
-def cases(draw):
-    draws = _Draws(draw)
-    length = draws.among([1, 2, 3, 4, 4, 5, 5, 6, 6, 7, 8, 9, 10, 12, 16])
+def case_of(recipe):
+    """None if PyTorch refuses every step."""
+    draws = _Draws(recipe[0])
     order, schedules = draws.among([0, 1, 1, 1, 1, 1, 1, 2, 2, 2]), draws.seed(2)
     growth, seed = draws.among([1, 3, 16, 48]) if draws.one_in(3) else 0, draws.below(100)
+    extra = draws.below(16) if draws.one_in(4) else None
     case = Case(tuple(_arguments(draws)), (), (), order, seed, schedules, growth)
     values, steps = case.tensors(), []
-    for _ in range(length):
+    for draws in map(_Draws, recipe[1]):
         family = draws.among(FAMILIES)
         if found := next(filter(None, (_step(draws, family, values) for _ in range(_TRIES))), None):
             steps.append(found[0])
             values.append(found[1])
-    assume(steps)
     unused = set(range(len(case.arguments), len(values))) - {n for step in steps for n in operands_of(step)}
-    outputs = (*sorted(unused, reverse=True)[:3], *[draws.below(len(values))] * draws.one_in(4))
-    return case._replace(steps=tuple(steps), outputs=outputs).without_dead_steps()
+    outputs = (*sorted(unused, reverse=True)[:3], *([] if extra is None else [extra % len(values)]))
+    if not steps:
+        return None
+    case = case._replace(steps=tuple(steps), outputs=outputs).without_dead_steps()
+    return case if not growth or _can_grow(case) else case._replace(growth=0)
+
+
+def _can_grow(case):
+    """PyTorch may refuse the new sizes, as long as it does so before they have cost much."""
+    grown = case.grown()
+    if any(math.prod(argument.shape) > _MOST_ELEMENTS for argument in grown.arguments):
+        return False
+    values = grown.tensors()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for step in grown.steps:
+                values.append(_evaluated(step, values))
+    except (RuntimeError, IndexError, ValueError, MemoryError) as refusal:
+        return not isinstance(refusal, MemoryError)
+    return all(map(_is_tame, values))

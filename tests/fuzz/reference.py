@@ -24,7 +24,7 @@ def cotangent(like, number):
 def derivatives(case, function, tensors, place=lambda tensor: tensor):
     """A list of tensors for each order: the outputs, and then a gradient for each argument that is trained."""
     trained = [
-        t.requires_grad_()
+        t.requires_grad_(case.order > 0)
         for t, a in zip(tensors, case.arguments, strict=True)
         if a.is_trained and t.is_floating_point()
     ]
