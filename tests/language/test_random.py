@@ -20,6 +20,7 @@ MOMENTS = {  # of the result for an input of ones: the mean and the variance
     "x.clone().normal_(3, 0.5)": (3, 0.25),
     "x.clone().uniform_(-1, 3)": (1, 16 / 12),
     "x.clone().exponential_(2)": (0.5, 0.25),
+    "x.clone().bernoulli_()": (0.5, 0.25),
     "torch.bernoulli(x * 0.3)": (0.3, 0.21),
     "torch.randint(-2, 4, x.shape)": (0.5, 35 / 12),
     "torch.randint_like(x, 2)": (0.5, 0.25),

@@ -6,6 +6,8 @@ import pytest
 import torch
 from oracle import assert_all_conform, batches, table
 
+import opwright as ow
+
 REDUCTIONS = table("""
     x.sum() ~ x.sum(1) ~ x.sum((0, 2), keepdim=True) ~ x.mean(-1) ~ x.mean((0, 1)) ~ x.prod(1) ~ x.nansum(0)
     x.amax(1) ~ x.amin((0, 2)) ~ x.max() ~ x.min(1) ~ x.max(-1, keepdim=True) ~ x.argmax(0) ~ x.argmin() ~ x.nanmean(2)
@@ -69,3 +71,9 @@ def test_0d_and_empty_tensors(shape):
 def test_integer_sums_widen_to_int64(dtype):
     formulas = table("x.sum(1) ~ x.prod(0) ~ x.amax(1) ~ x.min(0) ~ x.any(1) ~ x.all(0) ~ x.sum(dtype=torch.float32)")
     assert_all_conform(formulas, torch.randint(0, 256, (3, 40)).to(dtype), parameters="x")
+
+
+def test_an_element_that_max_did_not_choose_gets_a_zero_gradient():
+    x = torch.tensor([-1.0, 0.0], requires_grad=True)
+    ow.op(lambda x: x.max().sqrt())(x).backward()
+    assert x.grad.tolist() == [0, torch.inf]

@@ -27,7 +27,7 @@ def in_schema_order(
             if argument.kwarg_only:
                 continue
             if not argument.has_default_value():
-                raise RuntimeError(f"{overload} is missing a value for the argument {argument.name!r}")
+                break  # the in-place form of an overload may have a default where this one has none
         value = args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
         is_keyword = argument.name in parameters and parameters[argument.name].kind is inspect.Parameter.KEYWORD_ONLY
         if not argument.kwarg_only and not is_keyword:

@@ -102,6 +102,9 @@ def bernoulli(x: Value, p: Value | Number | None = None, *, generator: Any = Non
     return drawn.map(lambda hit: cast(hit, x.dtype.compute), x.dtype)
 
 
+lowers("bernoulli_ bernoulli.p")(lambda x, p=0.5, *, generator=None: bernoulli(x, p, generator=generator))
+
+
 @lowers("uniform", kinds="f")
 def uniform(x: Value, low: Number = 0.0, high: Number = 1.0, *, generator: Any = None, **named: Number) -> Value:
     start, end = scalar(named.get("from", low), x.dtype), scalar(named.get("to", high), x.dtype)

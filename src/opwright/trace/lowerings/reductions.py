@@ -133,9 +133,11 @@ def _max_or_min(reducer: Reducer, search: Reducer, of_two: Any) -> Any:
             value = extreme(reducer, x, None, False)
             if not x.dtype.is_float:
                 return value
-            nans = x.map(lambda a: cast(is_nan(a), a.dtype))  # here, unlike in amax, NaNs share the gradient
-            shared = reduce(SUM, x * nans, None, False) / reduce(SUM, nans, None, False)
-            return elementwise(lambda v, s: p.with_gradient_of(v, where(is_nan(v), s, v)), value, shared)
+            # Unlike in amax, NaNs share the gradient, and the other elements get zero even if that is not finite.
+            hits = elementwise(lambda a, best: eq(a, best) | is_nan(a), x, value)
+            chosen = elementwise(where, hits, x, 0, conditions=1)
+            shared = reduce(SUM, chosen, None, False) / reduce(SUM, labelled(hits, x.dtype), None, False)
+            return elementwise(p.with_gradient_of, value, shared)
         if not x.ndim:
             return {"values": x, "indices": _position(search, x, dim, False)}
         indices = _position(search, x, dim, False)
