@@ -36,6 +36,7 @@ nav:
   - Devices:
       - opencl.md
       - device.md
+      - operators.md
       - kernels.md
       - registering.md
   - Models:
