@@ -3,17 +3,33 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: docs operators fuzz demo test test-slow lint bench
+# The test processes share the cores, so their idle threads must not spin.
+JOBS ?= 2
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n $(JOBS)
+
+.PHONY: demo test test-slow test-cuda fuzz operators lint docs bench bench-cuda
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/quickstart.py
 
-# The test processes share the cores, so their idle threads must not spin.
+# Drivers compile slowly, so here the other back ends take a sample of the CPU's tests, and test-slow takes them all.
 test: $(VENV)/.dev
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2
+	$(PYTEST)
+	$(PYTEST) --device ocl
+	$(PYTEST) --kernels opencl --one-in 31
+	OPWRIGHT_SCHEDULES=gpu $(PYTEST) --kernels opencl --one-in 3 tests/compiler/test_strategies.py
+	$(PYTEST) --kernels emulated-cuda --one-in 2 tests/compiler/test_strategies.py tests/compiler/test_fused.py
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m pytest -q -m slow --device ocl
+	$(PYTEST) --kernels opencl
+	OPWRIGHT_SCHEDULES=gpu $(PYTEST) --kernels opencl
+	$(PYTEST) --kernels emulated-cuda
+
+test-cuda: $(VENV)/.dev
+	$(PYTEST) --device cuda
+	$(PYTEST) --kernels cuda
 
 # As in: make fuzz FUZZ="--device ocl --programs 500"
 fuzz: $(VENV)/.dev
@@ -34,7 +50,11 @@ docs: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/sharded.py
+
+bench-cuda: $(VENV)/.dev
+	$(BIN)/python benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

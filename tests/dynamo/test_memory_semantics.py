@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from dynamo.comparison import assert_matches, assert_near, compiled, randn
+from dynamo.comparison import assert_matches, assert_near, compiled, randn, watched
 from oracle import formula, table
 
 UPDATES = table("""
@@ -31,6 +31,7 @@ def test_an_update_is_one_kernel_and_keeps_to_its_view(device):
 CACHES = table("""
 x.index_copy_(0, torch.tensor([2]), y[:1] * 2); (x * y).sum(0) ~ x[2:3] = y[0].sin(); x @ y ~ x[1] = x[0]; x + 1
 x[1:] = x[:-1].clone(); x.sum() ~ old = x.sum(0); x[torch.tensor([0, 3])] = x[4:] + y[:2]; x * old
+x.copy_(x.index_copy(0, torch.tensor([1]), x[:1])); x * 2 ~ x[torch.tensor([1])] = y[0]; x.T @ x
 x[2] = 0; x.clone() ~ x[:, 1] = y[0]; y[3] = x[1]; x + y ~ old = x.clone(); x[0] = y[1]; old @ x
 """)
 
@@ -38,14 +39,16 @@ x[2] = 0; x.clone() ~ x[:, 1] = y[0]; y[3] = x[1]; x + y ~ old = x.clone(); x[0]
 @pytest.mark.parametrize("text", CACHES)
 def test_part_of_an_input_is_updated_and_then_read(text):
     work = assert_matches(formula(text), randn(6, 6, grad=False), randn(6, 6, grad=False), left=None)
-    assert set(work.left) <= {"aten.copy_.default"}
+    assert set(work.left) <= {"aten.copy_.default", "aten.index_copy_.default", "aten.index_put_.default"}
 
 
 @pytest.mark.parametrize("update", ["x.index_copy_(0, y, torch.ones(1, 64))", "x[3:4] = 1"])
 def test_updating_a_cache_never_copies_it(update):
     fast = compiled(formula(f"{update}; x.sum(0)"))
     cache, place = torch.zeros(1000, 64), torch.tensor([3])
-    fast(cache, place)
+    with watched() as work:
+        fast(cache, place)
+    assert ["sum"] in work.regions and not any("copy_" in region for region in work.regions)
     with torch.profiler.profile(profile_memory=True) as profile:
         assert fast(cache, place).tolist() == [1] * 64
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < cache.nbytes / 4
