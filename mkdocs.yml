@@ -34,6 +34,7 @@ nav:
       - pytorch.md
       - library.md
   - Devices:
+      - cuda.md
       - opencl.md
       - device.md
       - operators.md

@@ -11,6 +11,7 @@ void fail_assertion();
 #define __global__
 #define __device__
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(threads, blocks)
 #define __shared__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
@@ -31,6 +32,7 @@ inline unsigned short round_half(float x) { _Float16 y = x; unsigned short z; me
 
 inline float rough_divide(float a, float b) { return a / b; }
 inline float rough_exp(float x) { return __builtin_expf(x); }
+inline float rough_log(float x) { return __builtin_logf(x); }
 
 #define MATHS(name) \
   template <class... T> static inline float name(float x, T... more) { return __builtin_##name##f(x, more...); } \

@@ -20,7 +20,7 @@ from opwright.runtime import nvrtc
 cases = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "fused_cases.py")["cases"]
 
 pytestmark = pytest.mark.cpu_only
-needs_nvrtc = pytest.mark.skipif(not nvrtc.is_installed(), reason=nvrtc.MISSING)
+needs_nvrtc = pytest.mark.skipif(not nvrtc.architectures(), reason=nvrtc.MISSING)
 ARCHITECTURES = ("sm_75", "sm_90")
 
 

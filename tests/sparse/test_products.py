@@ -107,6 +107,7 @@ def test_absent_blocks_do_not_spread_nan():
     assert (matrix @ torch.tensor([torch.nan, 2])).tolist() == [2, 0]
 
 
+@pytest.mark.cpu_only
 def test_many_patterns_share_their_kernels():
     def step(count):
         matrix = StaticSparseMatrix(random_sparse((8, 8), (4, 4), count, torch.float32))

@@ -12,8 +12,9 @@ from opwright.schedule.kernel import Write
 
 def lower_writes(writes: list[Write], scopes: Scopes, values: Values, on_gpu: bool) -> None:
     access = values.access
-    if on_gpu and len(writes) == 1 and writes[0].reducer and _is_one_update(writes[0], scopes):
-        _accumulate_if_owned(writes[0], scopes, values)
+    if on_gpu and all(write.reducer and _is_one_update(write, scopes) for write in writes):
+        for write in writes:
+            _accumulate_if_owned(write, scopes, values)
         return
     for write in writes if on_gpu else ():  # no load can be started early from behind a conditional store
         for copy in scopes.copies(write.loops):

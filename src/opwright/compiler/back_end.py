@@ -10,7 +10,7 @@ import torch
 from opwright.compiler.executable import Executable, Step
 from opwright.compiler.script import Script
 from opwright.ir.sizes import SizeValues
-from opwright.runtime import nvrtc
+from opwright.runtime.cuda import Gpu, can_compile_for
 from opwright.schedule.target import Target
 
 # From a shape, strides and a dtype to a function that gives an uninitialised tensor.
@@ -33,7 +33,7 @@ class BackEnd(Protocol):
 
 def has_back_end(device: torch.device) -> bool:
     if device.type == "cuda":
-        return os.environ.get("OPWRIGHT_CUDA") == "1" and torch.version.hip is None and nvrtc.is_installed()
+        return os.environ.get("OPWRIGHT_CUDA") != "0" and can_compile_for(device.index)
     return device.type in ("cpu", "ocl")
 
 
@@ -45,7 +45,6 @@ def back_end_for(device: torch.device) -> BackEnd:
         return OpenCL(device.index or 0)
     if device.type == "cuda":
         from opwright.compiler.cuda import Cuda
-        from opwright.runtime.cuda import Gpu
 
         return Cuda(Gpu(torch.cuda.current_device() if device.index is None else device.index))
     from opwright.compiler.cpu import Cpu

@@ -12,7 +12,7 @@ import torch
 
 from opwright.compiler.back_end import Allocator, BackEnd, back_end_for
 from opwright.compiler.executable import Executable, executable_for
-from opwright.compiler.lock import COMPILING
+from opwright.compiler.lock import COMPILING, rare_collections
 from opwright.compiler.script import Script
 from opwright.compiler.tuner import Run, Search, is_tuned, requested_search, searching, tune
 from opwright.compiler.tuning import Policy, current_policy
@@ -54,7 +54,7 @@ def launcher_for(
     def compiled(policy: Policy) -> tuple[Executable, Launcher]:
         @cache
         def build(is_aligned: bool) -> tuple[Executable, Launcher]:
-            with COMPILING:
+            with COMPILING, rare_collections():
                 target = replace(back_end.target, is_aligned=is_aligned)
                 executable = executable_for(program, call, values, target, policy)
                 script = Script("launch", "floats", *(f"t{slot}" for slot in range(len(program.inputs))))

@@ -71,7 +71,7 @@ def tune(candidate: Callable[[Policy], tuple[Executable, Run]], wait: Callable[[
 
     deadline, console = time.monotonic() + search.seconds, Console(stderr=True)
     executable, default = candidate(Policy())
-    expected, best = [result.to("cpu", copy=True) for result in default()], default
+    expected, best = [result.detach().clone() for result in default()], default
     winners: Winners = {}
     for own in _decisions(executable):
         winners.setdefault(own.kernel, {})[own.sizes] = {}
@@ -115,12 +115,12 @@ def _decisions(executable: Executable) -> list[Decisions]:
 
 def _agrees(result: torch.Tensor, expected: torch.Tensor) -> bool:
     """Another schedule may add in another order."""
-    found = result.cpu()
+    found, expected = (result, expected) if result.is_cuda else (result.cpu(), expected.cpu())
     if not expected.is_floating_point() or not expected.numel():
         return torch.equal(found, expected)
     tolerance = torch.finfo(expected.dtype).eps * (2 if expected.element_size() == 2 else 256)
-    scale = expected.double().nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(found.double(), expected.double(), 0, tolerance * scale, equal_nan=True)
+    scale = expected.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(found, expected, 0, tolerance * scale, equal_nan=True)
 
 
 def _is_faster(run: Run, rival: Run, wait: Callable[[], Any], rounds: int) -> bool:

@@ -41,7 +41,7 @@ def _mul_derivative(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr | No
 
 
 def _div_derivative(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    share = g / b if b.axes else g * (1 / b)  # one reciprocal then serves the whole kernel
+    share = g * (1 / b) if b.axes < y.axes or not b.axes else g / b  # one reciprocal serves all it is spread over
     return share, -(share * y)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from opwright.compiler.back_end import Allocator
 from opwright.compiler.launcher import Launcher, launcher_for
-from opwright.compiler.lock import COMPILING
+from opwright.compiler.lock import COMPILING, rare_collections
 from opwright.ir.definitions import Program
 from opwright.ir.index import index
 from opwright.ir.sizes import SizeValues
@@ -69,7 +69,7 @@ class Fused:
         tensors: list[torch.Tensor] = []
         floats: list[float] = []
         structure = flatten((tuple(args), {}), tensors, floats)
-        with COMPILING:
+        with COMPILING, rare_collections():
             found, values = self._trace(structure, tensors, floats, device)
             program = found.program
             if self._stores_anything:

@@ -10,7 +10,7 @@ import torch
 from opwright.autodiff import transforms
 from opwright.autodiff.reverse import depend_on
 from opwright.compiler.launcher import Launcher, launcher_for
-from opwright.compiler.lock import COMPILING
+from opwright.compiler.lock import COMPILING, rare_collections
 from opwright.ir.definitions import Definition, Program
 from opwright.ir.index import Size, index
 from opwright.ir.sizes import Decided, SizeValues
@@ -76,7 +76,7 @@ class Instance:
     def launcher(self, tensors: Tensors) -> Launcher:
         """For plain tensors, which later calls can find again in `recent`."""
         key = tuple([(tensor.dtype, tensor.device, tensor.shape, tensor.stride()) for tensor in tensors])
-        with COMPILING:
+        with COMPILING, rare_collections():
             if key not in self._launchers:
                 self._require_declared(tensors)
                 if len(self._launchers) >= _MOST_LAYOUTS:
@@ -139,7 +139,7 @@ class Instance:
 
     def _cached(self, key: Any, build: Callable[[], Any]) -> Any:
         if key not in self._derived:
-            with COMPILING:
+            with COMPILING, rare_collections():
                 self._derived[key] = build()
         return self._derived[key]
 

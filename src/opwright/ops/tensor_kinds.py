@@ -9,6 +9,7 @@ from opwright.errors import OpwrightError
 from opwright.torch_internals import private
 
 _BASE_FUNCTION = torch.Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+_CUDA_NEEDS = " here (it needs opwright[cuda], a GPU that NVRTC supports, and OPWRIGHT_CUDA not set to 0)"
 _CPU = torch.device("cpu")
 
 
@@ -43,7 +44,7 @@ def device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
         raise NoBackEnd("torch.jit.trace")
     for tensor in tensors:
         if not (tensor.is_meta or has_back_end(tensor.device)):
-            raise NoBackEnd(f"the device {tensor.device.type}")
+            raise NoBackEnd(f"the device {tensor.device.type}{_CUDA_NEEDS * tensor.is_cuda}")
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise NoBackEnd("sparse or nested tensors")
         if _overrides_operators(type(tensor)):

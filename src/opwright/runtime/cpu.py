@@ -12,6 +12,7 @@ from opwright.codegen.llvm import ENTRY, PARALLEL_FOR
 from opwright.errors import OpwrightError
 from opwright.runtime import disk_cache
 from opwright.runtime.counters import COUNTERS
+from opwright.runtime.forks import release_threads_at_forks
 from opwright.schedule.target import Target
 
 Entry = Callable[[bytes], int]
@@ -91,6 +92,7 @@ def _optimised(source: str, target: Target) -> Any:
 
 @cache
 def _jit() -> Any:
+    release_threads_at_forks()
     return _llvm().create_lljit_compiler(use_jit_link=True)
 
 

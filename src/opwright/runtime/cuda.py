@@ -1,7 +1,7 @@
 """One NVIDIA GPU, through the driver API, in the context, on the stream and with the allocator that PyTorch uses."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,6 +9,14 @@ import torch
 from opwright.runtime import nvrtc
 from opwright.schedule.target import Groups, Target
 from opwright.torch_internals import for_cuda
+
+
+@cache
+def can_compile_for(index: int | None) -> bool:
+    if torch.version.hip is not None or not torch.cuda.is_available():
+        return False
+    major, minor = torch.cuda.get_device_capability(index)
+    return 10 * major + minor in nvrtc.architectures()
 
 
 class Gpu:

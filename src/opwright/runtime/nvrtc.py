@@ -53,10 +53,9 @@ def compile_with_log(source: str, architecture: str, *options: str) -> tuple[byt
         nvrtc.nvrtcDestroyProgram(program)
 
 
-@cache
-def is_installed() -> bool:
+def architectures() -> list[int]:
+    """Such as 90 for sm_90. There are none if NVRTC is not installed."""
     try:
-        _bindings()
+        return list(_bindings()[0].nvrtcGetSupportedArchs()[1])
     except OpwrightError:
-        return False
-    return True
+        return []

@@ -103,7 +103,7 @@ def _cut_into_pieces(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -
 
     Pieces of one length share a loop, and so share their common subexpressions.
     """
-    if kernel.scatters or kernel.summed or axis in (kernel.rows or ()):
+    if kernel.scatters or axis in kernel.summed or axis in (kernel.rows or ()):
         return kernel
     cut = [write for write in kernel.writes if axis in write.loops]
     tests = {}  # each test on this axis alone: where its answer changes, and its answer from there on
@@ -120,7 +120,7 @@ def _cut_into_pieces(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -
     if len(ranges) < len(bounds) - 1:
         return kernel
     uneven = len({length for _, length in ranges}) > 1 or len(cut) < len(kernel.writes)
-    if uneven and target.groups:
+    if uneven and (target.groups or kernel.summed):
         return kernel
     if uneven and any(axis in reduction.over for reduction in kernel.reductions):
         return kernel  # the write shares its loop, and its work, with a sum

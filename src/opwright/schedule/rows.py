@@ -74,7 +74,7 @@ def scatter_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
     vector = {best} if best is not None and contiguity(kernel, best) > 0 else set()
     grid = _vectors_last(owned, vector)
     order = grid + [axis for axis in kernel.axes if axis not in owned]
-    unroll = dict.fromkeys(vector, 4 if cost(kernel.nodes) <= 16 else 1)
+    unroll = dict.fromkeys(vector, 4 if cost(kernel.nodes, best) <= 30 else 1)
     if grid and not vector and not kernel.writes[0].reducer and cost(kernel.nodes) <= 64:
         unroll[grid[-1]] = 4  # each step of a scan waits for the last, so several scans go side by side
     return Schedule("Scatter", tuple(order), tuple(grid), frozenset(vector), lanes(kernel, target), unroll)

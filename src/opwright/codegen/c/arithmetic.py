@@ -3,7 +3,6 @@
 from opwright.codegen.c.text import Writer, signed, unsigned
 from opwright.codegen.loop_ir import Compute, Literal
 from opwright.codegen.maths.machine import LibraryFunction
-from opwright.errors import OpwrightError
 from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT16, UINT32, UINT64, DType
 
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shift_left": "<<"}
@@ -12,6 +11,7 @@ _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _FUNCTIONS = {"abs": "fabs", "round_even": "rint"} | {
     name: name for name in ("fma", "sqrt", "floor", "ceil", "trunc", "copysign")
 }
+_LONG = ("sin", "cos", "tan", "fmod", "j0", "j1", "y0", "y1")
 _LOGIC = {  # {n} is the operator for "not"
     **dict.fromkeys(["add", "or", "maximum"], "{0} | {1}"),
     **dict.fromkeys(["mul", "and", "minimum"], "{0} & {1}"),
@@ -33,10 +33,8 @@ def compute(out: Writer, statement: Compute, width: int, *x: str) -> str:
         return _as_mask(f"{x[0]} {_COMPARISONS[name]} {x[1]}", dtype, width)
     if name == "fma" and "fma" in out.target.features:
         return f"{_fused(out, dtype, width)}({', '.join(x)})"
-    if isinstance(primitive, LibraryFunction) and width > 1 and primitive.symbol not in out.dialect.lacks:
+    if isinstance(primitive, LibraryFunction) and (width > 1 or primitive.symbol in _LONG):
         return f"{_out_of_line(out, primitive.symbol, dtype, width, len(x))}({', '.join(x)})"
-    if isinstance(primitive, LibraryFunction) and primitive.symbol in out.dialect.lacks:
-        raise OpwrightError(f"{out.target.cpu} has no function {primitive.symbol}. Compute that on the CPU.")
     if isinstance(primitive, LibraryFunction) or (dtype.is_float and name in _FUNCTIONS):
         return f"{primitive.symbol if isinstance(primitive, LibraryFunction) else _FUNCTIONS[name]}({', '.join(x)})"
     zero = out.spread(0, dtype, width)
@@ -71,13 +69,15 @@ def _fused(out: Writer, dtype: DType, width: int) -> str:
 
 
 def _out_of_line(out: Writer, symbol: str, dtype: DType, width: int, count: int) -> str:
-    """These are on rare paths, and the library's vector versions take long to compile."""
+    """These are on rare paths, and are long."""
     scalar, kind, name = out.type(dtype), out.type(dtype, width), f"each_{symbol}_{out.type(dtype, width)}"
     lanes = [f"(({scalar} *)&x{n})[n]" for n in range(count)]
     call = f"{lanes[0]} = {symbol}({', '.join(lanes)});"
     body = f"\n#pragma unroll 1\n  for (int n = 0; n < {width}; n++) {call}\n  return x0;"
+    if width == 1:
+        body = f" return {symbol}({', '.join(f'x{n}' for n in range(count))});"
     parameters = ", ".join(f"{kind} x{n}" for n in range(count))
-    out.helpers[name] = f"static __attribute__((noinline)) {kind} {name}({parameters}) {{{body}\n}}"
+    out.helpers[name] = f"RARE {kind} {name}({parameters}) {{{body}\n}}"
     return name
 
 

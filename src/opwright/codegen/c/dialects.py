@@ -29,7 +29,6 @@ class Dialect:
     packs_need_alignment: bool
     has_pointers: bool  # or else a buffer comes with an offset
     exchange: str = ""
-    lacks: tuple[str, ...] = ()  # of the C library
 
 
 _SHARED = {t.BOOL: "bool", t.INT16: "short", t.INT32: "int", t.FLOAT32: "float", t.FLOAT64: "double"}
@@ -40,6 +39,7 @@ OPENCL = Dialect(
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 #define FUNCTION static inline
+#define RARE static __attribute__((noinline))
 """,
     types={**_SHARED, t.INT8: "char", t.INT64: "long", t.UINT8: "uchar", t.UINT32: "uint", t.UINT64: "ulong"}
     | dict.fromkeys([t.UINT16, t.FLOAT16, t.BFLOAT16], "ushort"),
@@ -63,11 +63,11 @@ OPENCL = Dialect(
     store_pack="vstore{n}({x}, 0, {pointer});",
     packs_need_alignment=False,
     has_pointers=False,
-    lacks=("j0", "j1", "y0", "y1"),
 )
 
 CUDA = Dialect(
     prelude="""#define FUNCTION static __device__ __forceinline__
+#define RARE static __device__ __noinline__
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T lanes[N]; };
 template <class To, class From> FUNCTION To as(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
 #ifdef __CUDA_ARCH__
@@ -79,6 +79,7 @@ FUNCTION float rough_divide(float a, float b) {
   float y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y;
 }
 FUNCTION float rough_exp(float x) { return __expf(x); }
+FUNCTION float rough_log(float x) { return __logf(x); }
 #endif
 FUNCTION unsigned short round_bfloat(float x) {
 #if __CUDA_ARCH__ >= 800

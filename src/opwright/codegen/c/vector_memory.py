@@ -47,7 +47,7 @@ def masked(out: Writer, access: str, dtype: DType, lanes: int) -> str:
     parameters = [f"__global {'const ' * is_read}{scalar} *p", *[f"long{lanes} at"] * is_indexed, f"int{lanes} m"]
     name = f"{access}_masked_{kind}"
     head = f"{kind if is_read else 'void'} {name}({', '.join(parameters + [f'{kind} x'] * (not is_read))})"
-    text = f"static __attribute__((noinline)) {head} {{ {body} }}"
+    text = f"RARE {head} {{ {body} }}"
     if (found := _INSTRUCTIONS.get((access, dtype.size, lanes))) is not None:
         native = f"return as_{kind}({found[1]});" if is_read else f"{found[1]};"
         text = f"#ifdef {found[0]}\nFUNCTION {head} {{ {native} }}\n#else\n{text}\n#endif"

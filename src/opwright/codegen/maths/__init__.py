@@ -17,6 +17,7 @@ from opwright.codegen.maths import (
     trigonometric,
 )
 from opwright.codegen.maths.on_cuda import expand_on_cuda
+from opwright.codegen.maths.oscillating_bessel import oscillating
 from opwright.ir import elementary, primitives, special
 from opwright.ir.expressions import Apply, Expr, Primitive
 from opwright.schedule.target import Target
@@ -67,10 +68,10 @@ EXPANSIONS: dict[Primitive, Callable[..., Expr]] = {
     special.k0e: bessel_functions.k0e,
     special.k1e: bessel_functions.k1e,
     special.airy_ai: bessel_functions.airy_ai,
-    special.j0: bessel_functions.oscillating(special.j0),
-    special.j1: bessel_functions.oscillating(special.j1),
-    special.y0: bessel_functions.oscillating(special.y0),
-    special.y1: bessel_functions.oscillating(special.y1),
+    special.j0: oscillating(special.j0),
+    special.j1: oscillating(special.j1),
+    special.y0: oscillating(special.y0),
+    special.y1: oscillating(special.y1),
 }
 
 

@@ -1,16 +1,14 @@
-"""Bessel functions of orders zero and one, and Airy's function: a series near zero, and an asymptotic form beyond."""
+"""Modified Bessel functions of orders zero and one, and Airy's function: series near zero, asymptotic beyond."""
 
 import math
-from collections.abc import Callable
 
 from opwright.codegen.maths import special_coefficients as fits
 from opwright.codegen.maths.arithmetic import Fits, polynomial
 from opwright.codegen.maths.exponentials import exp
 from opwright.codegen.maths.logarithms import log
-from opwright.codegen.maths.machine import from_library
 from opwright.codegen.maths.trigonometric import cos, sin
 from opwright.ir.dtypes import FLOAT64
-from opwright.ir.expressions import Expr, Primitive
+from opwright.ir.expressions import Expr
 from opwright.ir.primitives import cast, copysign, eq, fma, is_infinite, lazy_select, select, sqrt
 from opwright.schedule.target import Target
 
@@ -57,15 +55,6 @@ def k0e(x: Expr, target: Target) -> Expr:
 def k1e(x: Expr, target: Target) -> Expr:
     near = fma(log(x, target), _i1_series(x), polynomial(x * x, fits.K1[x.dtype]) / x)
     return _scaled_k(x, near, fits.K1_TAIL, target)
-
-
-def oscillating(primitive: Primitive) -> Callable[[Expr, Target], Expr]:
-    """J and Y come from the C library, which need not have them in float32. PyTorch's are NaN at infinity."""
-
-    def expansion(x: Expr, target: Target) -> Expr:
-        return select(is_infinite(x), math.nan, cast(from_library(primitive)(cast(x, FLOAT64)), x.dtype))
-
-    return expansion
 
 
 def airy_ai(x: Expr, target: Target) -> Expr:

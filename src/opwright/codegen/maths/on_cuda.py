@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from opwright.codegen.maths.arithmetic import polynomial
 from opwright.codegen.maths.machine import LibraryFunction, from_library
 from opwright.ir import elementary as el
 from opwright.ir import primitives as p
@@ -12,13 +13,14 @@ from opwright.ir.node import Node
 from opwright.ir.reductions import SUM, Reduce
 from opwright.schedule.kernel import Kernel, Stage, Staged, Write
 
-# CUDA's own are within 2 ULP.
-_IN_LIBRARY = {el.exp, el.exp2, el.expm1, el.log, el.log2, el.log10, el.log1p, el.tanh, el.erf}
-# These are within a few ULP of float32 over the whole range, and take a third of the instructions.
+# CUDA's own are within 2 ULP. Its exp2, log2 and log10 miss some results that a float holds exactly.
+_IN_LIBRARY = {el.exp, el.expm1, el.log, el.log1p, el.tanh, el.erf}
+# These keep at least 16 bits, and take a third of the instructions.
 _ROUGH = {
     primitive: LibraryFunction(f"rough_{primitive.name}", primitive.reference, folds=False, symbol=f"rough_{name}")
     for primitive, name in ((p.div, "divide"), (el.exp, "exp"))
 }
+_ROUGH_LOG = LibraryFunction("rough_log", el.log.reference, folds=False, symbol="rough_log")  # not near 1
 _SMOOTH = {p.add, p.sub, p.mul, p.div, p.fma, p.neg, p.sqrt, p.select, el.sigmoid, el.power, *_IN_LIBRARY}
 
 
@@ -28,8 +30,11 @@ def expand_on_cuda(node: Apply, is_rough: bool) -> Expr | None:
     divide = _ROUGH[p.div] if is_rough else p.div
     if node.primitive is el.sigmoid:
         (x,) = node.operands
-        small = exp(-abs(x))
+        small = exp(p.select((x < 0) | p.is_nan(x), x, -x))  # as log_sigmoid has it, so that the two share it
         return divide(p.select(x < 0, small, 1), 1 + small)
+    if is_rough and node.primitive is el.log1p:
+        (x,) = node.operands
+        return p.select(abs(x) < 1 / 32, x * polynomial(x, (1, -1 / 2, 1 / 3)), _ROUGH_LOG(1 + x))
     if is_rough and node.primitive in _ROUGH:
         return _ROUGH[node.primitive](*node.operands)
     return from_library(node.primitive)(*node.operands) if node.primitive in _IN_LIBRARY else None

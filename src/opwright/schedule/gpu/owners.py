@@ -7,7 +7,7 @@ from opwright.ir.expressions import IndexValue
 from opwright.ir.index import Axis, Index, index, volume
 from opwright.ir.primitives import cast, eq, remainder
 from opwright.ir.sizes import Sizes
-from opwright.schedule.kernel import Kernel
+from opwright.schedule.kernel import Kernel, Write
 from opwright.schedule.target import Target
 
 _PRIMES = (4093, 509, 61)  # so that offsets, which are multiples of a stride, fall evenly
@@ -18,16 +18,20 @@ def with_more_owners(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
 
     Skipping an update costs a cached load, where applying one waits for memory twice.
     """
-    write, owned = kernel.writes[0], kernel.outer
-    if write.reducer is None or len(kernel.writes) > 1:
+    first, owned = kernel.writes[0], kernel.outer
+    if first.reducer is None:
         return kernel
-    updates = volume(axis for axis in write.loops if axis not in owned)
+    updates = volume(axis for axis in first.loops if axis not in owned)
     for count in _PRIMES:
         if sizes.at_least(updates, 2 * count) and sizes.at_least(2048 * target.cores, volume(owned) * count):
             owner = Axis("owner", index(count))
-            # An owned axis moves all of its updates alike, except through the indices that it reads.
-            place = Index.build([term for term in write.offset.terms if set(term[0]).isdisjoint(owned)])
-            low, number = (cast(IndexValue.build(position), UINT32) for position in (place, index(owner)))
-            write = write.changed(loops=(owner, *write.loops), mask=eq(remainder(low, count), number) & write.mask)
-            return replace(kernel, writes=(write,), rows=frozenset([owner, *owned]))
+            writes = tuple(_if_owned(write, owner, owned) for write in kernel.writes)
+            return replace(kernel, writes=writes, rows=frozenset([owner, *owned]))
     return kernel
+
+
+def _if_owned(write: Write, owner: Axis, owned: list[Axis]) -> Write:
+    # An owned axis moves all of its updates alike, except through the indices that it reads. So does a constant.
+    place = Index.build([term for term in write.offset.terms if term[0] and set(term[0]).isdisjoint(owned)])
+    low, number, count = (cast(IndexValue.build(n), UINT32) for n in (place, index(owner), owner.extent))
+    return write.changed(loops=(owner, *write.loops), mask=eq(remainder(low, count), number) & write.mask)

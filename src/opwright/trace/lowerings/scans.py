@@ -6,7 +6,7 @@ from typing import Any
 
 from opwright.ir import elementary as el
 from opwright.ir.definitions import Carry, Scan
-from opwright.ir.dtypes import INT64
+from opwright.ir.dtypes import FLOAT32, INT64
 from opwright.ir.expressions import Expr, IndexValue, NotNegative, const
 from opwright.ir.index import ONE, ZERO, Shape, ceil_div, index, indices_of
 from opwright.ir.primitives import add, detach, eq, is_infinite, is_nan, maximum, minimum, mul, select, where
@@ -62,7 +62,10 @@ def _accumulated(x: Value, dtype: Any) -> Value:
 
 @lowers("cumsum")
 def cumsum(x: Value, dim: int, *, dtype: Any = None) -> Value:
-    return associative_scan(_accumulated(x, dtype), dim, add, 0)
+    x = _accumulated(x, dtype)
+    if x.dtype is not FLOAT32:
+        return associative_scan(x, dim, add, 0)
+    return convert(associative_scan(convert(x, x.context.precise(x.dtype)), dim, add, 0), x.dtype)  # as PyTorch does
 
 
 @lowers("cumprod")

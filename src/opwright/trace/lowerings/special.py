@@ -7,7 +7,7 @@ from typing import Any
 from opwright.ir import elementary as el
 from opwright.ir import special as sp
 from opwright.ir.dtypes import FLOAT64
-from opwright.ir.expressions import Expr, Primitive, const
+from opwright.ir.expressions import Expr, const
 from opwright.ir.primitives import cast, detach, eq, is_infinite, select, typed
 from opwright.trace.context import Unsupported
 from opwright.trace.table import lowers, pointwise
@@ -35,16 +35,8 @@ pointwise("igamma gammainc", floating=True)(lambda x, other: sp.igamma(x, other)
 pointwise("igammac gammaincc", floating=True)(lambda x, other: sp.igammac(x, other))
 
 
-def _from_c_library(primitive: Primitive) -> None:
-    @lowers(f"bessel_{primitive.name}", is_pointwise=True)
-    def lowering(x: Value) -> Value:
-        if x.context.device_type == "ocl":
-            raise Unsupported(f"OpenCL C has no bessel_{primitive.name}. Call it outside the op.")
-        return elementwise(lambda a: detach(primitive(a)), x, floating=True)
-
-
 for _primitive in (sp.j0, sp.j1, sp.y0, sp.y1):
-    _from_c_library(_primitive)
+    _without_gradient(f"bessel_{_primitive.name}", _primitive)
 _without_gradient("modified_bessel_i0", sp.i0)
 _without_gradient("modified_bessel_i1", sp.i1)
 _without_gradient("modified_bessel_k0", lambda x: el.exp(-x) * sp.k0e(x))
