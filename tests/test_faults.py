@@ -52,6 +52,7 @@ def test_an_interrupt_anywhere_in_a_compile_leaves_the_op_and_pytorch_sound(roun
     def new_op(n):
         return ow.op(lambda x: (x * (1000 * rounds + n)).amax(-1) + x.sum(-1))
 
+    thresholds = gc.get_threshold()
     step(new_op(-2))
     total = calls_made(lambda: step(new_op(-1)))
     for n in range(rounds):
@@ -62,6 +63,7 @@ def test_an_interrupt_anywhere_in_a_compile_leaves_the_op_and_pytorch_sound(roun
             interrupted += 1
         assert torch.is_grad_enabled() and not torch.overrides.has_torch_function((x,))
         assert_close(step(f), step(f.reference))
+        assert gc.get_threshold() == thresholds
     other = threading.Thread(target=lambda: COMPILING.acquire() and COMPILING.release(), daemon=True)
     other.start(), other.join(60)
     assert not other.is_alive() and interrupted > 0.8 * rounds
@@ -80,7 +82,8 @@ ow.cube(torch.ones(5).to(device))
 
 def test_a_fork_during_a_compile_and_an_exit_with_work_queued_end_cleanly(device):
     text = """
-x = torch.ones(1 << 20).to(device)
+torch.set_num_threads(2)
+x = ow.cube(torch.ones(1 << 20)).to(device)
 ow.cube(x)
 inside, leave = threading.Event(), threading.Timer(0.2, lambda: None)
 def slow(x):
@@ -92,8 +95,8 @@ def compiling():
 threading.Thread(target=compiling).start()
 inside.wait()
 if not os.fork():
-    torch.set_num_threads(1)  # as a DataLoader's worker does, since OpenMP's threads are gone
-    print(ow.op(lambda x: x * 7)(torch.ones(3)).sum().item())
+    signal.alarm(300)
+    print(ow.op(lambda x: x * 7)(torch.ones(1 << 20)).mean().item())
     try:
         print(ow.cube(x)[0].item())
     except RuntimeError as error:
@@ -105,7 +108,7 @@ for _ in range(200):
 """
     done = script(text, device, env=os.environ | {"PYTHONWARNINGS": "ignore::DeprecationWarning"})
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.split() == ["21.0", "1.0" if device == "cpu" else "refused"]
+    assert done.stdout.split() == ["7.0", "1.0" if device == "cpu" else "refused"]
 
 
 @pytest.mark.parametrize("count", [2000, pytest.param(10_000, marks=pytest.mark.slow)])

@@ -147,6 +147,22 @@ def test_defaults_are_filled_in_and_numbers_arrive_as_tensors():
     assert seen == [(torch.float32, "ocl", 1), (torch.float32, "ocl", 3)] and x.grad.tolist() == [-1, -1]
 
 
+def test_a_result_may_be_a_view_of_a_temporary_and_every_argument_may_have_a_gradients_place():
+    def forward(x, *settings):
+        return x.cpu().amax((2, 3)).to("ocl")[..., None, None]
+
+    x = torch.ones(1, 1, 2, 2, device="ocl", requires_grad=True)
+    with register("aten::max_pool2d", forward, lambda grad, x, *settings: (grad.expand_as(x), *[None] * 5)):
+        F.max_pool2d(x, 2).mul_(3).backward()
+    assert x.grad.tolist() == [[[[3, 3], [3, 3]]]]
+
+
+def test_an_operator_that_went_through_the_host_gets_a_kernel(monkeypatch):
+    monkeypatch.setenv("OPWRIGHT_FALLBACK", "error")
+    with register("aten::linalg_qr", lambda a, mode: [t.to("ocl") for t in torch.linalg.qr(a.cpu(), mode)]):
+        assert torch.linalg.qr(torch.eye(2).to("ocl")).R.tolist() == [[1, 0], [0, 1]]
+
+
 def test_lists_several_results_and_writes_in_place():
     x = torch.tensor([[1.0, 5], [4, 2]], device="ocl", requires_grad=True)
     with register("aten::cat", torch.cat, lambda grad, tensors, dim: [2 * g for g in grad.chunk(2, dim)]):

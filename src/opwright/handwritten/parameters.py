@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from opwright.runtime.opencl import drivers
+
 # For each C type, its `struct` code and the dtypes whose memory it may point to.
 _TYPES: dict[str, tuple[str, tuple[torch.dtype, ...]]] = {
     "float": ("f", (torch.float32, torch.complex64)),
@@ -25,6 +27,7 @@ _TYPES: dict[str, tuple[str, tuple[torch.dtype, ...]]] = {
     "ulong": ("Q", (torch.uint64, torch.int64)),
 }
 _TYPE = re.compile(rf"({'|'.join(_TYPES)})(2|3|4|8|16)?")
+_NUMBERS: Any = (int, float, numbers.Real, np.bool_)  # the first two only for speed
 _SUBSCRIPT = r"\[(?:[^][]|\[[^][]*\])*\]"
 
 
@@ -75,7 +78,7 @@ class Parameter:
 
     def _number(self, element: str, value: Any) -> bytes:
         code = _TYPES[element][0]
-        if not isinstance(value, int | float | numbers.Real | np.bool_):
+        if not isinstance(value, _NUMBERS):
             remedy = " Pass .item(), or declare a pointer." if isinstance(value, torch.Tensor) else ""
             raise TypeError(f"`{self}` takes a number, but got {type(value).__name__}.{remedy}")
         if code not in "efd" and not isinstance(value, int) and not float(value).is_integer():
@@ -88,10 +91,8 @@ class Parameter:
 
 def parameters_of(kernel: Any, source: str, resolve: Callable[[str], str]) -> tuple[Parameter, ...]:
     """`resolve` gives the built-in type behind a typedef."""
-    from pyopencl import kernel_arg_address_qualifier as spaces
-    from pyopencl import kernel_arg_info as info
-    from pyopencl import kernel_arg_type_qualifier as qualifiers
-
+    cl = drivers.bindings()
+    info, spaces, qualifiers = cl.kernel_arg_info, cl.kernel_arg_address_qualifier, cl.kernel_arg_type_qualifier
     code = re.sub(r"//[^\n]*|/\*.*?\*/", "", source, flags=re.S)
     own = re.search(rf"\b{kernel.function_name}\s*\(.*?(?=\b(?:__)?kernel\b|\Z)", code, re.S)
     parameters = []

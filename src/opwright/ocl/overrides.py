@@ -135,16 +135,13 @@ class Registration:
         """Runs the operator again as PyTorch would, and differentiates that."""
         is_recorded, state = torch.is_grad_enabled(), torch.get_device_module("ocl").get_rng_state
         is_random = torch.Tag.nondeterministic_seeded in self._operator.tags
-        before = is_random and state()
+        before = state() if is_random else None
         with torch.enable_grad():
             # Each place gets a tensor of its own. The copies keep running statistics from being updated twice.
-            inputs = [
-                t.view_as(t) if flag else t.detach().clone() if not t.requires_grad else t
-                for t, flag in zip(tensors, wanted, strict=True)
-            ]
+            inputs = [t.view_as(t) if t.requires_grad else t.clone() for t in tensors]
             args, kwargs = unflatten(structure, iter(inputs), iter(floats))
             outputs = tensors_of(self._before[_AUTOGRAD](keys, *args, **kwargs))
-        if is_random and not torch.equal(before, state()):
+        if before is not None and not torch.equal(before, state()):
             raise OpwrightError(
                 f"PyTorch's gradient of {self._pair.name} needs random numbers that the registered forward drew. "
                 "Register a backward, and pass them to it with Saved."

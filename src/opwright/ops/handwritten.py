@@ -36,7 +36,8 @@ class HandWrittenKernel(torch.autograd.Function):
         ctx.invocation, ctx.count = invocation, len(tensors)
         ctx.extras = extras and tree_map(lambda item: _PLACE if isinstance(item, torch.Tensor) else item, extras)
         ctx.save_for_backward(*tensors, *(extras and tensors_of(extras)))
-        return tuple(outputs)
+        # Autograd would forbid changing a result in place if it is a view, though only of a temporary.
+        return tuple([output.detach() for output in outputs])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> Gradients:
@@ -54,9 +55,8 @@ class HandWrittenKernel(torch.autograd.Function):
         if not any(lacking):
             return None, *found, *[None] * (len(tensors) - count)
         if invocation.derive is None:
-            return None, *(
-                g if g is None else _Final.apply(invocation.pair.name, g, *tensors, *cotangents) for g in found
-            )
+            name = invocation.pair.name
+            return None, *(g if g is None else _Final.apply(name, g, *tensors, *cotangents) for g in found)
         derived = invocation.derive(tensors, lacking, cotangents)
         pairs = zip(found, derived[:count], strict=True)
         grafted = [g if g is None or d is None else _Grafted.apply(g.sum_to_size(d.shape), d) for g, d in pairs]
@@ -96,10 +96,8 @@ def _given_gradients(
     site: str | None, invocation: Invocation, tensors: Tensors, wanted: Flags, cotangents: Tensors, extras: Any
 ) -> list[torch.Tensor | None]:
     if site is None:
-        return [
-            g if flag else None
-            for g, flag in zip(invocation.backward(tensors, cotangents, extras), wanted, strict=False)
-        ]
+        given = invocation.backward(tensors, cotangents, extras)
+        return [gradient if flag else None for gradient, flag in zip(given, wanted, strict=False)]
     wanted = wanted[: len(tensors_of(unflatten(invocation.structure, iter(tensors), iter(invocation.floats))))]
     found = iter(torch.ops.opwright.handwritten_backward(site, list(tensors), wanted, list(cotangents), *extras))
     return [next(found) if flag else None for flag in wanted]

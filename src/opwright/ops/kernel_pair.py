@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from opwright.trace.body import Body
+from opwright.trace.trees import tensors_of
 
 # The ATen operators that users have replaced, each with its device type. A compiler must leave their calls as they are.
 REPLACED: set[tuple[Any, str]] = set()
@@ -67,9 +68,11 @@ class KernelPair:
     ) -> list[Any]:
         """One gradient, or None, for each tensor among the arguments."""
         saved = {_SAVED: extras} if self._takes_saved or (extras and self._takes_any) else {}
-        return self._gradients(
-            lambda *given, **named: self._run(self.backward, given, named | saved), cotangents, args, kwargs
-        )
+
+        def backward(*given: Any, **named: Any) -> Any:
+            return _without_settings(self._run(self.backward, given, named | saved), args)
+
+        return self._gradients(backward, cotangents, args, kwargs)
 
     def misfit(self, outputs: int | None) -> str | None:
         """Why a function cannot take the arguments, if one cannot. Backward is judged only given a count of outputs."""
@@ -110,6 +113,13 @@ class KernelPair:
         body = Body(self.forward)
         body.backward = backward
         return body.given_gradients(cotangents, self.signature.bind(*args, **kwargs))
+
+
+def _without_settings(gradients: Any, args: Sequence[Any]) -> Any:
+    """As in `torch.autograd.Function`, each other argument may have a None, even a list of sizes."""
+    if isinstance(gradients, tuple | list) and len(gradients) == len(args) != len(tensors_of(args)):
+        return [gradient for gradient, arg in zip(gradients, args, strict=True) if arg is None or tensors_of(arg)]
+    return gradients
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -203,7 +203,7 @@ class Op(Generic[P, R]):
 
     def _hand_written(self, call: Call) -> Callable[..., Any] | None:
         pair = self._kernels.pairs.get(call.settings.device.type)
-        return pair and runner(pair, call)
+        return runner(pair, call) if pair else None
 
     def _without_back_end(self, reason: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if reason not in self._warned:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opwright.compiler.lock import COMPILING
+from opwright.compiler.lock import COMPILING, rare_collections
 from opwright.ops.instance import Instance
 from opwright.trace.body import Body
 from opwright.trace.scan import scan
@@ -82,7 +82,7 @@ class Traces:
     def find(
         self, arguments: Arguments, snapshot: Snapshot, captured: Sequence[torch.Tensor], settings: Settings
     ) -> tuple[Trace, Instance]:
-        with COMPILING:
+        with COMPILING, rare_collections():
             known = snapshot.traces.setdefault((settings, *map(kind_of, arguments.tensors)), [])
             for found in known:
                 if (values := found.sizes_for(found.inputs(arguments.tensors, captured), arguments.floats)) is not None:
