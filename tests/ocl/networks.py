@@ -115,12 +115,12 @@ def assert_near(actual, expected, tolerance, scale=None):
     torch.testing.assert_close(actual.cpu().to(expected.dtype), expected, rtol=0, atol=tolerance * scale)
 
 
-def compare_training(model, inputs, output_of=lambda result: result, tolerance=1e-4):
+def compare_training(model, inputs, output_of=lambda result: result, gradient_tolerance=1e-3):
     """Outputs, gradients and buffers against float64, and an AdamW step against the CPU's from the same gradients."""
     reference, moved = copy.deepcopy(model).double(), copy.deepcopy(model).to("ocl")
     expected = output_of(reference(*(x.double() if x.is_floating_point() else x for x in inputs)))
     actual = output_of(moved(*(x.to("ocl") for x in inputs)))
-    assert_near(actual.detach(), expected.detach(), tolerance)
+    assert_near(actual.detach(), expected.detach(), 1e-4)
 
     weights = torch.randn(expected.shape)
     expected.backward(weights.double())
@@ -128,10 +128,10 @@ def compare_training(model, inputs, output_of=lambda result: result, tolerance=1
     pairs = [pair for pair in zip(moved.parameters(), reference.parameters(), strict=True) if pair[1].grad is not None]
     largest = max(theirs.grad.abs().max().item() for _, theirs in pairs)
     for ours, theirs in pairs:
-        assert_near(ours.grad, theirs.grad, 10 * tolerance, max(theirs.grad.abs().max().item(), largest / 100))
+        assert_near(ours.grad, theirs.grad, gradient_tolerance, max(theirs.grad.abs().max().item(), largest / 100))
         theirs.grad = ours.grad.cpu().double()
     for ours, theirs in zip(moved.buffers(), reference.buffers(), strict=True):
-        assert_near(ours, theirs, tolerance)
+        assert_near(ours, theirs, 1e-4)
 
     for trained in (moved, reference):
         torch.optim.AdamW(trained.parameters(), lr=1e-2).step()

@@ -9,6 +9,12 @@ pytestmark = pytest.mark.slow
 SENTENCES = ["The ferry leaves at dawn, whatever the weather.", "Bring a coat."]
 
 
+@pytest.fixture(autouse=True)
+def _without_hub_kernels(monkeypatch):
+    """With them, `train()` refuses a device that transformers has not heard of."""
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+
+
 def load(kind, name):
     transformers = pytest.importorskip("transformers", reason="needs `pip install 'opwright[models]'`")
     try:
@@ -17,9 +23,11 @@ def load(kind, name):
         pytest.skip(f"{name} could not be downloaded: {error}")
 
 
-@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
-def test_an_image_classifier(name):
-    compare_training(load("AutoModelForImageClassification", name), [torch.randn(2, 3, 224, 224)], lambda r: r.logits)
+# Among millions of ReLUs, rounding switches a few. That puts the CPU's own float32 gradients 0.5% off in the ResNet.
+@pytest.mark.parametrize(("name", "slack"), [("microsoft/resnet-50", 5e-3), ("google/vit-base-patch16-224", 1e-3)])
+def test_an_image_classifier(name, slack):
+    model = load("AutoModelForImageClassification", name)
+    compare_training(model, [torch.randn(2, 3, 224, 224)], lambda result: result.logits, slack)
 
 
 def test_a_sentence_encoder_on_a_padded_batch():

@@ -1,5 +1,6 @@
 """Choosing a device, its memory, and the life of the process."""
 
+import gc
 import importlib
 import re
 from pathlib import Path
@@ -18,7 +19,7 @@ MIB = 1 << 20
 @pytest.mark.parametrize("package", ["opwright.ocl", "opwright.runtime.opencl"])
 def test_pytorch_still_has_the_private_names(package):
     internals = importlib.import_module(f"{package}.torch_internals")
-    for key in internals.NAMES:
+    for key in internals.NAMES.keys() - ({"swap_memory"} if torch.__version__ < "2.13" else set()):
         assert internals.private(key) is not None
 
 
@@ -53,6 +54,14 @@ def test_a_buffer_lives_as_long_as_its_last_view_and_is_then_reused():
     assert torch.ocl.memory_allocated() == before
     assert torch.ocl.memory_reserved() == torch.ocl.max_memory_allocated() == before + 4 * MIB
     assert torch.empty(MIB - 100, device="ocl").data_ptr() == address
+
+
+def test_an_operator_does_not_keep_the_tensors_of_its_first_call():
+    gc.collect()
+    before, x = torch.ocl.memory_allocated(), torch.ones(1234, device="ocl")
+    (x + x).add_(x)
+    del x
+    assert torch.ocl.memory_allocated() == before
 
 
 def test_growing_sizes_do_not_pile_up_in_the_cache():
@@ -147,7 +156,8 @@ def test_a_process_forks_and_exits_with_work_queued():
                     print("spawn" in str(error))
             sys.exit()
         assert os.wait()[1] == 0
-        torch.distributed.init_process_group(store=torch.distributed.HashStore(), rank=0, world_size=1)
+        backend = "gloo" if torch.__version__ >= "2.14" or torch.cuda.is_available() else None
+        torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
         torch.distributed.destroy_process_group()
         large = torch.ones(1 << 22, device="ocl")
         for _ in range(50):

@@ -11,6 +11,9 @@ import torch
 from torch import nn
 
 import opwright as ow
+from opwright.runtime.opencl.torch_internals import CAN_SWAP_MEMORY
+
+resizes_storages = pytest.mark.skipif(not CAN_SWAP_MEMORY, reason="this PyTorch cannot resize the device's storages")
 
 DTYPES = [
     *(torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn),
@@ -90,6 +93,11 @@ def test_empty_tensors_pass_through_operators():
     assert x.sum(0).tolist() == [0, 0, 0]
 
 
+def test_a_tensor_without_views_grows_on_every_release():
+    assert numbered(4).to("ocl").resize_(3000)[:4].tolist() == [0, 1, 2, 3]
+
+
+@resizes_storages
 def test_resizing_keeps_the_data_and_the_views():
     x = numbered(4).to("ocl")
     view = x[1:3]
@@ -100,6 +108,7 @@ def test_resizing_keeps_the_data_and_the_views():
     assert x.set_().numel() == 0
 
 
+@resizes_storages
 def test_a_freed_storage_raises_and_can_be_restored():
     x = torch.ones(1000, device="ocl")
     x.untyped_storage().resize_(0)
@@ -114,8 +123,8 @@ def test_storages_can_be_made_copied_and_indexed():
     storage = torch.UntypedStorage([1, 2, 3], device="ocl")
     assert storage.clone().tolist() == copy.deepcopy(storage).cpu().tolist() == [1, 2, 3]
     assert storage[1:].tolist() == [2, 3]
-    storage.resize_(2).byteswap(torch.int16)
-    assert storage.tolist() == [2, 1]
+    storage[:2].byteswap(torch.int16)
+    assert storage.tolist() == [2, 1, 3]
     assert storage.new().device == torch.UntypedStorage(8, device="ocl").device == torch.device("ocl:0")
     with pytest.raises(RuntimeError, match="-1 bytes"):
         torch.UntypedStorage(-1, device="ocl")

@@ -80,7 +80,8 @@ def register_backend() -> None:
     replace("accelerator_synchronize", _wait_for_open_device)
     replace("accelerator_has_allocator", module.is_initialized)
     replace("accelerator_empty_cache", memory.empty_cache)
-    replace("accelerator_empty_host_cache", lambda: None)
+    if hasattr(torch.accelerator, "empty_host_cache"):
+        torch.accelerator.empty_host_cache = torch.accelerator.memory.empty_host_cache = lambda: None
     replace("accelerator_statistics", module.memory_stats)
     replace("accelerator_reset_peaks", module.reset_peak_memory_stats)
     replace("accelerator_reset_totals", lambda index: None)

@@ -115,7 +115,7 @@ class Compiled:
         result = self.function(*args, **kwargs)
         places = iter(self.writes)
         targets = [None if place is None else argument_at(place, args, kwargs) for place in self.writes]
-        pairs = [pair for pair in zip(tensors_of(result), targets, strict=False) if pair[1] is not None]
+        pairs = [(x, target) for x, target in zip(tensors_of(result), targets, strict=False) if target is not None]
         for value, target in pairs:
             writes.check_cast(value.dtype, target.dtype)
         if any(value.shape != target.shape for value, target in pairs):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opwright.ocl.registry import ATEN, implement, implements
 from opwright.ocl.schemas import overload
-from opwright.ocl.storages import resize_storage
+from opwright.ocl.storages import grown
 from opwright.runtime.opencl.tensors import allocator, contiguous_strides, new_storage, set_storage, span
 from opwright.runtime.opencl.torch_internals import kernel_at
 
@@ -75,7 +75,7 @@ def _set_geometry(tensor: Tensor, source: Any, offset: int, size: Sequence[int],
     stride = stride or contiguous_strides(size)
     _check_geometry(size, stride)
     if 0 not in size and (needed := (offset + span(size, stride)) * tensor.itemsize) > storage.nbytes():
-        resize_storage(storage, needed)
+        storage = grown(storage, needed)
     return set_storage(tensor, storage, offset, size, stride)
 
 

@@ -123,8 +123,9 @@ def _fused_sgd(params: Tensors, grads: Tensors, velocities: Tensors, **options: 
 def _unscale(grads: Tensors, options: dict[str, Any]) -> tuple[Tensor | None, Any]:
     """Gives the overflow flag and the learning rate, as 0-d tensors where they are tensors."""
     scale, found_inf, lr = (options.get(name) for name in ("grad_scale", "found_inf", "lr"))
-    for grad in grads if scale is not None else ():
-        grad.div_(scale)
+    if scale is not None:
+        for grad in grads:
+            grad.div_(scale)
     return None if found_inf is None else found_inf.view(()), lr.view(()) if isinstance(lr, Tensor) else lr
 
 

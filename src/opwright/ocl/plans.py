@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 # Takes the call's floats and tensors, flattened, and then the call as it came.
 Plan = Callable[[list[float], list[Tensor], Args, Kwargs], Any]
 

@@ -76,7 +76,11 @@ def in_place_forms(functional: Operator) -> list[Operator]:
     """Those that reach a device, and are not broken into other operators before."""
     name = name_of(functional).removeprefix("aten::").removesuffix("_functional")
     packet = getattr(torch.ops.aten, f"__i{name[2:]}" if name.startswith("__") else f"{name}_", None)
-    forms = [getattr(packet, variant) for variant in packet.overloads()] if hasattr(packet, "overloads") else []
+    forms = (
+        [getattr(packet, variant) for variant in packet.overloads()]
+        if packet is not None and hasattr(packet, "overloads")
+        else []
+    )
     reaching = [form for form in forms if _reaches_device(form) and written(form) == (0,)]
     return [form for form in reaching if functional_form(form) is functional]
 

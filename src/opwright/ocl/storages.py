@@ -6,23 +6,35 @@ from typing import Any
 import torch
 
 from opwright.ocl.torch_internals import private, replace
-from opwright.runtime.opencl import transfers
+from opwright.runtime.opencl import torch_internals, transfers
 from opwright.runtime.opencl.devices import device
 from opwright.runtime.opencl.tensors import new_storage
+from opwright.torch_internals import storage_users
 
-_CONSTRUCT, _NEW, _RESIZE = torch.UntypedStorage.__new__, torch.UntypedStorage.new, torch.UntypedStorage.resize_
+_CONSTRUCT: Any = torch.UntypedStorage.__new__
+_NEW, _RESIZE = torch.UntypedStorage.new, torch.UntypedStorage.resize_
 
 
-def resize_storage(storage: Any, nbytes: int) -> None:
-    index, kept = storage.device.index, min(nbytes, storage.nbytes())
+def grown(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
+    """The same storage, unless PyTorch cannot resize one and no view of its tensor could tell the difference."""
+    if not torch_internals.CAN_SWAP_MEMORY and (storage_users(storage) <= 2 or not storage.nbytes()):
+        return _copied(storage, nbytes, nbytes)
+    return _resize(storage, nbytes)
+
+
+def _copied(storage: torch.UntypedStorage, nbytes: int, capacity: int) -> Any:
+    new = new_storage(nbytes, storage.device.index, capacity)
+    if kept := min(nbytes, storage.nbytes()):
+        transfers.copy(device(storage.device.index), new.data_ptr(), storage.data_ptr(), kept)
+    return new
+
+
+def _replace_memory(storage: Any, nbytes: int) -> None:
     # Tensors that were made for its largest size may still be about, and a kernel must not run past the buffer.
     capacity = max(nbytes, storage.nbytes(), getattr(storage, "capacity", 0))
-    new: Any = new_storage(nbytes, index, capacity)
-    if kept:
-        transfers.copy(device(index), new.data_ptr(), storage.data_ptr(), kept)
-    # PyTorch swaps the memory of storages of different sizes only if one is empty.
-    private("swap_memory")(storage, new_storage(0, index))
-    private("swap_memory")(storage, new)
+    swap, new = torch_internals.private("swap_memory"), _copied(storage, nbytes, capacity)
+    swap(storage, new_storage(0, storage.device.index))  # the sizes must be equal, unless one is zero
+    swap(storage, new)
     storage.block, storage.capacity = getattr(new, "block", None), capacity
 
 
@@ -45,7 +57,7 @@ def _resize(storage: torch.UntypedStorage, size: int) -> Any:
     if storage.device.type != "ocl":
         return _RESIZE(storage, size)
     if size != storage.nbytes():
-        resize_storage(storage, _byte_count(size))
+        _replace_memory(storage, _byte_count(size))
     return storage
 
 

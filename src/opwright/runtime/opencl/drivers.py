@@ -49,7 +49,7 @@ def found() -> tuple[Found, ...]:
         for handle in _or_none(platform.get_devices)
         if handle.available and handle.compiler_available
     ]
-    return tuple(sorted(devices, key=_rank))
+    return tuple(sorted(dict.fromkeys(devices), key=_rank))  # a driver that is registered twice lists each twice
 
 
 @cache

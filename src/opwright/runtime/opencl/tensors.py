@@ -8,7 +8,7 @@ import torch
 
 from opwright.runtime.opencl.devices import device
 from opwright.runtime.opencl.memory import Block, arena_of
-from opwright.runtime.opencl.torch_internals import kernel_at, private
+from opwright.runtime.opencl.torch_internals import CAN_SWAP_MEMORY, kernel_at, private
 
 
 def allocator(
@@ -86,7 +86,7 @@ def _allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, index: int
 ) -> Callable[[], torch.Tensor]:
     nbytes = span(shape, strides) * dtype.itemsize
-    if index or not nbytes:
+    if index or not nbytes or not CAN_SWAP_MEMORY:
         device(index)
         return lambda: tensor_on(new_storage(nbytes, index), dtype, 0, shape, strides)
     pool, where = arena_of(device(index)).pool(nbytes), torch_device(index)

@@ -17,6 +17,8 @@ NAMES = {
     "without_dispatch": "_C._DisableTorchDispatch",
     "backend_name": "_C._get_privateuse1_backend_name",
 }
+# PyTorch 2.11 cannot change a storage's memory, so tensors are slower to make and storages cannot be resized.
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 
 @cache
