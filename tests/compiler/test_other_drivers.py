@@ -34,7 +34,7 @@ SMALL = [
     ("F.scaled_dot_product_attention(x, y, y, is_causal=True)", (1, 40, 8), (1, 40, 8)),
     ("F.conv2d(x, y, padding=1)", (1, 9, 6, 7), (10, 9, 3, 3)),
     ("x.gather(1, (y * 1000).long() % 7).square()", (3, 7), (3, 130)),
-    ("x.logcumsumexp(1) * y.cummax(0).values", (2, 600), (600,)),
+    ("(x > 0).cumsum(1) * y.cummax(0).values + x.cumprod(1)", (2, 600), (600,)),
 ]
 inside = pytest.mark.skipif("not config.getoption('kernels')", reason="run by the tests below, on their drivers")
 
@@ -65,6 +65,20 @@ def test_oclgrind_finds_no_stray_access_and_no_race(tmp_path):
     log = tmp_path / "log"
     run_small_cases("oclgrind", "--data-races", "--uniform-writes", "--log", log, OPWRIGHT_DEVICE="oclgrind")
     assert not log.read_text()[:3000]  # it exits with 0 whatever it finds
+
+
+@pytest.mark.cpu_only
+@pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
+def test_oclgrind_would_see_a_missing_barrier(tmp_path):
+    program = (
+        "import torch, staging, opwright.codegen.builder as b; staging.stage_through('opencl')\n"
+        "b.Builder.barrier = lambda self: None\n"
+        "import opwright; opwright.op(torch.sum)(torch.ones(500))"
+    )
+    command = ["oclgrind", "--data-races", "--log", tmp_path / "log", sys.executable, "-c", program]
+    environment = os.environ | {"OPWRIGHT_SCHEDULES": "gpu", "OPWRIGHT_DEVICE": "oclgrind"}
+    subprocess.run(command, env=environment, cwd=ROOT / "tests", check=True)
+    assert "data race" in (tmp_path / "log").read_text()
 
 
 @pytest.mark.cpu_only

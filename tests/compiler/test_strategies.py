@@ -30,6 +30,8 @@ CASES = [
     ("(x[:, None] - y).square().sum(-1).min(1).values", (5000, 3), (700, 3)),
     ("(-(x[:, None] - y).square().sum(-1) / 9).exp() @ y", (300, 16), (400, 16)),
     ("F.scaled_dot_product_attention(x, y, y, is_causal=True)", (2, 300, 16), (2, 300, 16)),
+    ("F.scaled_dot_product_attention(x, y, y)", (2, 512, 32), (2, 512, 32)),
+    ("(x.cos() @ y.T / 16).tanh()", (4, 128, 256), (130, 256)),
     ("F.conv2d(x, y, padding=1)", (3, 9, 14, 15), (20, 9, 3, 3)),
     ("F.conv2d(x, y, stride=2, padding=2, groups=2)", (2, 18, 17, 16), (32, 9, 5, 5)),
     ("F.conv2d(x, y, padding=1, groups=6)", (2, 6, 20, 20), (6, 1, 3, 3)),

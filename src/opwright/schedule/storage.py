@@ -5,51 +5,58 @@ from collections import defaultdict
 from opwright.ir.definitions import Define, Definition, Input, Load, Program, RuleResult, Scan, Scatter, local_nodes
 from opwright.ir.expressions import TRUE, Apply, operands_of
 from opwright.ir.index import ONE, ZERO, Axis, Index, axes_of, volume
-from opwright.ir.primitives import mul, row_major
-from opwright.ir.reductions import SUM, Reduce
+from opwright.ir.primitives import row_major
+from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
 from opwright.schedule.limits import COSTLY, LONGEST_KERNEL, TINY
+from opwright.schedule.products import factors_of
 from opwright.schedule.statements import is_tiny_reduction
 from opwright.schedule.target import Target
 
 _LONG_CHAIN = 80
 _MOST_COPIES = 12  # of one expression at different indices in the code; chains of stencils would multiply them
 _MOST_CONSUMERS = 4
+_MOST_FOR_BLAS = 1 << 26  # elements
 _MUCH_WORK = 1 << 18  # elements, below which another kernel costs more than it saves
 
 
 def choose_stored(program: Program, sizes: Sizes, target: Target) -> list[Definition]:
-    """In order of computation. Over the program's budget, only outputs, scans and scatters are stored."""
+    """In order of computation. Outputs, scans and scatters are stored whatever the program's budget."""
     costs = _inlined_costs(program, sizes)
     outputs, cuts = set(program.outputs), _cuts(program, sizes)
     # Where each definition would be inlined: the statement, and a fingerprint of the views on the way to it.
     uses: dict[Definition, set[tuple[Definition, int]]] = defaultdict(set)
     evaluations: dict[Definition, Index] = {}  # how often it would be computed, if more than once for each element
     stored = []
-    factors: set[Definition] = set()
+    for_blas = _products_and_factors(program, sizes) if target.has_blas else set()
     for tensor in reversed(program.definitions):
         if tensor in outputs or isinstance(tensor, Scan | Scatter):
             store = not isinstance(tensor, Input)
         elif isinstance(tensor, Define) and not isinstance(tensor.body, Load):
             is_long = tensor.is_reduction and not is_tiny_reduction(tensor, sizes)
-            # A BLAS takes its operands from memory, however cheap they are.
-            cost = (
-                max(costs[tensor], COSTLY) if target.has_blas and costs[tensor] and tensor in factors else costs[tensor]
-            )
+            cost = COSTLY if tensor in for_blas and 0 < costs[tensor] < COSTLY else costs[tensor]
             useful = is_long or tensor in cuts or _saves_work(tensor, cost, uses[tensor], evaluations, sizes)
-            store = useful and sizes.at_least(program.budget, tensor.numel)
+            is_spared = tensor in for_blas and sizes.at_least(_MOST_FOR_BLAS, tensor.numel)
+            store = useful and (is_spared or sizes.at_least(program.budget, tensor.numel))
         else:
             store = False
         if store:
             stored.append(tensor)
             uses[tensor] = {(tensor, 0)}
             evaluations.pop(tensor, None)
-        if target.has_blas and isinstance(tensor, Define):
-            body = tensor.body
-            is_product = isinstance(body, Reduce) and body.reducer is SUM and operands_of(body.body, mul)
-            factors.update(tensor.sources if is_product or (tensor in factors and isinstance(body, Load)) else ())
         _pass_to_sources(tensor, uses, evaluations, sizes)
     return stored[::-1]
+
+
+def _products_and_factors(program: Program, sizes: Sizes) -> set[Definition]:
+    """A BLAS works on memory alone, and is so much faster that it is given some even beyond the budget."""
+    found: set[Definition] = set()
+    for tensor in reversed(program.definitions):
+        body = tensor.body if isinstance(tensor, Define) else None
+        is_product = isinstance(body, Reduce) and factors_of(body.reducer, body.over, body.body, sizes)
+        if is_product or (tensor in found and isinstance(body, Load)):
+            found.update((tensor, *tensor.sources))
+    return found
 
 
 def _saves_work(
