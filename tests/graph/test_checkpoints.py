@@ -37,7 +37,7 @@ def held(session, variables):
 
 def test_a_checkpoint_comes_back_and_other_tools_can_read_it(tmp_path, device):
     path, target = tmp_path / "new folder" / "run", blank(device)
-    popxl.save_checkpoint(path, *session_with(VALUES, device), notes={"epoch": 3})
+    popxl.save_checkpoint(path, *session_with(VALUES, device), notes={"epoch": np.int32(3)})
     assert popxl.load_checkpoint(path, *target) == {"epoch": 3}
     np.testing.assert_equal(held(*target), VALUES)
     np.testing.assert_equal(safetensors.numpy.load_file(path), VALUES)

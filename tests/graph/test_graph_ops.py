@@ -228,6 +228,11 @@ def test_integers_keep_their_dtypes():
     assert [r.dtype.name for r in results] == [*["int32"] * 4, "uint32", "uint32"]
 
 
+def test_a_running_sum_and_its_gradient():
+    x = normal(3, 9)
+    assert_all_close(evaluate(with_gradients(lambda t: ops.cumsum(t, 1)), x), in_pytorch(lambda t: t.cumsum(1), x))
+
+
 def test_tests_of_values_and_one_hot():
     def function(x):
         return [ops.isnan(x), ops.isinf(x), ops.isfinite(x), ops.equal(x, 1), ops.onehot([2, 0], 3, [5, 7], 0)]

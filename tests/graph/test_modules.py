@@ -141,3 +141,12 @@ def test_the_ready_layers(name):
 
     actual = evaluate(function, x)
     assert_all_close(actual, [reference(torch.tensor(x), **{key: torch.tensor(v) for key, v in values.items()})])
+
+
+def test_an_update_that_misses_its_variable_is_warned_of(x):
+    class Counter(popxl.Module):
+        def build(self, x):
+            ops.add_(self.add_variable_input("count", lambda: np.zeros(2)), x)
+
+    with pytest.warns(UserWarning, match=r"only copies of \['count'\]"):
+        Counter().create_graph(x)

@@ -194,3 +194,32 @@ def test_recomputation_repeats_no_update_and_no_transfer():
     session = popxl.Session(ir)
     assert session.run({source: [3.0, 100.0]})[sink][0] == pytest.approx(6 * np.cos(0.6))
     assert session.get_tensor_data(count) == 2
+
+
+def test_activations_keep_their_values_through_updates_in_place():
+    def function(x):
+        graph = popxl.gir().create_graph(lambda a: a * a, x)
+        info, activations = popxl.autodiff(graph), []
+        for _ in range(2):
+            call = ops.call_with_info(graph, x)
+            activations.append(info.inputs_dict(call))
+            x += call.outputs[0]
+        return [ops.call(info.graph, 1.0, inputs_dict=saved)[0] for saved in activations]
+
+    assert_all_close(evaluate(function, np.float32(3)), [6, 24])
+
+
+def test_an_optimiser_follows_its_settings_and_steps_a_tied_variable_once():
+    def function(gradient):
+        optimiser, a, b = popxl.SGD(1.0), popxl.variable(0.0), popxl.variable(0.0)
+        optimiser.step(popxl.NamedTensors(a=a), {a: gradient})
+        optimiser.lr = 0.1
+        optimiser.step(popxl.NamedTensors(first=b, second=b), [gradient, -3 * gradient])
+        return a, b
+
+    assert_all_close(evaluate(function, np.float32(1)), [-1, 0.2])
+
+
+def test_autocast_around_the_building_changes_nothing():
+    with torch.autocast("cpu"):
+        assert_all_close(evaluate(lambda x: x @ x, x := normal(4, 4)), [x @ x])

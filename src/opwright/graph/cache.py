@@ -27,6 +27,10 @@ def signature_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return get_ir(), Identity(function), _kind((args, kwargs))
 
 
+def is_plain(value: Any) -> bool:
+    return isinstance(value, (*VALUES, float, dtypes.dtype))
+
+
 def _kind(value: Any) -> Any:
     if isinstance(value, Tensor | TensorSpec):
         return tuple(value.shape), value.dtype
@@ -34,4 +38,4 @@ def _kind(value: Any) -> Any:
         return NamedTensors, _kind(value.to_dict())
     if is_container(value):
         return type(value), tuple(map(_kind, value.items() if type(value) is dict else value))
-    return (type(value), repr(value)) if isinstance(value, (*VALUES, float, dtypes.dtype)) else Identity(value)
+    return (type(value), repr(value)) if is_plain(value) else Identity(value)

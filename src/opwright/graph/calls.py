@@ -1,14 +1,15 @@
 """Calling a graph: once, in a loop, or on a condition."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from opwright.graph import dtypes
 from opwright.graph.errors import mistake
 from opwright.graph.graphs import Graph, get_current_graph
 from opwright.graph.names import NamedTensors
-from opwright.graph.nodes import Call, Conditional
-from opwright.graph.recording import assign, value_of
+from opwright.graph.nodes import Call, Compute, Conditional
+from opwright.graph.recording import assign, copying, value_of
 from opwright.graph.tensor import Constant, Tensor, constant
 from opwright.trace.trees import is_container
 
@@ -43,6 +44,24 @@ class CallSiteInfo:
                 raise mistake(f"{graph_tensor.name} is not an input or an output of {graph.name}. Return it.")
             results.append((graph_tensor, Tensor(self._parent, graph_tensor.spec, graph_tensor.name)))
         return next(outer for inner, outer in results if inner is graph_tensor)
+
+    def activation(self, graph_tensor: Tensor) -> Tensor:
+        """As `graph_to_parent`, but it keeps its value whatever the parent updates in place before it is used."""
+        if self._node.count is not None:
+            raise mistake("a loop keeps no activations. Put it in a graph, and apply autodiff to that.")
+        outer = self.graph_to_parent(graph_tensor)
+        stand_in = Tensor(self._parent, outer.spec, f"saved_{outer.name}")
+        stand_in.earlier = partial(self._as_it_was, outer, graph_tensor not in self.called_graph.inputs)
+        return stand_in
+
+    def _as_it_was(self, outer: Tensor, is_result: bool) -> Tensor:
+        nodes = self._parent.nodes
+        start = nodes.index(self._node) + is_result
+        if not any((isinstance(n, Compute) or outer in n.reads) and outer in n.writes for n in nodes[start:]):
+            return outer
+        kept = Tensor(self._parent, outer.spec, f"kept_{outer.name}")
+        nodes.insert(start, copying(outer, kept))
+        return kept
 
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
         return self.called_graph.inputs[self._position(parent_tensor)]

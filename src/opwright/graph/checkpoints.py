@@ -29,7 +29,7 @@ def save_checkpoint(path: str | os.PathLike[str], session: Session, variables: V
     """Writes the variables' values, and `notes`, which is anything that JSON holds. The file is replaced whole."""
     named = _named(session, variables)
     data = session.get_tensors_data(named.values())
-    arrays, text = {name: data[tensor] for name, tensor in named.items()}, json.dumps(notes)
+    arrays, text = {name: data[tensor] for name, tensor in named.items()}, json.dumps(notes, default=_as_json)
     metadata = {"format": FORMAT, "version": VERSION, "notes": text, "sha256": _digest(arrays, text)}
     _replace(Path(path).resolve(), safetensors.numpy.save(arrays, metadata))
 
@@ -43,6 +43,12 @@ def load_checkpoint(path: str | os.PathLike[str], session: Session, variables: V
         raise mistake(f"the checkpoint {path} does not match these variables, so nothing was loaded. {problems}.")
     session.write_variables_data({tensor: arrays[name] for name, tensor in named.items()})
     return json.loads(notes)
+
+
+def _as_json(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise mistake(f"notes are saved as JSON, which cannot hold {type(value).__name__}. Use numbers or strings.")
+    return value.tolist()
 
 
 def _named(session: Session, variables: Variables) -> dict[str, Tensor]:

@@ -46,7 +46,7 @@ class GradGraphInfo:
         """The forward values that the gradient graph needs, from one forward call. Pass it as `args`."""
         if not isinstance(fwd_call_info, CallSiteInfo) or fwd_call_info.called_graph is not self.forward_graph:
             raise mistake(f"inputs_dict takes what call_with_info gave for a call of {self.forward_graph.name}.")
-        return {own: fwd_call_info.graph_to_parent(tensor) for tensor, own in self._values.items()}
+        return {own: fwd_call_info.activation(tensor) for tensor, own in self._values.items()}
 
     def fwd_graph_ins_to_grad_parent_outs(self, grad_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """The gradients from one call, by the forward graph's inputs."""

@@ -82,9 +82,9 @@ def _as_inputs(value: Any, name: str, by_ref: bool) -> Any:
 
 
 def _outputs(result: Any, name: str) -> list[Tensor]:
-    is_many = isinstance(result, Iterable) and not isinstance(result, Tensor)
+    is_many = isinstance(result, Iterable) and not isinstance(result, Tensor | dict)
     outputs = [] if result is None else list(result) if is_many else [result]
     for output in outputs:
         if not isinstance(output, Tensor):
-            raise mistake(f"{name} returned a {type(output).__name__}. Return a tensor, a tuple of tensors, or None.")
+            raise mistake(f"{name} returned an object of type {type(output).__name__}. Return tensors, or None.")
     return outputs

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opwright.graph import ops
+from opwright.graph import dtypes, ops
 from opwright.graph.errors import mistake
 from opwright.graph.module import Module
 from opwright.graph.tensor import Tensor
@@ -17,10 +17,18 @@ _DEVIATION = 0.02
 
 
 def _weights(*shape: int) -> np.ndarray:
+    if min(shape) < 0:
+        raise mistake(f"a layer's sizes cannot be negative, but its weight would be {shape}.")
     values = np.random.standard_normal(shape)
     while (outside := np.abs(values) > 2).any():
         values[outside] = np.random.standard_normal(outside.sum())
     return values * _DEVIATION
+
+
+def _float(dtype: Any) -> Any:
+    if not dtypes.dtype.as_dtype(dtype).is_floating_point:
+        raise mistake(f"a layer's weights are floating-point, but these would be {dtype}. Use ops.cast on its input.")
+    return dtype
 
 
 class Linear(Module):
@@ -32,7 +40,7 @@ class Linear(Module):
         self.bias = bias
 
     def build(self, x: Tensor) -> Tensor:
-        y = x @ self.add_variable_input("weight", partial(_weights, x.shape[-1], self.out_features), x.dtype)
+        y = x @ self.add_variable_input("weight", partial(_weights, x.shape[-1], self.out_features), _float(x.dtype))
         return y + self.add_variable_input("bias", partial(np.zeros, self.out_features), x.dtype) if self.bias else y
 
 
@@ -60,7 +68,7 @@ class Conv2d(Module):
         if x.rank != 4 or x.shape[1] % self.groups:
             raise mistake(f"Conv2d takes (N, C, H, W) with C a multiple of {self.groups}, but got {x.shape}.")
         shape = self.out_channels, x.shape[1] // self.groups, *self.kernel_size
-        weight = self.add_variable_input("weight", partial(_weights, *shape), x.dtype)
+        weight = self.add_variable_input("weight", partial(_weights, *shape), _float(x.dtype))
         padding, pad_type = (0, self.paddings) if isinstance(self.paddings, str) else (self.paddings, "not_set")
         y = ops.conv(x, weight, self.strides, padding, self.dilations, self.groups, pad_type)
         if not self.bias:
@@ -85,7 +93,7 @@ class Embedding(Module):
 
     def __init__(self, dtype: Any, vocab_size: int, hidden_size: int) -> None:
         super().__init__()
-        self.dtype = dtype
+        self.dtype = _float(dtype)
         self.vocab_size = vocab_size
         self.hidden_size = hidden_size
 

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from functools import partial
 from typing import Any, Self
 
 from opwright.graph.binding import GraphWithNamedArgs
-from opwright.graph.cache import GraphCache, signature_of
+from opwright.graph.cache import GraphCache, is_plain, signature_of
 from opwright.graph.connections import GradGraphInfo
 from opwright.graph.errors import mistake
 from opwright.graph.factories import NamedVariableFactories, VariableFactory
@@ -35,21 +36,26 @@ class _Build:
     def path(self, module: "Module") -> str:
         """The attributes that lead from the root to the module, each followed by a dot."""
         if id(module) not in self.paths:
-            pending: list[tuple[str, Any]] = [("", self.root)]
-            seen = set()
-            for path, item in pending:
-                if isinstance(item, Module | list | tuple | dict) and id(item) not in seen:
-                    seen.add(id(item))
-                    if isinstance(item, Module):
-                        self.paths[id(item)], item = path, vars(item)
-                    children = item.items() if isinstance(item, dict) else enumerate(item)
-                    pending += [(f"{path}{key}.", child) for key, child in children]
+            self.paths = {id(item): path for path, item in reversed(_contents(self.root)) if isinstance(item, Module)}
         if id(module) not in self.paths:
             raise mistake(
                 f"this {type(module).__name__} has no name in {type(self.root).__name__}, so its variables have none. "
                 "Keep it in an attribute, or use call_module."
             )
         return self.paths[id(module)]
+
+
+def _contents(root: "Module") -> list[tuple[str, Any]]:
+    """What a module holds in its attributes, its children and their containers, the nearest first."""
+    found: list[tuple[str, Any]] = [("", root)]
+    seen = set()
+    for path, item in found:
+        if isinstance(item, Module | list | tuple | dict) and id(item) not in seen:
+            seen.add(id(item))
+            held = vars(item) if isinstance(item, Module) else item
+            children = held.items() if isinstance(held, dict) else enumerate(held)
+            found += [(f"{path}{key}.", child) for key, child in children]
+    return found
 
 
 class _Builds(threading.local):
@@ -77,7 +83,7 @@ def _current(module: "Module") -> _Build:
 
 
 class Module:
-    """Write `build`, and optionally `build_grad`. With `cache`, equal arguments give the same graph again."""
+    """Write `build`, and optionally `build_grad`. With `cache`, equal arguments and settings give the same graph."""
 
     _graph_cache: GraphCache | None = None
 
@@ -116,13 +122,20 @@ class Module:
     def create_graph(self, *args: Any, **kwargs: Any) -> tuple[NamedVariableFactories, GraphWithNamedArgs]:
         """The recipes for the variables, and the graph, whose inputs are the tensor arguments and then those."""
         made = self._graph_cache.made if self._graph_cache else {}
-        key = signature_of(self, args, kwargs)
-        if key not in made:
+
+        def current_key() -> Any:
+            settings = [entry for entry in _contents(self) if is_plain(entry[1])] if self._graph_cache else []
+            return signature_of(self, [settings, *args], kwargs)
+
+        if (key := current_key()) not in made:
             with _building(_Build(self)) as build:
                 graph = get_ir().create_graph(self, *args, **kwargs)
             if self.implements_grad_graph:
                 graph.own_gradient = partial(self._gradient, GraphWithNamedArgs(graph, build.args), build.aux)
-            made[key] = build, graph
+            lost = graph.written() - graph.by_ref
+            if names := [name for name, tensor in build.args.to_dict().items() if tensor in lost]:
+                warnings.warn(f"only copies of {names} are updated. Declare them with by_ref=True.", stacklevel=2)
+            made[key] = made[current_key()] = build, graph  # `build` itself may have set attributes
         build, graph = made[key]
         return build.factories.copy(), GraphWithNamedArgs(graph, build.args.copy())
 
@@ -131,11 +144,16 @@ class Module:
 
         With `by_ref`, the graph's updates in place reach the variable.
         """
-        return self.add_variable_factory(VariableFactory(data_iter, dtype, str(name), by_ref))
+        return self.add_variable_factory(VariableFactory(data_iter, dtype, str(name), by_ref), str(name))
 
     def add_variable_factory(self, variable_f: VariableFactory, name: str | None = None) -> Tensor:
         build = _current(self)
-        path = build.path(self) + (name or variable_f.name)
+        path = build.path(self) + (variable_f.name if name is None else name)
+        if path in build.factories:
+            raise mistake(
+                f"the name {path!r} is used twice: it already exists. Choose another name, or to share variables, "
+                "create the child's graph, bind it to add_variable_inputs, and call that twice."
+            )
         build.factories.insert(path, variable_f)
         build.args.insert(path, tensor := variable_f.create_input(path))
         return tensor

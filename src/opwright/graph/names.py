@@ -37,7 +37,9 @@ class DotTree(Generic[Leaf]):
     __iter__ = None  # without this, Python would iterate by asking for items 0, 1, 2, ...
 
     def __contains__(self, key: str | int) -> bool:
-        return any(f"{name}.".startswith(f"{key}.") for name in self.to_dict())
+        first, _, rest = str(key).partition(".")
+        child = self._children.get(first)
+        return first in self._children and (not rest or (isinstance(child, DotTree) and rest in child))
 
     def insert(self, key: str | int, value: Any, overwrite: bool = False) -> None:
         *path, last = parts = str(key).split(".")

@@ -1,5 +1,6 @@
 """Optimiser steps as modules. Each builds the update of one variable, and `step` applies it to a tree of them."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -15,34 +16,23 @@ from opwright.graph.tensor import Tensor, TensorByRef
 
 
 class _Optimiser(Module):
-    def __init__(self, lr: float, **fractions: float) -> None:
+    def __init__(self, **settings: float) -> None:
         super().__init__(cache=True)
-        for name, value in fractions.items():
-            if not 0 <= value < 1:
-                raise mistake(f"{name} must be at least 0 and less than 1, but got {value}.")
-        if isinstance(lr, Tensor) or not lr >= 0:
-            raise mistake(f"lr must be a number, 0 or more, but got {lr}. Pass a tensor to `step` or `create_graph`.")
-        self.lr = lr
+        for name, value in settings.items():
+            limit = 1 if name in ("momentum", "beta1", "beta2") else math.inf
+            if isinstance(value, Tensor) or not 0 <= value < limit:
+                hint = " Pass a tensor to `step` or `create_graph`." * (name == "lr")
+                raise mistake(f"{name} must be a number from 0 to below {limit}, but got {value}.{hint}")
+        self.lr = settings["lr"]
 
     def step(self, variables: NamedTensors, grads: Any, lr: Tensor | None = None) -> NamedTensors:
         """Updates the variables, and returns the new state for them, under their names.
 
         `grads` is a tree with the same names, a mapping from each variable, or in the order of `variables.tensors`.
         """
-        if isinstance(grads, NamedTensors):
-            grads = variables.to_mapping(grads)
-        elif not isinstance(grads, Mapping):
-            if len(grads) != len(variables.tensors):
-                raise mistake(
-                    f"there are {len(grads)} gradients for {len(variables.tensors)} variables. "
-                    "Give autodiff `grads_required=graph.args.tensors`."
-                )
-            grads = dict(zip(variables.tensors, grads, strict=True))
-        if absent := [name for name, variable in variables.to_dict().items() if variable not in grads]:
-            raise mistake(f"there is no gradient for {absent}.")
         state = NamedTensors()
-        for name, variable in variables.to_dict().items():
-            arguments = [variable, grads[variable], *([] if lr is None else [lr])]
+        for variable, (name, gradient) in _paired(variables, grads).items():
+            arguments = [variable, gradient, *([] if lr is None else [lr])]
             factories, graph = self.create_graph(*arguments)
             state.insert(name, own := factories.init(variable.name))
             graph.bind(own).call(*arguments)
@@ -53,11 +43,35 @@ class _Optimiser(Module):
         return self.add_variable_input(name, partial(np.zeros, shape), dtype, by_ref=True)
 
 
+def _paired(variables: NamedTensors, grads: Any) -> dict[Tensor, tuple[str, Tensor]]:
+    """Each variable's first name and its gradient. One that is tied under several names gets the sum of theirs."""
+    named = variables.to_dict()
+    if isinstance(grads, NamedTensors):
+        by_name = grads.to_dict()
+    elif isinstance(grads, Mapping):
+        named = {name: variable for variable, name in {v: name for name, v in reversed(named.items())}.items()}
+        by_name = {name: grads[variable] for name, variable in named.items() if variable in grads}
+    elif len(grads) == len(named):
+        by_name = dict(zip(sorted(named), grads, strict=True))
+    else:
+        raise mistake(
+            f"there are {len(grads)} gradients for {len(named)} variables. "
+            "Give autodiff `grads_required=graph.args.tensors`."
+        )
+    if absent := [name for name in named if name not in by_name]:
+        raise mistake(f"there is no gradient for {absent}.")
+    pairs: dict[Tensor, tuple[str, Tensor]] = {}
+    for name, variable in named.items():
+        first, total = pairs.get(variable, (name, None))
+        pairs[variable] = first, by_name[name] if total is None else total + by_name[name]
+    return pairs
+
+
 class SGD(_Optimiser):
     """The update of `torch.optim.SGD`."""
 
     def __init__(self, lr: float = 1e-3, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
-        super().__init__(lr, momentum=momentum)
+        super().__init__(lr=lr, momentum=momentum, weight_decay=weight_decay)
         self.momentum = momentum
         self.weight_decay = weight_decay
 
@@ -75,7 +89,7 @@ class Adam(_Optimiser):
     def __init__(
         self, lr: float = 1e-3, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8, weight_decay: float = 0.0
     ) -> None:
-        super().__init__(lr, beta1=beta1, beta2=beta2)
+        super().__init__(lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
         self.beta1, self.beta2, self.eps = beta1, beta2, eps
         self.weight_decay = weight_decay
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from opwright.graph.graphs import Graph
-from opwright.graph.nodes import Node, Transfer
+from opwright.graph.nodes import Compute, Node, Transfer
 from opwright.graph.tensor import Stored, Tensor
 
 
@@ -13,7 +13,9 @@ def to_text(graph: Graph) -> str:
     lines += [f"{type(tensor).__name__.lower()} {_typed(tensor)}" for tensor in _stored(graph)]
     for node in graph.nodes:
         results = ", ".join(map(_typed, node.writes))
-        lines.append(f"{results}{' = ' * bool(results)}{_label(node)}({_names(node.reads)})")
+        floats = node.floats if isinstance(node, Compute) else ()
+        operands = ", ".join([*(tensor.name for tensor in node.reads), *map(repr, floats)])
+        lines.append(f"{results}{' = ' * bool(results)}{_label(node)}({operands})")
     if graph.outputs:
         lines.append(f"return {_names(graph.outputs)}")
     return "\n    ".join(lines)

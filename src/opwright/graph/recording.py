@@ -30,11 +30,14 @@ def value_of(tensor: Any) -> Tensor:
     """The tensor as it is now, which for an alias is read from its base."""
     graph = get_current_graph()
     if not isinstance(tensor, Tensor):
-        hint = "Take one item of the tuple." if isinstance(tensor, tuple) else "Make one with constant or variable."
+        hints = {tuple: "Take one item of the tuple.", bool: "`==` is identity: compare values with ops.equal."}
+        hint = hints.get(type(tensor), "Make one with constant or variable.")
         raise mistake(f"expected a graph tensor, but got {type(tensor).__name__}. {hint}")
     if tensor.graph is not graph:
         owner = f"another graph, {tensor.graph.name}" if tensor.graph.ir is graph.ir else "another graph's Ir"
         raise mistake(f"the tensor {tensor.name} belongs to {owner}, and not to {graph.name}. Pass it as an input.")
+    if tensor.earlier:
+        return tensor.earlier()
     return compute("view", tensor.view.read, tensor.view.base) if tensor.view else tensor
 
 
@@ -79,7 +82,7 @@ def _record(name: str, traced: Callable[[Any], tuple[Trace, list[Any], Any]], ar
         return stand_in
 
     examples = tree_map(example, args)
-    with COMPILING:
+    with COMPILING, torch.autocast("cpu", enabled=False):
         try:
             found, inputs, floats = traced(examples)
         except (RuntimeError, IndexError, ValueError) as error:
@@ -120,8 +123,9 @@ def copying(source: Tensor, target: Tensor) -> Compute:
 def assign(target: Tensor, value: Tensor) -> Tensor:
     """Updates `target` in place, and returns it."""
     value_of(target)
-    if isinstance(target, Constant):
-        raise mistake(f"the constant {target.name} cannot be updated in place. Use a variable, or `a = a + b`.")
+    if isinstance(target, Constant) or target.earlier:
+        kind = "activation" if target.earlier else "constant"
+        raise mistake(f"the {kind} {target.name} cannot be updated in place. Use a variable, or `a = a + b`.")
     if value.shape != target.shape or (value.dtype.is_floating_point and not target.dtype.is_floating_point):
         raise mistake(f"{target.name} is {target.spec}, so it cannot be updated in place to {value.spec}.")
     if value.dtype != target.dtype:

@@ -15,6 +15,7 @@ from opwright.graph import dtypes, linking, memory, replicas
 from opwright.graph.errors import mistake
 from opwright.graph.host import Host, upload
 from opwright.graph.ir import Ir
+from opwright.graph.names import NamedTensors
 from opwright.graph.routines import Routines
 from opwright.graph.streams import Stream
 from opwright.graph.tensor import Constant, Stored, Tensor
@@ -89,7 +90,8 @@ class Session:
         with self._running:
             return self._memory_of(tensor).cpu().numpy().copy()
 
-    def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, np.ndarray]:
+    def get_tensors_data(self, tensors: Iterable[Tensor] | NamedTensors) -> dict[Tensor, np.ndarray]:
+        tensors = tensors.tensors if isinstance(tensors, NamedTensors) else tensors
         with self._running:
             return {tensor: self.get_tensor_data(tensor) for tensor in tensors}
 
@@ -151,6 +153,8 @@ def _device_named(description: str | torch.device) -> torch.device:
         return torch.device("cpu")
     if kind not in ("ocl", "cuda"):
         raise mistake(f'{description!r} is not a device. Use "cpu", "ocl" or "cuda", or a numbered one as in "ocl:1".')
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise mistake('"cuda" needs an NVIDIA GPU and a CUDA build of PyTorch, and found none. Use "cpu" or "ocl".')
     if kind == "ocl":
         importlib.import_module("opwright.ocl")
     return torch.empty(0, device=description).device

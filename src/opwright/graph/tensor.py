@@ -59,6 +59,7 @@ class Tensor:
         self.shape, self.dtype = spec
         self.name = graph.names.take("/".join([*graph.scopes, name]) if isinstance(name, str) else name)
         self.view: View | None = None
+        self.earlier: Callable[[], Tensor] | None = None  # given if it stands for an earlier value of another tensor
 
     @property
     def id(self) -> str:
