@@ -117,12 +117,17 @@ def _evaluated(step, values):
     return eval(text, NAMES | {"s": GAIN} | {f"v{n}": values[n] for n in used})
 
 
-def _is_unchecked(text, operands):
-    """On empty tensors PyTorch lets mixed dtypes through, and gives odd shapes for windows over nothing."""
-    if all(operand.numel() for operand in operands):
-        return False
-    is_mixed = len({operand.dtype for operand in operands}) > 1 or not operands[0].is_floating_point()
-    return is_mixed or "conv" in text or ("pool" in text and 0 in operands[0].shape[1:])
+def _check_if_empty(step, values):
+    """On empty tensors PyTorch lets wrong dtypes through, and gives odd shapes for windows over nothing."""
+    used = operands_of(step)
+    if all(values[n].numel() for n in used):
+        return
+    if "conv" in step or ("pool" in step and 0 in values[used[0]].shape[1:]):
+        raise ValueError("a window over nothing")
+    small = {n: values[n].new_ones([extent or 1 for extent in values[n].shape]) for n in used}
+    if any(tensor.numel() > _MOST_ELEMENTS for tensor in small.values()):
+        raise MemoryError
+    _evaluated(step, small)
 
 
 def _is_tame(value):
@@ -138,13 +143,12 @@ def _step(draws, family, values):
     text = re.sub("«(.*?)»", lambda match: draws.among(match[1].split("|")), draws.among(family))
     text = text.format_map(_Settings(draws, values[numbers["x"]]))
     numbers |= {name: draws.below(last + 1) for name in "yz" if re.search(rf"\b{name}\b", text)}
-    if re.search("@|conv|linear|einsum|pool", text) and _is_unchecked(text, [values[n] for n in numbers.values()]):
-        return None
     step = re.sub(r"\b[xyz]\b", lambda match: f"v{numbers[match[0]]}", text)
     try:
         with warnings.catch_warnings(action="ignore"):
+            _check_if_empty(step, values)
             value = _evaluated(step, values)
-    except (RuntimeError, IndexError, TypeError, ValueError, AssertionError, MemoryError):
+    except Exception:  # PyTorch refuses in many ways
         return None
     return (step, value) if _is_tame(value) else None
 
@@ -180,6 +184,6 @@ def _can_grow(case):
         with warnings.catch_warnings(action="ignore"):
             for step in grown.steps:
                 values.append(_evaluated(step, values))
-    except (RuntimeError, IndexError, ValueError, MemoryError) as refusal:
-        return not isinstance(refusal, MemoryError)
+    except Exception as refusal:
+        return isinstance(refusal, RuntimeError | IndexError | ValueError)
     return all(map(_is_tame, values))

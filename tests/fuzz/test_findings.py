@@ -1,0 +1,28 @@
+"""What fuzzing has found, each cut down to a small case."""
+
+import pytest
+from fuzz.cases import Argument, Case
+from fuzz.comparison import faults_of
+
+FINDINGS = {
+    "an empty tensor may be divided by zero": Case((Argument((0, 3), "int64"),), ("moves: v0 % v0.shape[0]",)),
+    "elu has no second derivative at zero": Case((Argument((40,), values="grid"),), ("rounds: F.elu(v0)",), order=2),
+    "a whole maximum sends no NaN to the other elements": Case(
+        (Argument((5, 9)),), ("chooses: v0.max()", "rounds: v1.acos()")
+    ),
+    "a flip of the halves of a flattened tensor": Case(
+        (Argument((17, 2, 2), "float64", layout=5),),
+        ("moves: v0.flatten(1)", "computes: torch.mul(*v1.chunk(2, 1))", "moves: v2.flip(1)"),
+        order=2,
+    ),
+    "a roll, a flip and a split": Case(
+        (Argument((130,), "float64"),),
+        ("moves: v0.roll(3, 0)", "moves: v1.flip(0)", "moves: v2.unflatten(0, (2, -1))"),
+        growth=48,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+def test_a_finding_stays_fixed(name, device):
+    assert faults_of(FINDINGS[name], device) == []
