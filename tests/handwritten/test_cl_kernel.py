@@ -103,6 +103,17 @@ def test_autograd_learns_of_a_write_but_not_of_a_read(device):
         y.backward()
 
 
+def test_every_plain_spelling_of_a_write_is_seen(capfd):
+    kernel = ow.CLKernel("""
+typedef struct { int unused; } Quiet;
+__kernel void impl(__global int* a, __global int* b, __global int* c, __global int* d, __global Quiet* e) {
+    a[d[0]]++; --b[0]; *c += *d + d[0] * *d; int k = *d++;
+}""")
+    tensors = [torch.zeros(1, dtype=torch.int32) for _ in range(5)]
+    kernel.run(*tensors, global_shape=1)
+    assert [tensor._version for tensor in tensors] == [1, 1, 1, 0, 0] and capfd.readouterr().err == ""
+
+
 def test_inference_tensors_are_written(device):
     with torch.inference_mode():
         y = torch.zeros(4, device=device)
@@ -152,6 +163,8 @@ def test_numbers_become_the_declared_types(device):
         (6, torch.tensor(1.0), TypeError, r"\.item\(\)"),
         (7, (1, 2), TypeError, "3 numbers"),
         (8, 1, TypeError, "bytes"),
+        (8, b"", TypeError, "takes 8 bytes"),
+        (8, b"abcd", TypeError, "takes 8 bytes"),
     ],
 )
 def test_a_wrong_argument_is_refused_before_launch(place, value, error, message):

@@ -13,10 +13,7 @@ from opwright.runtime.opencl.devices import Device, refuse_after_fork
 from opwright.runtime.opencl.programs import BuildError
 
 _LINE = re.compile(r'\s*#\s*line (\d+) "([^"]+)"')
-_PROBE = """
-__kernel void opwright_probe(__global int* facts) {{
-    facts[0] = sizeof({0}); facts[1] = ({0})0.5f != 0; facts[2] = ({0})-1 < 0;
-}}"""
+_PROBED = ("float", "char", "uchar", "short", "ushort", "int", "uint", "long", "ulong")
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ def build(device: Device, source: str, name: str, options: tuple[str, ...]) -> B
     required = tuple(limit("COMPILE_WORK_GROUP_SIZE"))
     return Built(
         kernel,
-        parameters_of(described, source, lambda typedef: _built_in_type(device, text, options, typedef)),
+        parameters_of(described, source, lambda typedef: _resolved(device, text, options, typedef)),
         limit("WORK_GROUP_SIZE"),
         tuple(device.handle.max_work_item_sizes),
         required if any(required) else None,
@@ -64,21 +61,21 @@ def build(device: Device, source: str, name: str, options: tuple[str, ...]) -> B
     )
 
 
-def _built_in_type(device: Device, text: str, options: tuple[str, ...], typedef: str) -> str:
-    """Only the compiler knows, since a typedef may depend on macros. A struct or a vector stays as it is."""
-    cl, facts = drivers.bindings(), np.zeros(3, np.int32)
+def _resolved(device: Device, text: str, options: tuple[str, ...], typedef: str) -> tuple[str, int]:
+    """The scalar type that a name stands for, if any, and its size. Only the compiler knows, as macros may decide."""
+    cl, types = drivers.bindings(), (*_PROBED, *["double"] * bool(device.handle.double_fp_config))
+    tests = [f"sizeof({typedef})", *(f"__builtin_types_compatible_p({typedef}, {scalar})" for scalar in types)]
+    body = " ".join(f"facts[{n}] = {test};" for n, test in enumerate(tests))
     try:
-        probe = cl.Kernel(programs.build(device, text + _PROBE.format(typedef), options), "opwright_probe")
-    except BuildError:
-        return typedef
+        program = programs.build(device, f"{text}__kernel void ow_probe(__global int* facts) {{ {body} }}", options)
+    except BuildError:  # a struct that is only declared, or a compiler without the test
+        return typedef, 0
+    probe, facts = cl.Kernel(program, "ow_probe"), np.zeros(len(tests), np.int32)
     buffer = cl.Buffer(device.context, cl.mem_flags.WRITE_ONLY, facts.nbytes)
     probe.set_arg(0, buffer)
     cl.enqueue_nd_range_kernel(device.queue, probe, (1,), None)
     cl.enqueue_copy(device.queue, facts, buffer)
-    size, is_float, is_signed = facts.tolist()
-    if is_float:
-        return {2: "half", 4: "float", 8: "double"}.get(size, "uchar")  # a bool keeps a half as true
-    return "u" * (not is_signed) + {1: "char", 2: "short", 4: "int", 8: "long"}.get(size, typedef)
+    return next((scalar for scalar, is_same in zip(types, facts[1:], strict=True) if is_same), typedef), int(facts[0])
 
 
 def _with_source_lines(log: str, text: str) -> str:

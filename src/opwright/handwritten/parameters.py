@@ -38,6 +38,7 @@ class Parameter:
     space: str  # global, constant or local for a pointer, and otherwise private
     element: str | None  # a key of _TYPES, or None for a struct or void
     lanes: int
+    struct_bytes: int  # zero if unknown
     is_const: bool
     is_assigned: bool  # the source is seen to write through it; it may also do so unseen
 
@@ -69,7 +70,10 @@ class Parameter:
         if self.element is None:
             if not isinstance(value, bytes | np.void):
                 raise TypeError(f"`{self}` takes bytes or a NumPy record, but got {type(value).__name__}.")
-            return value if isinstance(value, bytes) else value.tobytes()
+            data = value if isinstance(value, bytes) else value.tobytes()
+            if not data or len(data) != self.struct_bytes:
+                raise TypeError(f"`{self}` takes {self.struct_bytes} bytes, padding included, but got {len(data)}.")
+            return data
         if self.lanes == 1:
             return self._number(self.element, value)
         if not isinstance(value, Sequence | np.ndarray) or len(value) != self.lanes:
@@ -89,8 +93,8 @@ class Parameter:
             raise OverflowError(f"{value} does not fit `{self}`. Declare a wider type.") from None
 
 
-def parameters_of(kernel: Any, source: str, resolve: Callable[[str], str]) -> tuple[Parameter, ...]:
-    """`resolve` gives the built-in type behind a typedef."""
+def parameters_of(kernel: Any, source: str, resolve: Callable[[str], tuple[str, int]]) -> tuple[Parameter, ...]:
+    """`resolve` gives the built-in type behind a typedef, and its size."""
     cl = drivers.bindings()
     info, spaces, qualifiers = cl.kernel_arg_info, cl.kernel_arg_address_qualifier, cl.kernel_arg_type_qualifier
     code = re.sub(r"//[^\n]*|/\*.*?\*/", "", source, flags=re.S)
@@ -102,10 +106,12 @@ def parameters_of(kernel: Any, source: str, resolve: Callable[[str], str]) -> tu
         if re.match(r"image\d\w*_t|sampler_t", declared):
             raise TypeError(f"`{declared} {name}` cannot be given a value: tensors are buffers. Use a pointer.")
         base = declared.rstrip("* ").replace("unsigned ", "u")
-        found = _TYPE.fullmatch(base) or (None if base == "void" else _TYPE.fullmatch(resolve(base)))
+        base, size = (base, 0) if base == "void" or _TYPE.fullmatch(base) else resolve(base)
+        found = _TYPE.fullmatch(base)
         is_const = space == "constant" or bool(kernel.get_arg_info(n, info.TYPE_QUALIFIER) & qualifiers.CONST)
-        assignment = rf"(?<![\w.>]){re.escape(name)}\s*{_SUBSCRIPT}\s*(?:[-+*/%&|^]|<<|>>)?=(?!=)"
+        place = rf"(?:(?<![\w.>]){name}\s*{_SUBSCRIPT}|(?<=[;{{}})])\s*\*{name}\b(?!\+\+|--))"
+        assignment = rf"{place}\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--){place}"
         is_assigned = not is_const and bool(own and re.search(assignment, own[0]))
         element, lanes = (found[1], int(found[2] or 1)) if found else (None, 1)
-        parameters.append(Parameter(name, declared, space, element, lanes, is_const, is_assigned))
+        parameters.append(Parameter(name, declared, space, element, lanes, size, is_const, is_assigned))
     return tuple(parameters)
