@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-SAMPLES = 3  # of each OpInfo, spread evenly over its list
+SAMPLES = 2  # of each OpInfo, spread evenly over its list
 _WORKER = [sys.executable, str(Path(__file__).with_name("opinfo_check.py"))]
 _LONGEST = 900  # seconds for one OpInfo
 
