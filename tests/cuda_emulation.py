@@ -13,6 +13,7 @@ import torch
 from opwright.compiler import launcher
 from opwright.compiler.cuda import Cuda
 from opwright.ir.primitives import CHECKS
+from opwright.runtime import nvrtc
 from opwright.runtime.counters import COUNTERS
 from opwright.schedule.target import ANY_CUDA_GPU
 
@@ -43,7 +44,7 @@ def _scheduler():
 
 
 class EmulatedGpu:
-    index, target = 0, ANY_CUDA_GPU
+    index, target, blas_widens = 0, ANY_CUDA_GPU, frozenset()
 
     def __init__(self):
         self.launches = []
@@ -60,8 +61,11 @@ class EmulatedGpu:
         return lambda: torch.empty_strided(shape, strides, dtype=dtype, device="cpu").fill_(poison)
 
     def function(self, source, name):
+        """Whatever is run here must also be a cubin, for the oldest architecture and a recent one."""
         _scheduler()
         COUNTERS.compiles += 1
+        for architecture in {75, 90}.intersection(nvrtc.architectures()):
+            nvrtc.compile_with_log(source, f"sm_{architecture}")
         entry = _library(f'{source}\nextern "C" void entry(void **p) {{ call({name}, p); }}').entry
         errors = [error for error in CHECKS.values() if str(error) in source]
         return ctypes.cast(entry, ctypes.c_void_p), bool(re.search("__syncthreads|__shfl", source)), errors

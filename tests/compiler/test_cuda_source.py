@@ -16,6 +16,7 @@ from opwright.compiler import launcher
 from opwright.compiler.cuda import Cuda
 from opwright.ops.fused import Fused
 from opwright.runtime import nvrtc
+from opwright.runtime.cuda import MOST_PARAMETER_BYTES
 
 cases = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "fused_cases.py")["cases"]
 
@@ -98,3 +99,30 @@ def test_a_launch_past_a_limit_is_refused(gpu, monkeypatch, limit):
     with pytest.raises(ow.OpwrightError, match="CUDA allows"):
         Fused(torch.neg)(torch.ones(1 << 16))
     assert not gpu.launches
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_limit_on_arguments_is_the_compilers_own(architecture):
+    source = 'struct S {{ char c[{}]; }}; extern "C" __global__ void k(S s) {{}}'
+    nvrtc.compile_with_log(source.format(MOST_PARAMETER_BYTES), architecture)
+    with pytest.raises(ow.OpwrightError, match="parameter space"):
+        nvrtc.compile_with_log(source.format(MOST_PARAMETER_BYTES + 1), architecture)
+
+
+@pytest.mark.parametrize("widens", [{torch.float16}, {torch.float16, torch.bfloat16}], ids=ARCHITECTURES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("text", ["x @ y", "x.sin() @ y"])
+def test_cublas_is_asked_only_for_what_the_card_can_do(gpu, monkeypatch, widens, dtype, text):
+    def bmm(left, right, out_dtype=None, *, out):
+        assert left.dtype is right.dtype and left.dtype in (widens if out_dtype else {out.dtype})
+        asked.append(left.dtype)
+        return out.copy_(left.double() @ right.double())
+
+    asked, gpu.blas_widens = [], widens
+    monkeypatch.setattr(torch, "bmm", bmm)
+    x, y = torch.randn(2, 256, 256).to(dtype)
+    exact = formula(text)(x.double(), y.double())
+    torch.testing.assert_close(Fused(formula(text))(x, y), exact.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-3)
+    is_narrow = dtype in widens and (text == "x @ y" or dtype is torch.bfloat16)
+    assert set(asked) == {dtype if is_narrow else torch.float32}

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import opwright as ow
+from opwright.cli import main
 
 
 def gated_norm(x, weight):
@@ -121,6 +122,37 @@ def test_large_products_go_to_cublas(dtype, tolerance):
     ]
     assert_step(step(f, given), given, layer, tolerance)
     assert f.explain(*given).count("BLAS") == 3
+
+
+def test_a_kernel_takes_more_than_4096_bytes_of_arguments():
+    tensors = [torch.full((8,), n, device="cuda") for n in range(600)]
+    assert ow.op(lambda tensors: sum(tensors))(tensors).tolist() == [600 * 599 // 2] * 8
+
+
+def test_scans_pass_check_at_any_alignment():
+    x = torch.randn(37 * 512 + 1, device="cuda")[1:].view(37, 512)
+    ow.check(ow.op(lambda x: (x.cumsum(-1), x.logcumsumexp(0), x.cummax(1).values)), x)
+
+
+def test_a_sparse_layer_moves_to_the_gpu_and_never_waits():
+    layer = ow.sparse.StaticSparseLinear.from_linear(torch.nn.Linear(64, 96), 8, 0.3)
+    x = torch.randn(5, 64)
+    expected = layer(x), *torch.autograd.grad(layer(x).square().sum(), layer.values)
+    layer, x = layer.to("cuda"), x.to("cuda")
+    layer(x).square().sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = layer(x), *torch.autograd.grad(layer(x).square().sum(), layer.values)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_close(found, expected, check_device=False, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("command", [["tune", "--seconds", "2"], ["bench", "--rounds", "1"]], ids=["tune", "bench"])
+def test_the_command_line_reaches_the_gpu(command, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPWRIGHT_TUNING_FILE", str(tmp_path / "tuning.json"))
+    assert not main([*command, "rms_norm", "--shape", "512,1024", "--shape", "1024", "--device", "cuda"])
+    assert "backward" in capsys.readouterr().out
 
 
 def test_autocast_is_followed():

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, NoReturn
 
 import torch
@@ -43,7 +43,8 @@ class Cuda:
 
     def call(self, script: Script, kernel: CompiledKernel | Product, values: SizeValues) -> None:
         if isinstance(kernel, Product):
-            script.add(f"{script.name(_multiplier(kernel, values))}({', '.join(f't{m.buffer.slot}' for m in kernel)})")
+            multiply = _multiplier(kernel, values, self._gpu.blas_widens)
+            script.add(f"{script.name(multiply)}({', '.join(f't{m.buffer.slot}' for m in kernel)})")
             return
         gpu, name, c = self._gpu, script.name, kernel.c
         codes, numbers = number_fields(script, kernel, values)
@@ -70,7 +71,7 @@ class Cuda:
         )
 
 
-def _multiplier(product: Product, values: SizeValues) -> Callable[..., None]:
+def _multiplier(product: Product, values: SizeValues, widens: Set[torch.dtype]) -> Callable[..., None]:
     def geometry(matrices: Matrices) -> tuple[list[int], list[int], int]:
         shape, strides = ([n.evaluate(values) for n in part] for part in (matrices.shape, matrices.strides))
         return shape, strides, matrices.start.evaluate(values)
@@ -78,22 +79,21 @@ def _multiplier(product: Product, values: SizeValues) -> Callable[..., None]:
     geometries = list(map(geometry, product))
 
     def multiply(*tensors: torch.Tensor) -> None:
-        _multiply(
-            *(
-                tensor.detach().as_strided(shape, strides, tensor.storage_offset() + start)
-                for tensor, (shape, strides, start) in zip(tensors, geometries, strict=True)
-            )
+        left, right, result = (
+            tensor.detach().as_strided(shape, strides, tensor.storage_offset() + start)
+            for tensor, (shape, strides, start) in zip(tensors, geometries, strict=True)
         )
+        _multiply(left, right, result, widens)
 
     return multiply
 
 
-def _multiply(left: torch.Tensor, right: torch.Tensor, result: torch.Tensor) -> None:
+def _multiply(left: torch.Tensor, right: torch.Tensor, result: torch.Tensor, widens: Set[torch.dtype]) -> None:
     """16-bit operands are summed in float32."""
     kinds = {left.dtype, right.dtype}
-    if len(kinds) == 1 and left.dtype is not result.dtype and left.is_cuda:
+    if len(kinds) == 1 and left.dtype in widens:
         torch.bmm(left, right, result.dtype, out=result)
-    elif kinds == {torch.bfloat16, torch.float32} and left.is_cuda:
+    elif kinds == {torch.bfloat16, torch.float32} and torch.bfloat16 in widens:
         # A float32 is very nearly the sum of two bfloat16s, and two products of those are several times faster.
         wide = left if left.dtype is torch.float32 else right
         high = wide.bfloat16()

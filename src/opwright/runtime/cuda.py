@@ -1,14 +1,19 @@
 """One NVIDIA GPU, through the driver API, in the context, on the stream and with the allocator that PyTorch uses."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 
 from opwright.runtime import nvrtc
-from opwright.schedule.target import Groups, Target
+from opwright.schedule.target import ANY_CUDA_GPU
 from opwright.torch_internals import for_cuda
+
+# The same on every GPU from compute capability 7.0, with any driver that PyTorch supports.
+MOST_GROUPS = 2**31 - 1
+MOST_PARAMETER_BYTES = 32764
 
 
 @cache
@@ -25,7 +30,9 @@ class Gpu:
 
         properties = torch.cuda.get_device_properties(index)
         self.index = index
-        self.target = Target("", properties.name, frozenset(), properties.multi_processor_count, "cuda", GROUPS)
+        self.target = replace(ANY_CUDA_GPU, cpu=properties.name, cores=properties.multi_processor_count)
+        # The types whose products cuBLAS can give in float32.
+        self.blas_widens = {torch.float16, torch.bfloat16} if properties.major >= 8 else {torch.float16}
         self.launch = driver.cuLaunchKernel
         self.current_device = for_cuda("device")
         self.current_stream = for_cuda("stream")
@@ -60,9 +67,3 @@ class Gpu:
             kind = torch.OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
             raise kind(f"CUDA error: {self._driver.cuGetErrorString(status)[1].decode()} ({status.name})")
         return result[-1]
-
-
-# The same on every GPU that NVRTC supports.
-GROUPS = Groups(1024, 48 << 10, 32)
-MOST_GROUPS = 2**31 - 1
-MOST_PARAMETER_BYTES = 4096
