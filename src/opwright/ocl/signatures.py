@@ -58,7 +58,7 @@ class Contract:
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The dispatcher leaves out defaults, and passes the 2 of `x * 2` as a number where the schema has a tensor."""
-        filled = [*args, *self._positional[len(args) :]]
+        filled: list[Any] = [*args, *self._positional[len(args) :]]
         for n in self._tensor_places:
             if isinstance(filled[n], int | float | complex) and (others := tensors_of(args)):
                 filled[n] = others[0].new_full((), filled[n], dtype=torch.result_type(others[0], filled[n]))
