@@ -14,6 +14,7 @@ os.environ.pop("OPWRIGHT_TUNE", None)
 os.environ.pop("OPWRIGHT_EAGER", None)
 
 _PORTABLE = ("compiler", "fuzz", "language", "library", "maths", "sparse")
+_OPENCL_C = ("test_cl_kernel.py", "test_element_wise.py")
 
 
 def pytest_addoption(parser):
@@ -53,6 +54,8 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     if (device := config.getoption("device")) != "cpu":
         items[:] = [item for item in items if "device" in item.fixturenames or item.path.parent.name == device]
+    if device == "cuda":
+        items[:] = [item for item in items if item.path.name not in _OPENCL_C]
     if config.getoption("kernels"):
         items[:] = [i for i in items if i.path.parent.name in _PORTABLE and not i.get_closest_marker("cpu_only")]
     items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % config.getoption("one_in") == 0]

@@ -35,6 +35,8 @@ def _compare(op, case, device, at_start):
     try:
         case.body()(*case.tensors(), GAIN)
     except (RuntimeError, IndexError, ValueError) as refusal:  # the grown sizes do not suit it
+        if device == "cuda":
+            return []  # a failed check would end this process's use of the GPU
         try:
             op(*tensors, GAIN)
         except (RuntimeError, IndexError, ValueError):
