@@ -10,6 +10,9 @@ FINDINGS = {
     "a whole maximum sends no NaN to the other elements": Case(
         (Argument((5, 9)),), ("chooses: v0.max()", "rounds: v1.acos()")
     ),
+    "fmod has no second derivative, even at a zero divisor": Case(
+        (Argument((2, 4), values="special"),) * 2, ("sums: torch.fmod(v1, v0)",), order=2, seed=21
+    ),
     "a flip of the halves of a flattened tensor": Case(
         (Argument((17, 2, 2), "float64", layout=5),),
         ("moves: v0.flatten(1)", "computes: torch.mul(*v1.chunk(2, 1))", "moves: v2.flip(1)"),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opwright.ir.expressions import Expr, Primitive, const
-from opwright.ir.primitives import eq, select, sqrt, trunc
+from opwright.ir.primitives import detach, eq, select, sqrt, trunc
 
 _LN2, _LN10, _ERF_SLOPE = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 
@@ -65,5 +65,5 @@ def _hypot_derivative(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
 power: Primitive = Primitive("pow", lambda a, b: np.power(a.astype(np.float64), b), _power_derivative, cost=60)
 atan2 = Primitive("atan2", np.arctan2, _atan2_derivative, cost=30)
 hypot = Primitive("hypot", np.hypot, _hypot_derivative, cost=20)
-fmod = Primitive("fmod", np.fmod, lambda g, y, a, b: (g, -(g * trunc(a / b))), cost=20)
+fmod = Primitive("fmod", np.fmod, lambda g, y, a, b: (g, -(g * trunc(detach(a / b)))), cost=20)
 nextafter = Primitive("nextafter", np.nextafter, lambda g, y, a, b: (g, const(0, g.dtype)), cost=10)
