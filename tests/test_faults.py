@@ -193,3 +193,47 @@ def test_a_name_changes_no_code_and_no_path(name, tmp_path, monkeypatch):
         assert named(name).source(x, target=target) == named("plain").source(x, target=target)
     assert named(name)(x).tolist() == [0, 104729, 209458]
     assert list(tmp_path.rglob("*evil*")) == []
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments", "cause"),
+    [
+        (lambda x, k, step: x * (step >= 0), lambda n: (1, n), "the argument `step`"),
+        (lambda x, a, b: x * a * (int(b) >= 0), lambda n: (n / 2, n / 1), "the argument `b`, which it uses as"),
+        (lambda x, k, batch: x * (len(batch) > 0), lambda n: (int(n > 2), torch.ones(n + 2)), "the argument `batch`"),
+        (
+            lambda x, fixed, pair: x * (len(fixed) + len(pair[1].view(-1, 2)) > 0),
+            lambda n: (torch.ones(3), (0.5, torch.ones(2 * n + 4))),
+            "the shape or dtype of the argument `pair`",
+        ),
+    ],
+    ids=["int", "float", "size", "nested size"],
+)
+def test_an_op_that_keeps_recompiling_warns_once_and_names_the_argument(body, arguments, cause):
+    f = ow.op(body)
+    with pytest.warns(UserWarning, match=cause) as warned:
+        for n in range(70):
+            f(torch.ones(2), *arguments(n))
+    assert [warning.filename for warning in warned] == [__file__]
+
+
+def joining(count):
+    parts = [torch.randn(2, 2 + n % 5, dtype=torch.float64, requires_grad=True) for n in range(count)]
+
+    def step(f):
+        result = f(parts)
+        return result, *torch.autograd.grad(result.square().sum(), parts)
+
+    f, found = ow.op(lambda parts: torch.cat(parts, 1).flip(1)[:, 1:] * count), []
+    calls = calls_made(lambda: found.extend(step(f)))
+    assert_close(found, list(step(f.reference)))
+    return calls
+
+
+def test_many_tensors_of_different_lengths_are_joined():
+    joining(19)
+
+
+@pytest.mark.slow
+def test_the_work_of_compiling_a_long_cat_is_in_proportion():
+    assert joining(200) < 7 * joining(50)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def first_trial_wins(monkeypatch):
     """The clock is replaced, so that the outcome is certain."""
     verdicts = iter([True, True])
     monkeypatch.setattr(tuner, "_is_faster", lambda *rivals: next(verdicts, False))
-    monkeypatch.setattr(tuner, "_fastest", lambda runs, wait, rounds: [2.0, 1.0])
+    monkeypatch.setattr(tuner, "_fastest", lambda runs, wait, rounds: [2.0, 1.0][: len(runs)])
     monkeypatch.setenv("OPWRIGHT_TUNE", "1")
 
 
@@ -87,6 +88,36 @@ def test_the_command_reports_each_pass(path, capsys):
     assert not main(["tune", "cube", "--shape", "64,100", "--seconds", "1"])
     printed = capsys.readouterr().out
     assert "forward" in printed and "backward" in printed and str(path) in printed and len(choices_in(path)) == 2
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("arguments", "passes"),
+    [("quantise_fpx --shape 99 --exponent-bits 4 --mantissa-bits 3", 1), ("{}:look_up --shape 9:int64", 2)],
+    ids=["no gradient", "only a captured gradient"],
+)
+def test_the_command_tunes_the_passes_that_an_op_has(path, tmp_path, capsys, monkeypatch, arguments, passes):
+    (file := tmp_path / "table.py").write_text(
+        "import torch\nW = torch.ones(9).requires_grad_()\nlook_up = lambda i: W[i]"
+    )
+    monkeypatch.setattr(tuner, "_trials", lambda executable: [])
+    assert not main(["tune", *arguments.format(file).split()])
+    assert capsys.readouterr().out.count("1.00x") == passes
+
+
+@pytest.mark.cpu_only
+def test_a_search_with_no_time_keeps_the_winners_of_an_earlier_one(path, first_trial_wins):
+    ow.op(lambda x: x * 3 - 1)(torch.ones(5000))
+    earlier = choices_in(path)
+    with tuner.searching(search := tuner.Search(0, again=True)):
+        ow.op(lambda x: x * 3 - 1)(torch.ones(5000))
+    assert choices_in(path) == earlier != [{}] and search.outcomes[0].tried == 0
+
+
+def test_a_slow_call_is_timed_once_and_not_for_many_rounds(monkeypatch):
+    runs = []
+    monkeypatch.setattr(tuner, "time", SimpleNamespace(perf_counter=lambda: 2.0 * len(runs)))
+    assert tuner._fastest([lambda: runs.append(1)] * 2, lambda: None, 9) == [2, 2] and len(runs) == 2
 
 
 def test_format_1_opens_whole_and_survives_additions(path):

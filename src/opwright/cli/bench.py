@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from opwright.cli.columns import aligned
+from opwright.cli.columns import aligned, format_time
 from opwright.cli.errors import UsageError
 from opwright.cli.loading import load
 from opwright.cli.tensors import dtype_name, random_tensors
@@ -99,7 +99,3 @@ def _medians(contenders: Sequence[_Contender], rounds: int) -> list[float]:
     turns = [(contender, max(1, int(_SECONDS_A_TURN / contender.seconds(2)))) for contender in contenders]
     times = [[contender.seconds(calls) for contender, calls in turns] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*times, strict=True)]
-
-
-def format_time(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"

@@ -8,3 +8,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     """The first column is aligned left, and the others right. Rows may differ in length."""
     first, *widths = (max(map(len, column)) for column in zip_longest(*rows, fillvalue=""))
     return "\n".join("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for label, *cells in rows)
+
+
+def format_time(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"

@@ -1,11 +1,11 @@
 """`opwright tune`."""
 
+import contextlib
 from argparse import Namespace
 
 import torch
 
-from opwright.cli.bench import format_time
-from opwright.cli.columns import aligned
+from opwright.cli.columns import aligned, format_time
 from opwright.cli.errors import UsageError
 from opwright.cli.loading import load
 from opwright.cli.tensors import random_tensors
@@ -23,7 +23,7 @@ def command(options: Namespace) -> str:
     with named.reporting_errors():
         tensors = random_tensors(options.shape, options.dtype, options.device)
         args, kwargs = named.arguments(tensors, options.settings, "Each --shape makes one tensor")
-        op, leaves = named.op._with_empty_caches(), [tensor for tensor in tensors if tensor.requires_grad]
+        op = named.op._with_empty_caches()
         with searching(search := Search(options.seconds / 3, again=True)):
             with torch.no_grad():
                 op(*args, **kwargs)
@@ -33,11 +33,17 @@ def command(options: Namespace) -> str:
             if results:
                 search.seconds *= 1 if "forward" in titles else 2
                 upstream = [torch.randn(r.shape, dtype=r.dtype).to(r.device) for r in results]
-                torch.autograd.grad(results, leaves, upstream, allow_unused=True)
+                with contextlib.suppress(NotImplementedError):  # the op declares that it has no gradient
+                    torch.autograd.backward(results, upstream)
             titles += ["backward"] * (len(search.outcomes) - len(titles))
+    if not titles:
+        raise UsageError(f"{named.name} runs no kernels for these shapes, so there is nothing to tune.")
     for title, outcome in zip(titles, search.outcomes, strict=True):
         counts = outcome.kernels, outcome.tried, outcome.untried, outcome.refused
         times = outcome.seconds_before, outcome.seconds_after
         title = "forward" if "forward" not in titles and title == "inference" else title
         rows.append([title, *map(str, counts), *map(format_time, times), f"{times[0] / times[1]:.2f}x"])
-    return f"{named.name} on {options.device}\n\n{aligned(rows)}\n\nThe winners are in {tuning_file.location()}."
+    advice = " Give more --seconds to try those that are left." * any(outcome.untried for outcome in search.outcomes)
+    return (
+        f"{named.name} on {options.device}\n\n{aligned(rows)}\n\nThe winners are in {tuning_file.location()}.{advice}"
+    )

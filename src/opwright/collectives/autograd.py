@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from opwright.collectives import algorithms
+from opwright.collectives.operators import define_operator
 from opwright.collectives.replicas import Replicas, replicas_named
 
 Shape = tuple[int, ...]
@@ -85,10 +86,5 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
     return torch.ops.opwright_distributed.collective(grad, adjoint, ctx.size, ctx.group), None, None, None
 
 
-_OPERATOR = "opwright_distributed::collective"
-torch.library.define(_OPERATOR, "(Tensor x, str name, int size, str group) -> Tensor")
-torch.library.impl(_OPERATOR, "default", _run)
-torch.library.register_fake(_OPERATOR, _fake)
-torch.library.register_autograd(_OPERATOR, _backward, setup_context=_setup_context)
-# The other ranks wait for this one's part, so the call must stay in the graph even where its result is unused.
-torch.fx.has_side_effect(torch.ops.opwright_distributed.collective.default)
+_SCHEMA = "(Tensor x, str name, int size, str group) -> Tensor"
+define_operator("collective", _SCHEMA, _run, _fake, _setup_context, _backward)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,7 @@ Run = Callable[[], Sequence[torch.Tensor]]
 
 _GAIN = 1.03  # less is noise
 _BURST_SECONDS = 0.003
+_COMPARISON_SECONDS = 0.3  # slow runs get fewer rounds, and need fewer
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class Search:
     seconds: float  # for each call that is tuned
     again: bool = False  # also the kernels that have been tuned before
     outcomes: list[Outcome] = field(default_factory=list)
+
+
+class _Candidate(NamedTuple):
+    executable: Executable
+    run: Run
 
 
 _searches: list[Search | None] = []
@@ -70,43 +76,56 @@ def tune(candidate: Callable[[Policy], tuple[Executable, Run]], wait: Callable[[
     from rich.progress import Progress
 
     deadline, console = time.monotonic() + search.seconds, Console(stderr=True)
-    executable, default = candidate(Policy())
-    expected, best = [result.detach().clone() for result in default()], default
-    winners: Winners = {}
-    for own in _decisions(executable):
-        winners.setdefault(own.kernel, {})[own.sizes] = {}
-    trials = [
-        (own, name, option)
-        for own in _decisions(executable)
-        for name, (taken, options) in own.asked.items()
-        for option in sorted(options, key=lambda option: max(option / taken, taken / option))
-        if option != taken
-    ]
-    tried = refused = 0
+    best = default = _Candidate(*candidate(Policy()))
+    expected = [result.detach().clone() for result in default.run()]
+
+    def checked(policy: Policy, change: str) -> _Candidate | None:
+        try:
+            found = _Candidate(*candidate(policy))
+            if all(map(_agrees, found.run(), expected)):
+                return found
+            warnings.warn(f"tuning passed over {change}, whose result differs.", stacklevel=3)
+        except OpwrightError:  # more registers or local memory than the device has
+            pass
+        return None
+
+    earlier = current_policy().winners
+    if any(earlier.get(own.kernel, {}).get(own.sizes) for own in _decisions(default.executable)):
+        best = checked(current_policy(), "the winners of an earlier search") or default
+    trials, tried, refused = _trials(best.executable), 0, 0
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        for own, name, option in progress.track(trials, description="Tuning"):
+        for kernel, sizes, name, option in progress.track(trials, description="Tuning"):
             if time.monotonic() > deadline:
                 break
-            tried += 1
-            changed = {own.sizes: winners[own.kernel][own.sizes] | {name: option}}
-            trial = winners | {own.kernel: winners[own.kernel] | changed}
-            try:
-                run = candidate(Policy(trial))[1]
-                is_right = all(map(_agrees, run(), expected))
-            except OpwrightError:  # more registers or local memory than the device has
-                refused += 1
-                continue
-            if not is_right:
-                refused += 1
-                warnings.warn(f"tuning passed over {name}={option}, whose result differs.", stacklevel=2)
-            elif all(_is_faster(run, best, wait, rounds) for rounds in (3, 7)):
-                winners, best = trial, run
-    before, after = _fastest([default, best], wait, 9)
-    if best is not default and before < after * _GAIN:
-        winners, after = {kernel: {sizes: {} for sizes in found} for kernel, found in winners.items()}, before
-    keep(winners)
-    after = before if best is default else after
-    search.outcomes.append(Outcome(len(executable.kernels), tried, len(trials) - tried, refused, before, after))
+            winners = _choices_of(best.executable)
+            winners.setdefault(kernel, {}).setdefault(sizes, {})[name] = option
+            rival = checked(Policy(winners), f"{name}={option}")
+            tried, refused = tried + 1, refused + (rival is None)
+            if rival and all(_is_faster(rival.run, best.run, wait, rounds) for rounds in (3, 7)):
+                best = rival
+    times = _fastest([default.run] if best is default else [default.run, best.run], wait, 9)
+    best, after = (default, times[0]) if times[0] < times[-1] * _GAIN else (best, times[-1])
+    keep(_choices_of(best.executable))
+    search.outcomes.append(Outcome(len(best.executable.kernels), tried, len(trials) - tried, refused, times[0], after))
+
+
+def _trials(executable: Executable) -> list[tuple[str, str, str, int]]:
+    """The smallest changes come first, so that a short search reaches every kernel."""
+    distances = {
+        (own.kernel, own.sizes, name, option): max(option / taken, taken / option)
+        for own in _decisions(executable)
+        for name, (taken, options) in own.asked.items()
+        for option in options
+        if option != taken
+    }
+    return sorted(distances, key=distances.__getitem__)
+
+
+def _choices_of(executable: Executable) -> Winners:
+    winners: Winners = {}
+    for own in _decisions(executable):
+        winners.setdefault(own.kernel, {})[own.sizes] = dict(own.choices)
+    return winners
 
 
 def _decisions(executable: Executable) -> list[Decisions]:
@@ -139,5 +158,8 @@ def _fastest(runs: Sequence[Run], wait: Callable[[], Any], rounds: int) -> list[
         wait()
         return (time.perf_counter() - start) / calls
 
-    calls = max(1, int(_BURST_SECONDS / min(seconds(run, 1) for run in runs)))
-    return [min(times) for times in zip(*([seconds(run, calls) for run in runs] for _ in range(rounds)), strict=True)]
+    first = [seconds(run, 1) for run in runs]
+    calls = max(1, int(_BURST_SECONDS / min(first)))
+    rounds = min(rounds, int(_COMPARISON_SECONDS / (calls * sum(first))))
+    later = [[seconds(run, calls) for run in runs] for _ in range(rounds)]
+    return [min(times) for times in zip(*later or [first], strict=True)]

@@ -31,7 +31,7 @@ def read(path: Path) -> Winners:
     remedy = "Delete it to tune afresh, or name another in OPWRIGHT_TUNING_FILE."
     try:
         with open(path, "rb") as file:
-            content = json.loads(file.read(_MOST_BYTES).decode("utf-8-sig"))
+            content = json.loads(file.read(_MOST_BYTES))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except PermissionError:

@@ -84,7 +84,7 @@ class Op(Generic[P, R]):
 
         `backward` takes what one given to `register_backward` does. Without it, the body's gradient is used.
         """
-        self._kernels.register(self.__name__, self._body._signature, device_type, forward, backward)
+        self._kernels.register(self.__name__, self._body.signature, device_type, forward, backward)
         self._forget()
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:

@@ -1,6 +1,5 @@
 """Finding, or making, the trace that holds for a call."""
 
-import warnings
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,18 +9,18 @@ import torch
 
 from opwright.compiler.lock import COMPILING, rare_collections
 from opwright.ops.instance import Instance
+from opwright.ops.recompiles import Recompiles
 from opwright.trace.body import Body
-from opwright.trace.scan import scan
 from opwright.trace.state import State
+from opwright.trace.state_search import find_state
 from opwright.trace.tracer import Settings, Trace, kind_of, trace
-from opwright.trace.trees import Structure, flatten, has_objects, unflatten
+from opwright.trace.trees import Structure, flatten, has_objects
 
 _MOST_STRUCTURES = 256
 MOST_OBJECTS = 8
 _MOST_STATES = 8
 _MOST_TRACES = 256
 _MOST_INSTANCES = 512
-_WARN_AFTER = 64  # traces
 
 
 @dataclass(eq=False)
@@ -51,11 +50,9 @@ class Arguments:
 class Traces:
     def __init__(self, body: Body, name: str) -> None:
         self._body = body
-        self._name = name
         self._snapshots: OrderedDict[Structure, list[Snapshot]] = OrderedDict()
         self._instances: OrderedDict[Any, Instance] = OrderedDict()
-        self._made = 0
-        self._cause = "the shapes or dtypes of its tensors, or a size or float that it uses as a Python number"
+        self._recompiles = Recompiles(body, name)
 
     def snapshot(self, structure: Structure) -> tuple[Snapshot, Sequence[torch.Tensor]]:
         """With the tensors that the state holds now."""
@@ -63,15 +60,9 @@ class Traces:
             for snapshot in self._snapshots.get(structure, ()):
                 if (captured := snapshot.state.current()) is not None:
                     return snapshot, captured
-            arguments = self._statics(structure)
-            if structure in self._snapshots:
-                self._cause = f"`{self._snapshots[structure][0].state.first_change()}`, which it reads"
-            elif self._snapshots:
-                before = self._statics(next(reversed(self._snapshots)))
-                changed = [n for n, v in arguments.items() if flatten(v, [], None) != flatten(before[n], [], None)]
-                self._cause = f"the argument `{changed[0]}`" if changed else self._cause
+            arguments = self._body.statics(structure)
             objects = {name: value for name, value in arguments.items() if has_objects(flatten(value, [], None))}
-            snapshot = Snapshot(scan(self._body, objects))
+            snapshot = Snapshot(find_state(self._body, objects))
             self._snapshots[structure] = [snapshot, *self._snapshots.pop(structure, [])[: _MOST_STATES - 1]]
             _trim(self._snapshots, _MOST_STRUCTURES)
             # An object made for one call, such as a batch, must not be kept for long, with its tensors.
@@ -101,25 +92,12 @@ class Traces:
                 assert values is not None, "a trace does not hold for the call that made it"
                 if snapshot.state.current() is not None:  # else the body changed what it reads, and must run again
                     known[:] = [found, *known[: _MOST_TRACES - 1]]
-                self._count_trace()
+                self._recompiles.note(arguments.structure, snapshot.state, found)
             if not all(type(value) is int for value in values.values()):
                 return found, Instance(found.program, values)
             instance = self._instances.setdefault((found.program, *values.items()), Instance(found.program, values))
             _trim(self._instances, _MOST_INSTANCES)
             return found, instance
-
-    def _statics(self, structure: Structure) -> Mapping[str, Any]:
-        nothing = iter(lambda: None, 0)
-        return self._body.bind(*unflatten(structure, nothing, nothing)).arguments
-
-    def _count_trace(self) -> None:
-        self._made += 1
-        if self._made == _WARN_AFTER:
-            warnings.warn(
-                f"the op {self._name} has been compiled {_WARN_AFTER} times, most recently because of a change in "
-                f"{self._cause}. Pass values that vary as floats or tensors, and keep them out of Python's own maths.",
-                stacklevel=6,
-            )
 
 
 def _trim(entries: OrderedDict[Any, Any], limit: int) -> None:

@@ -17,7 +17,7 @@ from opwright.ops.tensor_kinds import NoBackEnd
 from opwright.ops.traces import Arguments
 from opwright.torch_internals import as_constant, from_constant
 from opwright.trace.state import MISSING, State
-from opwright.trace.trees import unflatten
+from opwright.trace.trees import FLOAT, TENSOR, rebuild, unflatten
 
 
 class _Site:
@@ -101,13 +101,13 @@ def _read(kind: str, owner: Any, key: Any) -> Any:
 
 
 def _split(tree: Any, tensors: list[Any], floats: list[Any] | None, statics: list[Any]) -> Any:
-    """Like `flatten`, in the Python that Dynamo can follow."""
+    """Unlike `flatten`, this lists the other values apart from the layout, since Dynamo guards only what is passed."""
     if isinstance(tree, torch.Tensor):
         tensors.append(tree)
-        return "tensor"
+        return TENSOR
     if isinstance(tree, float) and floats is not None:
         floats.append(tree)
-        return "float"
+        return FLOAT
     if type(tree) is dict:
         return "dict", tuple(tree), tuple([_split(item, tensors, floats, statics) for item in tree.values()])
     if isinstance(tree, tuple | list):
@@ -119,12 +119,10 @@ def _split(tree: Any, tensors: list[Any], floats: list[Any] | None, statics: lis
 
 def _joined(layout: Any, tensors: Any, floats: Any, statics: Any) -> Any:
     if isinstance(layout, str):
-        return next(tensors if layout == "tensor" else floats if layout == "float" else statics)
+        return next(tensors if layout == TENSOR else floats if layout == FLOAT else statics)
     kind = dict if layout[0] == "dict" else next(statics)
     items = [_joined(item, tensors, floats, statics) for item in layout[2]]
-    if kind is dict:
-        return dict(zip(layout[1], items, strict=True))
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    return dict(zip(layout[1], items, strict=True)) if kind is dict else rebuild(kind, items)
 
 
 @torch.compiler.assume_constant_result

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opwright.collectives.autograd import apply_map
+from opwright.collectives.operators import define_operator
 from opwright.collectives.replicas import Replicas, replicas_named
 from opwright.sharded.local_products import local_products
 from opwright.sharded.pipelined_products import x_from, y_from, z_from
@@ -106,10 +107,5 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _gradients(ctx, grad, torch.ops.opwright_distributed.rowcolrow)
 
 
-_OPERATOR = "opwright_distributed::rowcolrow"
-torch.library.define(_OPERATOR, "(Tensor a, Tensor b, str result, int num_chunks, int size, str group) -> Tensor")
-torch.library.impl(_OPERATOR, "default", _run)
-torch.library.register_fake(_OPERATOR, _fake)
-torch.library.register_autograd(_OPERATOR, _backward, setup_context=_setup_context)
-# The other ranks wait for this one's part, so the call must stay in the graph even where its result is unused.
-torch.fx.has_side_effect(torch.ops.opwright_distributed.rowcolrow.default)
+_SCHEMA = "(Tensor a, Tensor b, str result, int num_chunks, int size, str group) -> Tensor"
+define_operator("rowcolrow", _SCHEMA, _run, _fake, _setup_context, _backward)

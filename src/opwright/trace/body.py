@@ -1,11 +1,12 @@
 """What the tracer needs to know of an op."""
 
 import inspect
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opwright.trace.trees import is_container, leaves_of, tensors_of
+from opwright.trace.trees import Structure, is_container, leaves_of, tensors_of, unflatten
 
 OWN_ATTRIBUTE = "_opwright_ops"  # where an object keeps the caches of its methods
 
@@ -17,7 +18,7 @@ class Body:
         self._known: tuple[Any, inspect.Signature] | None = None
 
     @property
-    def _signature(self) -> inspect.Signature:
+    def signature(self) -> inspect.Signature:
         defaults = getattr(self.function, "__defaults__", None), getattr(self.function, "__kwdefaults__", None)
         if self._known is None or not all(map(operator.is_, defaults, self._known[0])):
             try:
@@ -29,9 +30,14 @@ class Body:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
         """With defaults filled in, so that every way of spelling a call shares one trace."""
-        bound = self._signature.bind(*args, **kwargs)
+        bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return bound
+
+    def statics(self, structure: Structure) -> Mapping[str, Any]:
+        """A call's arguments by name, with None for each tensor and float."""
+        nothing = itertools.repeat(None)
+        return self.bind(*unflatten(structure, nothing, nothing)).arguments
 
     def given_gradients(self, cotangents: Sequence[Any], bound: inspect.BoundArguments) -> list[Any]:
         """Run the registered backward. It gives one gradient, or None, for each tensor among the arguments."""

@@ -28,7 +28,7 @@ class Context(Sizes):
         self.default_dtype = default_dtype
         self.device_type = device_type  # a few operators save other things for backward on the CPU
         self.inputs: list[Input] = []
-        self.factors: dict[Size, Index] = {}  # sizes made by an exact division, and how to compute them
+        self.derived: dict[Size, Index] = {}  # sizes that are no input's, and how to compute them
         self.float_guards: dict[Expr, bool] = {}
         self.seed: Definition | None = None
         self.random_draws = 0
@@ -86,6 +86,12 @@ class Context(Sizes):
     def same_shape(self, a: Sequence[IndexLike], b: Sequence[IndexLike]) -> bool:
         return len(a) == len(b) and all(map(self.same, a, b))
 
+    def named(self, formula: Index) -> Index:
+        """A new size, which each call computes by a formula that is never less than 1."""
+        size = Size(f"derived{len(self.derived)}")
+        self.derived[size], self.values[size] = formula, self.hint(formula)
+        return index(size)
+
     def floor_div(self, dividend: IndexLike, divisor: IndexLike, prefer_last: bool = False) -> Index:
         """An exact division by `d` rewrites one size as `d` times a new one, so the quotient stays a polynomial."""
         dividend, divisor = self.canonical(dividend), self.canonical(divisor)
@@ -98,10 +104,7 @@ class Context(Sizes):
             sizes = sorted((a for a in atoms if isinstance(a, Size) and a not in below), key=known.index)
             for size in reversed(sizes) if prefer_last else sizes:
                 if factor is not ONE and self.equal(index(size) % factor, 0):
-                    part = Size(f"factor{len(self.factors)}")
-                    self.factors[part] = index(size) // factor
-                    self.values[part] = self.hint(self.factors[part])
-                    self._replace(size, factor * part)
+                    self._replace(size, factor * self.named(index(size) // factor))
                     return self.canonical(dividend) // divisor
         return dividend // divisor
 

@@ -57,7 +57,7 @@ class Trace:
     extras: tuple[int | None, ...]  # the inputs after the arguments: a tensor of the state, or None for a random seed
     kinds: tuple[Kind | None, ...]
     guards: Sizes
-    factors: Mapping[Size, Index]
+    derived: Mapping[Size, Index]
     float_guards: dict[Expr, bool]
 
     def inputs(self, arguments: Sequence[Any], captured: Sequence[Any], seed: Any = None) -> list[Any]:
@@ -72,11 +72,11 @@ class Trace:
                     return None
                 values.update((size_symbol(slot, dim), extent) for dim, extent in enumerate(tensor.shape))
         try:
-            for factor, formula in self.factors.items():
-                values[factor] = formula.evaluate(values)
+            for size, formula in self.derived.items():
+                values[size] = formula.evaluate(values)
             if not self.guards.hold_for(values):
                 return None
-        except ZeroDivisionError:  # a factor is zero only where an earlier guard fails
+        except ZeroDivisionError:  # a divisor is zero only where an earlier guard fails
             return None
         return values if self.holds_for(values, floats) else None
 
@@ -155,7 +155,7 @@ class Tracer:
             tuple(slots.get(tensor) for tensor in context.inputs[len(tensors) :]),
             tuple(self._kinds.get(tensor) for tensor in context.inputs),
             context,
-            context.factors,
+            context.derived,
             context.float_guards,
         )
 

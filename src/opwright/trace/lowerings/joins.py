@@ -10,6 +10,8 @@ from opwright.trace.lowerings.views import at_least, at_least_3d, reshape, unsqu
 from opwright.trace.table import lowers
 from opwright.trace.value import Value, normalise_dim, promote, replaced
 
+_GROUP = 8
+
 
 @lowers("cat concat concatenate")
 def cat(tensors: Sequence[Value], dim: int = 0) -> Value:
@@ -31,6 +33,10 @@ def cat(tensors: Sequence[Value], dim: int = 0) -> Value:
             raise RuntimeError(f"Sizes of tensors must match except in dimension {dim}, but they are {shapes}")
     shape = replaced(parts[0].shape, dim, total(part.shape[dim] for part in parts))
     filled = [part for part in parts if part.shape[dim] is not ZERO] or parts[:1]
+    # A part's start is the sum of the lengths before it, so ungrouped, the terms would grow as the count squared.
+    if min(len(filled), len(shape[dim].terms)) > 2 * _GROUP:
+        groups = [cat(filled[start : start + _GROUP], dim) for start in range(0, len(filled), _GROUP)]
+        return cat([g.new(replaced(g.shape, dim, context.named(g.shape[dim])), g.at) for g in groups], dim)
     return parts[0].new(shape, lambda i: row_major(_joined(filled, dim, i, TRUE)))
 
 

@@ -7,7 +7,6 @@ that analysis, and is then guarded for every attribute name that any of the code
 import array
 import builtins
 import collections
-import contextvars
 import enum
 import functools
 import importlib
@@ -15,7 +14,6 @@ import inspect
 import logging
 import operator
 import os
-import sys
 import types
 import weakref
 from collections.abc import Mapping, MappingView
@@ -29,71 +27,31 @@ from opwright.trace.body import OWN_ATTRIBUTE, Body
 from opwright.trace.bytecode import reads_of
 from opwright.trace.state import MISSING, READERS, Read, State
 from opwright.trace.trees import VALUES
+from opwright.trace.unguardable import CHANGING_MODULES, is_library, refuse_changing, refuse_unguardable
 
 MOST_READS = 20_000
 MOST_ARRAY_BYTES = 1 << 16
 
 _ATOMS = (*(kind for kind in VALUES if kind is not enum.Enum), float, complex, np.generic)
-_LIBRARIES = frozenset({"torch", "numpy", "scipy", "einops", "opwright", *sys.stdlib_module_names})
-_CHANGING_MODULES = ("random", "_random", "secrets", "time", "uuid", "numpy.random")
-_CHANGING_NAMES = {"now", "utcnow", "today", "urandom", "getpid", "open", "input", "getenv"}
 _WRITE_ONLY = {"append", "add", "extend"}
 _BY_COMPUTED_NAME = (getattr, hasattr, vars, AttributeError, operator.attrgetter)
-_MODES: tuple[Any, ...] = (
-    torch.is_grad_enabled,
-    torch.is_inference_mode_enabled,
-    torch.vmap,
-    torch.func.grad,
-    torch.func.jvp,
-    torch.func.vjp,
-    torch.func.jacrev,
-    torch.func.jacfwd,
-    torch.func.hessian,
-)
 _LIBRARY_PROTOCOL = {"__getitem__", "__contains__", "__iter__", "__len__", "__getattr__"}
-_OPAQUE = (globals, eval, exec, __import__)
 _NOT_CALLED_BY_USE = {"__init__", "__new__", "__post_init__", "__repr__", "__del__", "__setstate__", "__getstate__"}
 
 
-def scan(body: Body, arguments: Mapping[str, Any]) -> State:
+def find_state(body: Body, arguments: Mapping[str, Any]) -> State:
     """`arguments` are those of this call that are neither tensors nor floats, by parameter name."""
-    scanner = _Scanner()
-    scanner.function(body.function, arguments, "")
+    search = _Search()
+    search.function(body.function, arguments, "")
     if body.backward is not None:
-        scanner.pending += [
+        search.pending += [
             (body.backward, "", "the backward"),
             *((item, "", name) for name, item in arguments.items()),
         ]
-    return scanner.finish()
+    return search.finish()
 
 
-def _is_library(value: Any) -> bool:
-    if isinstance(value, types.FunctionType):
-        name = value.__globals__.get("__name__")
-    else:
-        name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
-    package = str(name).partition(".")[0]
-    if package not in _LIBRARIES:
-        return False
-    # A user's own module may share its name with one of the standard library's, as `test` and `code` often do.
-    path = getattr(sys.modules.get(package), "__file__", None)
-    return package not in sys.stdlib_module_names or not path or path.startswith(os.path.dirname(os.__file__))
-
-
-def _changes_by_itself(value: Any) -> bool:
-    if isinstance(value, contextvars.ContextVar):
-        return True
-    if isinstance(value, types.ModuleType) or not _is_library(value if callable(value) else type(value)):
-        owner = getattr(value, "__self__", None) if isinstance(value, types.BuiltinMethodType) else None
-        return owner is not None and not isinstance(owner, types.ModuleType) and _changes_by_itself(owner)
-    module = str(getattr(value, "__module__", ""))
-    is_named = callable(value) and getattr(value, "__name__", None) in _CHANGING_NAMES
-    return (
-        is_named or module in _CHANGING_MODULES or module.startswith("numpy.random") or hasattr(type(value), "__next__")
-    )
-
-
-class _Scanner:
+class _Search:
     def __init__(self) -> None:
         self.state = State()
         self.pending: list[tuple[Any, str, str]] = []  # values that escape, where they were reached, and as what
@@ -135,9 +93,9 @@ class _Scanner:
 
     def function(self, function: Any, bound: Mapping[str, Any], place: str) -> None:
         # Of a library's code only methods are read, and only for what they do with their own object.
-        is_library = _is_library(function)
+        is_foreign = is_library(function)
         is_opaque = not bound or any(isinstance(value, torch.nn.Module | logging.Logger) for value in bound.values())
-        if not isinstance(function, types.FunctionType) or (is_library and (is_opaque or not place)):
+        if not isinstance(function, types.FunctionType) or (is_foreign and (is_opaque or not place)):
             self.pending += [(function, place, "the body"), *((value, place, name) for name, value in bound.items())]
             return
         if not self.is_new("function", function, *bound.values()):
@@ -148,18 +106,18 @@ class _Scanner:
         self.names |= reads.attributes
         self.read("attribute", function, "__code__", place, code.co_name)  # which a notebook's autoreload swaps
         for name in ("__defaults__", "__kwdefaults__"):
-            if getattr(function, name) and not is_library:
+            if getattr(function, name) and not is_foreign:
                 self.pending.append((self.read("attribute", function, name, place, name), place, "a default argument"))
         if "__class__" in cells:  # super() passes `self` on without naming it
             self.pending += [(value, place, name) for name, value in bound.items()]
         for chain in reads.chains:
             text = chain.root
-            if is_library and (chain.scope != "local" or text not in bound):
+            if is_foreign and (chain.scope != "local" or text not in bound):
                 continue
             if chain.scope == "module":
                 value = _imported(text)
-                if text in _CHANGING_MODULES:
-                    self.refuse_changing(place, text)
+                if text in CHANGING_MODULES:
+                    refuse_changing(place, text)
             elif chain.scope == "global":
                 value = self.read("entry", function.__globals__, text, place, text)
                 value = getattr(builtins, text, None) if value is MISSING else value
@@ -178,14 +136,14 @@ class _Scanner:
     def attribute(self, owner: Any, name: str, place: str, text: str) -> Any:
         """Guard `owner.name`, and return it if it is state in its turn."""
         text = f"{text}.{name}"
-        if isinstance(owner, types.ModuleType | type) and _is_library(owner):
+        if isinstance(owner, types.ModuleType | type) and is_library(owner):
             return getattr(owner, name, None)
         found = inspect.getattr_static(owner, name, MISSING)
         is_own = isinstance(owner, type | types.ModuleType) or name in getattr(owner, "__dict__", ())
         is_method = isinstance(found, types.FunctionType | staticmethod | property)
         if isinstance(found, staticmethod) and is_own:
             self.read("attribute", owner, name, place, text)
-        if is_method and not is_own and not _is_library(type(owner)):
+        if is_method and not is_own and not is_library(type(owner)):
             self.read("attribute", owner, "__class__", place, text)
             self.read("attribute", type(owner), name, place, text)
         if isinstance(found, classmethod | staticmethod):
@@ -208,7 +166,7 @@ class _Scanner:
 
     def method(self, owner: Any, kind: type, name: str, place: str, text: str) -> None:
         found = vars(kind)[name]
-        if isinstance(found, types.FunctionType) and not _is_library(kind):
+        if isinstance(found, types.FunctionType) and not is_library(kind):
             self.read("attribute", kind, name, place, text)
         function = found.fget if isinstance(found, property) else getattr(found, "func", found)
         if isinstance(function, types.FunctionType) and function.__code__.co_argcount:
@@ -216,23 +174,10 @@ class _Scanner:
         else:
             self.pending += [(function, place, text), (owner, place, text)]
 
-    def refuse_changing(self, place: str, text: str) -> None:
-        raise TraceError(
-            f"{place}`{text}` gives a new value each time, and a compiled op would keep the first. "
-            "Pass the value as an argument, or use torch.rand_like for random numbers."
-        )
-
     def escape(self, value: Any, place: str, text: str) -> None:
         if isinstance(value, (*_ATOMS, torch.Tensor)) or not self.is_new("value", value):
             return
-        if _changes_by_itself(value):
-            self.refuse_changing(place, text)
-        if any(value is builtin for builtin in _OPAQUE):
-            raise TraceError(f"{place}`{text}` reaches state that cannot be guarded. Name the variables in the code.")
-        if any(value is query for query in _MODES):
-            raise TraceError(
-                f"{place}`{text}` cannot be used inside an op, whose derivatives are its own. Use it outside."
-            )
+        refuse_unguardable(value, place, text)
         self.any_name |= any(value is builtin for builtin in _BY_COMPUTED_NAME)
         self.any_name |= isinstance(value, operator.attrgetter)
         inside: list[Any] = []
@@ -251,7 +196,7 @@ class _Scanner:
         elif isinstance(value, functools.partial):
             inside = [value.func, value.args, value.keywords]
         elif isinstance(value, types.FunctionType):
-            if not _is_library(value):
+            if not is_library(value):
                 self.function(value, {}, place)
             inside = [vars(value)] if vars(value) else []  # `__wrapped__`, a dispatch registry, or a user's attributes
         elif isinstance(value, np.ndarray):
@@ -260,7 +205,7 @@ class _Scanner:
                     f"{place}the NumPy array `{text}` is too large to guard. Make it a tensor outside the op."
                 )
             self.read("bytes", value, None, place, text)
-        elif not (isinstance(value, types.ModuleType | type) and _is_library(value)):
+        elif not (isinstance(value, types.ModuleType | type) and is_library(value)):
             self._contents(value, place, text)
             self._instance(value, place, text)
         self.pending += [(item, place, text) for item in inside]
@@ -282,16 +227,14 @@ class _Scanner:
             return
         self.holders.append((value, place, text, set()))
         self.pending.append((inspect.getattr_static(value, "__wrapped__", None), place, text))
-        if isinstance(value, torch.nn.Module):  # it may be called, and PyTorch's own layers are not scanned
+        if isinstance(value, torch.nn.Module):  # it may be called, and PyTorch's own layers are not searched
             self.names.add("forward")
             state = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
-            for name in [
-                name for name in vars(value) if name in state or (name[0] != "_" and _is_library(type(value)))
-            ]:
+            for name in [name for name in vars(value) if name in state or (name[0] != "_" and is_library(type(value)))]:
                 self.pending.append((self.read("attribute", value, name, place, f"{text}.{name}"), place, text))
         for kind in value.__mro__ if isinstance(value, type) else type(value).__mro__:
             for name, found in vars(kind).items():
-                is_used = name in _LIBRARY_PROTOCOL if _is_library(kind) else name.startswith("__")
+                is_used = name in _LIBRARY_PROTOCOL if is_library(kind) else name.startswith("__")
                 if is_used and isinstance(found, types.FunctionType) and value is not os.environ:
                     if isinstance(value, type):
                         self.pending.append((found, place, text))
