@@ -104,7 +104,12 @@ class Access:
             copies, steps = [FIRST], range(vector.count * vector.lanes if self.crossing(offset, TRUE) else 0)
         for copy in copies:
             for step in steps:
-                build.block.append(Prefetch(Address(memory, self._indices.starts(offset + stride * step, copy)[0])))
+                build.block.append(Prefetch(Address(memory, self._indices.starts(offset + stride * step, copy)[0]), 2))
+
+    def prefetch_scalars(self, buffer: Buffer, offset: Index) -> None:
+        """The copies are neighbours in memory, and only the last can be in a line that the previous tile left unread."""
+        (start,) = self._indices.starts(offset, self._scopes.copies(offset.axes)[-1])
+        self._scopes.current.builder.block.append(Prefetch(Address(self.memory(buffer), start), 1))
 
     def read_stage(self, build: Builder, stage: Stage, indices: Shape, copy: Copy) -> Bundle:
         if isinstance(stage, Panel):

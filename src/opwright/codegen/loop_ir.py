@@ -104,6 +104,7 @@ class Prefetch:
     """A hint that the element will be wanted soon. It may lie outside the buffer."""
 
     address: Address
+    level: int  # of the cache, 1 or 2
 
 
 @dataclass

@@ -30,6 +30,7 @@ from opwright.ir.reductions import Reduce
 from opwright.schedule.kernel import Buffer, Kernel, Panel, Stage, Write
 from opwright.schedule.record import Schedule
 from opwright.schedule.target import Target
+from opwright.schedule.traits import is_gathered
 
 _C_UNROLL = 4
 Tasks = tuple[Value, Value]  # a range of iterations of the grid loops that are not yet open, flattened
@@ -244,8 +245,12 @@ class _Lowering:
         loads = [(node.source, node.indices[0]) for node in self.kernel.nodes if isinstance(node, Load)]
         for buffer, offset in dict.fromkeys([*loads, *((write.buffer, write.offset) for write in self.kernel.writes)]):
             is_streamed = {axis} <= offset.axes <= self.scopes.by_axis.keys() and not reads_data(offset)
-            if is_streamed and isinstance(buffer, Buffer):
+            if not (is_streamed and isinstance(buffer, Buffer)):
+                continue
+            if self.scopes.vector_of(offset.axes):
                 self.values.access.prefetch(buffer, substitute(offset, ahead))
+            elif self.schedule.prefetch[axis] and is_gathered(offset, axis):
+                self.values.access.prefetch_scalars(buffer, substitute(offset, ahead))
 
     def _range(self, axis: Axis, tasks: Tasks | None) -> tuple[Value, Value]:
         build, extent = self.scopes.current.builder, self.values.indices.uniform(axis.extent)

@@ -28,7 +28,7 @@ class Role(Enum):
     PARTIAL = auto()  # a reduction that leaves one result for each part of its range
     FINISH = auto()  # the reduction of those parts
     SCATTER = auto()  # or a scan: its updates are made in order
-    PRODUCT = auto()  # left to a BLAS, so nothing joins it
+    APART = auto()  # nothing joins it: a product that is left to a BLAS, or a copy that turns a matrix
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class Fuser:
         needed = list(dict.fromkeys(self._writer[source] for source in sources if source in self._writer))
         recent = self._groups[: -_MOST_CANDIDATES - 1 : -1]
         for group in dict.fromkeys([*sorted(needed, key=self._groups.index, reverse=True), *recent]):
-            if role in (Role.SCATTER, Role.PRODUCT) or any(group in other.after for other in needed):
+            if role in (Role.SCATTER, Role.APART) or any(group in other.after for other in needed):
                 continue
             joined = self._joined(group, statement, role, pairwise)
             if joined is not None:
@@ -97,7 +97,7 @@ class Fuser:
 
     def _joined(self, group: Group, statement: Statement, role: Role, pairwise: bool) -> Statement | None:
         """The statement in the group's own axes and values, if it can join."""
-        if group.role in (Role.SCATTER, Role.PRODUCT) or len(group.members) >= _MOST_STATEMENTS:
+        if group.role in (Role.SCATTER, Role.APART) or len(group.members) >= _MOST_STATEMENTS:
             return None
         inside = [load for load in statement.loads if load.source in group.written]
         if any(load.source not in group.values for load in inside):

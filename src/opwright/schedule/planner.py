@@ -12,7 +12,7 @@ from opwright.ir.reductions import bound_axes
 from opwright.ir.sizes import Sizes
 from opwright.schedule.fusion import Fuser, Group, Role
 from opwright.schedule.kernel import PART, Buffer, Kernel, Write
-from opwright.schedule.layout import Orders, StrideClass, dense_strides, input_strides
+from opwright.schedule.layout import Order, Orders, StrideClass, dense_strides, input_strides
 from opwright.schedule.limits import PARALLEL_WORK, REUSE, SUM_BLOCK, TASKS_PER_CORE, TINY
 from opwright.schedule.overwrites import can_overwrite
 from opwright.schedule.products import factors_of
@@ -20,6 +20,7 @@ from opwright.schedule.segments import segment_of
 from opwright.schedule.statements import Inliner, Statement
 from opwright.schedule.storage import choose_stored
 from opwright.schedule.target import Target
+from opwright.schedule.turning import operand_to_turn
 
 _LONGEST_STRIP = 1024  # rows of a column reduction that stay in cache for a second pass
 _LONGEST_PANEL = 4096  # terms of a tiled reduction whose packed operand stays in cache
@@ -30,6 +31,15 @@ class _Copy(Definition):
     """An output that repeats an input or another output."""
 
     position: int
+    shape: Shape
+    dtype: DType
+
+
+class _Turned(Definition):
+    """A copy of a tensor, with its dimensions in another order in memory."""
+
+    of: Definition
+    order: Order
     shape: Shape
     dtype: DType
 
@@ -159,8 +169,11 @@ class _Planner:
             return
         pairwise = self._is_pairwise(statement)
         if self.target.has_blas and factors_of(statement.reducer, statement.over, statement.value, self.sizes):
-            self.fuser.add(statement, Role.PRODUCT, pairwise)
+            self.fuser.add(statement, Role.APART, pairwise)
             return
+        if pairwise and not self.target.groups:
+            statement = self._with_turned_operand(statement)
+        assert statement.reducer
         is_segmented = segment_of(statement.reducer, statement.over, statement.value) is not None
         if statement.reducer.finds_position or is_segmented or not self._wants_parts(statement, pairwise, is_broadcast):
             self.fuser.add(statement, pairwise=pairwise)
@@ -175,6 +188,17 @@ class _Planner:
         value = partials.at((index(part), *indices))
         finish = Statement(tensor, indices, bound_axes(indices), value, statement.reducer, (part,))
         self.fuser.add(finish, Role.FINISH)
+
+    def _with_turned_operand(self, statement: Statement) -> Statement:
+        if (found := operand_to_turn(statement, self._offset, self.sizes)) is None:
+            return statement
+        load, order = found
+        source = load.source
+        turned, indices = _Turned(source, order, source.shape, source.dtype), indices_of(source.shape)
+        if turned not in self.memory:
+            self._allocate(turned, source.shape, dense_strides(source.shape, order))
+            self.fuser.add(Statement(turned, indices, bound_axes(indices), source.element), Role.APART)
+        return statement.substituted({load: turned.at(load.indices, load.mask)})
 
     def _is_pairwise(self, statement: Statement) -> bool:
         if not statement.axes or not statement.loads:

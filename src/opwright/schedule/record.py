@@ -56,6 +56,7 @@ class Schedule:
             order=tuple(map(follow, self.order)),
             vector=frozenset(map(follow, self.vector)),
             unroll={follow(axis): count for axis, count in self.unroll.items()},
+            prefetch={follow(axis): distance for axis, distance in self.prefetch.items()},
         )
 
     def step(self, axis: Axis) -> int:

@@ -16,6 +16,7 @@ from opwright.schedule.target import Target
 _LONG_CHAIN = 80
 _MOST_COPIES = 12  # of one expression at different indices in the code; chains of stencils would multiply them
 _MOST_CONSUMERS = 4
+_WIDE_TILE = 64
 _MOST_FOR_BLAS = 1 << 26  # elements
 _MUCH_WORK = 1 << 18  # elements, below which another kernel costs more than it saves
 
@@ -29,12 +30,13 @@ def choose_stored(program: Program, sizes: Sizes, target: Target) -> list[Defini
     evaluations: dict[Definition, Index] = {}  # how often it would be computed, if more than once for each element
     stored = []
     for_blas = _products_and_factors(program, sizes) if target.has_blas else set()
+    wanted_in_memory = for_blas if target.groups else _broadcast_operands(program, sizes)
     for tensor in reversed(program.definitions):
         if tensor in outputs or isinstance(tensor, Scan | Scatter):
             store = not isinstance(tensor, Input)
         elif isinstance(tensor, Define) and not isinstance(tensor.body, Load):
             is_long = tensor.is_reduction and not is_tiny_reduction(tensor, sizes)
-            cost = COSTLY if tensor in for_blas and 0 < costs[tensor] < COSTLY else costs[tensor]
+            cost = COSTLY if tensor in wanted_in_memory and 0 < costs[tensor] < COSTLY else costs[tensor]
             useful = is_long or tensor in cuts or _saves_work(tensor, cost, uses[tensor], evaluations, sizes)
             is_spared = tensor in for_blas and sizes.at_least(_MOST_FOR_BLAS, tensor.numel)
             store = useful and (is_spared or sizes.at_least(program.budget, tensor.numel))
@@ -56,6 +58,24 @@ def _products_and_factors(program: Program, sizes: Sizes) -> set[Definition]:
         is_product = isinstance(body, Reduce) and factors_of(body.reducer, body.over, body.body, sizes)
         if is_product or (tensor in found and isinstance(body, Load)):
             found.update((tensor, *tensor.sources))
+    return found
+
+
+def _broadcast_operands(program: Program, sizes: Sizes) -> set[Definition]:
+    """A tile broadcasts these from memory for nothing, but would do any arithmetic on them one scalar at a time."""
+    found: set[Definition] = set()
+    for tensor in reversed(program.definitions):
+        if tensor in found and isinstance(tensor, Define) and isinstance(tensor.body, Load):
+            found.update(tensor.sources)
+        elif isinstance(tensor, Define) and isinstance(tensor.body, Reduce) and len(tensor.shape) > 1:
+            *rows, across = axes_of(tensor.shape)
+            sources = [
+                load.source
+                for load in tensor.loads
+                if across not in load.axes and load.axes.intersection(rows) and load.axes.intersection(tensor.body.over)
+            ]
+            if sources and sizes.at_least(across.extent, _WIDE_TILE):
+                found.update(sources)
     return found
 
 

@@ -24,6 +24,7 @@ _LONG_SUM = 100
 _MUCH_REUSE = 256
 _FEW_ROWS = 12  # do not repay turning a matrix round
 _UNCACHED = 1 << 18  # results
+_AHEAD = 16  # terms
 _WIDE_IMAGE = 48
 _LONG_STRIP = 1 << 16
 
@@ -91,6 +92,10 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
     unroll = {vector: vectors, **{axis: rows for axis in ([row] if row else []) + wide[-1:]}}
     # What is read and written after the reduction lies in a column that the hardware does not follow.
     prefetch = {row: 0} if row in grid and sizes.at_least(volume(looped), _UNCACHED) else {}
+    if row and serial and sizes.at_least(serial[-1].extent, 4 * _AHEAD):
+        broadcast = [load.indices[0] for load in operands if vector not in load.axes]
+        if any(offset.stride(row) is ONE and is_gathered(offset, serial[-1]) for offset in broadcast):
+            prefetch[serial[-1]] = _AHEAD  # nor does it follow a transposed operand, whose terms each have a line
     return Schedule("Tile", tuple(order), tuple(grid), frozenset([vector]), width, unroll, prefetch=prefetch)
 
 

@@ -29,9 +29,9 @@ def print_block(out: Writer, block: ir.Block) -> None:
                 names[result] = read(out, address, result.lanes)
             case ir.Store(address, value):
                 store(out, address, value)
-            case ir.Prefetch(address):
+            case ir.Prefetch(address, level):
                 out.helpers["prefetch"] = _PREFETCH
-                out.line(f"PREFETCH({base_of(out, address)} + {out.pieces(address.offset)[0]});")
+                out.line(f"PREFETCH({base_of(out, address)} + {out.pieces(address.offset)[0]}, {level});")
             case ir.Fetch(result, variable):
                 kind = out.type(result.dtype, out.width(result.lanes))
                 names[result] = tuple([out.define(kind, name) for name in names[variable]])
@@ -53,9 +53,9 @@ def print_block(out: Writer, block: ir.Block) -> None:
 
 
 _PREFETCH = """#ifdef __x86_64__
-#define PREFETCH(p) __builtin_prefetch((const void *)(ulong)(p), 0, 2)
+#define PREFETCH(p, level) __builtin_prefetch((const void *)(ulong)(p), 0, 4 - level)
 #else
-#define PREFETCH(p)
+#define PREFETCH(p, level)
 #endif"""
 
 

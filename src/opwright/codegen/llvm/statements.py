@@ -37,8 +37,9 @@ class Printer:
                     names[result] = self._read(address, result.lanes)
                 case ir.Store(address, value):
                     self._store(address, value)
-                case ir.Prefetch(address):
-                    out.call("llvm.prefetch.p0", "void", f"ptr {self._pointer(address)}", "i32 0", "i32 2", "i32 1")
+                case ir.Prefetch(address, level):
+                    pointer = f"ptr {self._pointer(address)}"
+                    out.call("llvm.prefetch.p0", "void", pointer, "i32 0", f"i32 {4 - level}", "i32 1")
                 case ir.Fetch(result, variable):
                     names[result] = out.value(f"load {type_of(result.dtype, result.lanes)}, ptr {names[variable]}")
                 case ir.Assign(variable, value):
