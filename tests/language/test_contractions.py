@@ -37,3 +37,8 @@ def test_windows(formula):
 def test_integer_products_keep_their_dtype():
     formulas = table("x @ y.T ~ x[:, :3].addmm(x, y.T, beta=2) ~ torch.einsum('ij->i', x)")
     assert_all_conform(formulas, *torch.randint(-9, 9, (2, 3, 5), dtype=torch.int32))
+
+
+def test_an_einsum_without_an_inner_product_promotes():
+    formulas = table("torch.einsum('ij,ik->ijk', x, y) ~ torch.einsum('ij,kj->k', x, y[:, :1])")
+    assert_all_conform(formulas, torch.randn(3, 5), torch.randn(3, 4, dtype=torch.float64))

@@ -17,7 +17,7 @@ from opwright.trace.lowerings.reductions import reduce
 from opwright.trace.lowerings.slices import unbind
 from opwright.trace.lowerings.views import expand, transpose, unsqueeze
 from opwright.trace.table import Aliasing, Autocast, lowers
-from opwright.trace.value import Number, Value, broadcast_shape, listed, normalise_dim, scalar
+from opwright.trace.value import Number, Value, broadcast_shape, listed, normalise_dim, promote, scalar
 
 LOW = {"autocast": Autocast.LOW, "kinds": "iuf"}
 Labelled = tuple[Value, Sequence[Any]]  # a tensor, and a label for each of its dimensions
@@ -63,11 +63,20 @@ def einsum(equation: str, *tensors: Any, path: Any = None) -> Value:
         raise RuntimeError(f"einsum(): each output subscript of {equation!r} must appear once there, and in an input")
     if len(values) == 1 and not values[0].dtype.is_float and set(result) != set(seen):  # a plain sum widens integers
         operands = [(convert(values[0], INT64), operands[0][1])]
+    elif len({value.dtype for value in values}) > 1 and not _has_inner_product(operands, result):
+        common = promote(values[0].context, values)
+        operands = [(convert(value, common), labels) for value, labels in operands]
     while len(operands) > 2:
         needed = set(result).union(*(labels for _, labels in operands[2:]))
         kept = [label for label in dict.fromkeys(operands[0][1] + operands[1][1]) if label in needed]
         operands[:2] = [(contract(operands[:2], kept), kept)]
     return contract(operands, result)
+
+
+def _has_inner_product(operands: Sequence[Labelled], result: Sequence[Any]) -> bool:
+    """Without one PyTorch only multiplies, which promotes mixed types."""
+    long = [{k for k, n in zip(labels, value.shape, strict=True) if n is not ONE} for value, labels in operands]
+    return any(sum(label in labels for labels in long) > 1 for label in set().union(*long) - set(result))
 
 
 def _labels(term: str, ndim: int) -> list[Any]:
