@@ -107,7 +107,7 @@ class Access:
                 build.block.append(Prefetch(Address(memory, self._indices.starts(offset + stride * step, copy)[0]), 2))
 
     def prefetch_scalars(self, buffer: Buffer, offset: Index) -> None:
-        """The copies are neighbours in memory, and only the last can be in a line that the previous tile left unread."""
+        """The copies are neighbours in memory, so the last is the one most likely to start a new line."""
         (start,) = self._indices.starts(offset, self._scopes.copies(offset.axes)[-1])
         self._scopes.current.builder.block.append(Prefetch(Address(self.memory(buffer), start), 1))
 
