@@ -20,7 +20,7 @@ test: $(VENV)/.dev
 	OPWRIGHT_SCHEDULES=gpu $(PYTEST) --kernels opencl --one-in 3 tests/compiler/test_strategies.py
 	$(PYTEST) --kernels emulated-cuda --one-in 2 tests/compiler/test_strategies.py tests/compiler/test_fused.py
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.models
 	$(BIN)/python -m pytest -q -m slow
 	$(BIN)/python -m pytest -q -m slow --device ocl
 	$(PYTEST) --kernels opencl
@@ -50,6 +50,7 @@ docs: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/opencl.py
 	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/sharded.py
 
@@ -67,6 +68,10 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
 	$(BIN)/python -m compileall -q src
+	touch $@
+
+$(VENV)/.models: $(VENV)/.dev
+	$(INSTALL) '.[models]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev
