@@ -252,3 +252,22 @@ assert y.tolist() == [3, 3] and not hasattr(torch, "ocl")
 assert (ow.cache_info().compiles, ow.cache_info().disk_hits) == (0, 1)
 """
     subprocess.run([sys.executable, "-c", script], input=pickle.dumps(AXPY), check=True)
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_an_input_in_read_only_memory_need_not_be_marked_const(tmp_path):
+    np.arange(4, dtype=np.float32).tofile(tmp_path / "data")
+    out = torch.zeros(4)
+    UNMARKED.run(out, torch.from_numpy(np.memmap(tmp_path / "data", np.float32, "r")), global_shape=(4,))
+    assert out.tolist() == [1, 2, 3, 4]
+
+
+def test_a_pointer_to_bool_takes_only_bool():
+    with pytest.raises(TypeError, match=r"torch\.bool"):
+        ow.CLKernel("kernel void impl(global bool* a) { a[0] = true; }").run(torch.zeros(1), global_shape=(1,))
+
+
+def test_a_kernel_that_declares_too_much_local_memory_is_refused():
+    source = "kernel void impl(global int* a) { local int b[1 << 26]; b[a[0]] = 1; barrier(1); a[0] = b[a[1]]; }"
+    with pytest.raises(ow.OpwrightError, match="local"):
+        ow.CLKernel(source).run(torch.zeros(2, dtype=torch.int32), global_shape=(1,))

@@ -103,3 +103,8 @@ def test_it_is_part_of_a_full_graph(device):
     compiled(x, 2.0).sum().backward()
     assert x.grad.tolist() == [4] * 3
     assert compiled(x[:2].detach(), 3).tolist() == [12] * 2
+
+
+def test_a_text_may_return_early(device):
+    x = torch.tensor([-3.0, 5], device=device)
+    assert ow.element_wise_op(Texts, (["O = 7; if (I < 0) return; O = I;"],), x).tolist() == [7, 5]

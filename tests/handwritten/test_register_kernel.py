@@ -179,8 +179,6 @@ def test_check_reaches_tensors_that_a_body_captures_on_a_device(device):
 @pytest.mark.parametrize("functions", [(forward,), (forward, backward)], ids=["derived", "given"])
 @pytest.mark.parametrize("backend", ["aot_eager", "opwright", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_the_kernels_run_in_a_full_graph_at_any_size(device, functions, backend):
-    if (backend, device) == ("inductor", "ocl"):
-        pytest.skip("Inductor generates no OpenCL")
     f = registered(device, *functions)
     compiled = torch.compile(lambda x, w: f(x, w), backend=backend, fullgraph=True, dynamic=True)
     for rows in 3, 5:

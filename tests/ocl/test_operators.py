@@ -265,3 +265,27 @@ def test_a_users_cpu_operator_falls_back(monkeypatch):
     library.impl("swap", lambda target, source: (target.clone(), target.copy_(source))[0], "CPU")
     agree(torch.ops.fallback_test.swap, torch.randn(3), torch.randn(3))
     assert torch.ocl.fallbacks() == {"fallback_test::swap": 1}
+
+
+def test_operators_that_would_read_the_device_from_the_host_do_not():
+    x = torch.ones(4, 6, device="ocl")
+    assert torch._reshape_from_tensor(x, torch.tensor([8, 3], device="ocl")).shape == (8, 3)
+    for call in (
+        lambda: torch.choose_qparams_optimized(x[0], 6, 10, 0.1, 8),
+        lambda: torch._saturate_weight_to_fp16(x),
+        lambda: torch._sobol_engine_initialize_state_(torch.zeros(2, 30, dtype=torch.int64, device="ocl"), 2),
+    ):
+        with pytest.raises(NotImplementedError, match="Move its tensors to the CPU"):
+            call()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes_on", ["cpu", "ocl"])
+def test_a_packed_sequence_trains_wherever_its_batch_sizes_are(sizes_on):
+    layer, found = torch.nn.GRU(3, 2), []
+    packed = torch.nn.utils.rnn.pack_sequence([torch.randn(3, 3), torch.randn(2, 3)])
+    for where, sizes in ("cpu", packed.batch_sizes), ("ocl", packed.batch_sizes.to(sizes_on)):
+        start, weights = torch.zeros(1, 2, 2, device=where), list(layer.to(where).parameters())
+        last = torch.gru(packed.data.to(where), sizes, start, weights, True, 1, 0.0, True, False)[1]
+        found.append([t.cpu() for t in (last, *torch.autograd.grad(last.sum(), layer.weight_ih_l0))])
+    assert_close(*found)

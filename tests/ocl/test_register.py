@@ -105,6 +105,19 @@ def test_it_runs_under_torch_compile(name, count, backend):
         assert CALLS["forward"] == 3
 
 
+@pytest.mark.parametrize("name", ["relu", pytest.param("max_pool2d", marks=pytest.mark.slow)])
+def test_torch_compile_needs_no_back_end_to_be_named(name):
+    with register(f"aten::{name}", *CASES[name][:2]):
+        assert_like_cpu(torch.compile(lambda x: CASES[name][2](x) * 1, mode="reduce-overhead", fullgraph=True), name)
+    assert Counter(forward=1, backward=1) == CALLS
+
+
+def test_only_graphs_on_the_device_are_taken_from_inductor(monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda *args, **kwargs: lambda x: [x - 1])
+    assert torch.compile(lambda x: x + 1)(torch.ones(1)).item() == 0
+    assert torch.compile(lambda x: x.to("ocl") + 1)(torch.ones(1)).item() == 2
+
+
 @pytest.mark.parametrize("name", ["relu", pytest.param("linear", marks=pytest.mark.slow)])
 def test_second_derivatives_and_transforms_use_pytorchs_formulas(name):
     function, inputs = CASES[name][2], [torch.randn(shape) for shape in CASES[name][3]]
@@ -145,6 +158,18 @@ def test_defaults_are_filled_in_and_numbers_arrive_as_tensors():
         (x - 3).sum().backward()
         torch.sub(x, x, alpha=3).sum().backward()
     assert seen == [(torch.float32, "ocl", 1), (torch.float32, "ocl", 3)] and x.grad.tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize(("dtype", "number"), [(torch.float16, 1e5), (torch.int8, 300)])
+def test_a_number_keeps_a_value_that_the_tensors_dtype_cannot_hold(dtype, number):
+    x = torch.tensor([100], dtype=dtype)
+    with register("aten::div.Tensor", lambda a, b: (a.cpu() / b.cpu()).to("ocl")):
+        assert_close((x.to("ocl") / number).cpu(), x / number)
+
+
+def test_a_0d_result_on_the_cpu_raises():
+    with register("aten::sum", lambda x, dtype: x.cpu().sum()), pytest.raises(RuntimeError, match="a CPU tensor"):
+        torch.ones(2, device="ocl").sum()
 
 
 def test_a_result_may_be_a_view_of_a_temporary_and_every_argument_may_have_a_gradients_place():

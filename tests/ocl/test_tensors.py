@@ -200,6 +200,7 @@ def test_models_are_copied_and_pickled():
 def test_map_location_works_both_ways(legacy):
     x = numbered(2, 3)
     assert_same(saved_and_loaded(x, legacy, map_location="ocl"), x)
+    assert_same(saved_and_loaded(x, legacy, map_location=lambda storage, location: storage.ocl()), x)
     assert torch.equal(saved_and_loaded(x.to("ocl"), legacy, map_location="cpu"), x)
 
 

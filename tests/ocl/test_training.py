@@ -1,5 +1,6 @@
 """Autograd, optimizers, attention and mixed precision on the device."""
 
+import copy
 import threading
 
 import pytest
@@ -204,3 +205,27 @@ def test_a_gradient_scaler_skips_an_overflow_and_grows_again(fused):
             history.append((scaler.get_scale(), weight[0].item()))
         histories.append(history)
     assert_close(*histories, rtol=1e-5, atol=0)
+
+
+def test_a_graph_break_does_not_make_dynamo_compile_the_device_itself(monkeypatch):
+    from torch._dynamo import convert_frame
+
+    files, compile_frame = set(), convert_frame._compile
+
+    def noting(code, *args, **kwargs):
+        files.add(code.co_filename)
+        return compile_frame(code, *args, **kwargs)
+
+    def step(x):
+        y = x * 2
+        y.backward(torch.ones_like(y))
+        torch.ocl.synchronize()
+        return repr(copy.deepcopy(x.grad)), y[0].item()
+
+    monkeypatch.setattr(convert_frame, "_compile", noting)
+    x, layer = torch.ones(2, device="ocl", requires_grad=True), torch.nn.ReLU()
+    assert torch.compile(step, backend="eager")(x) == ("tensor([2., 2.], device='ocl:0')", 2)
+    layer.compile(backend="eager")  # Dynamo passes over PyTorch's own layer, and would stop at the kernel below it
+    assert layer(x).tolist() == [1, 1]
+    assert __file__ in files
+    assert not [file for file in files if file.startswith((ow.__path__[0], "<opwright>"))]

@@ -74,10 +74,12 @@ class Staged:
         after = _empty_like(tensor) if tensor.is_cpu else self._copy
         if tensor.is_cpu:
             drivers.bindings().enqueue_copy(self._opened.queue, _bytes(after).numpy(), self.buffer)
-        if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
-            if not torch.equal(_bytes(after), _bytes(_dense(tensor))):
-                raise RuntimeError("a kernel wrote to an expanded tensor, whose elements share memory. Clone it first.")
+        is_expanded = any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        # An input need not be marked const, and one on the CPU may lie in memory that is mapped read-only.
+        if (is_expanded or tensor.is_cpu) and torch.equal(_bytes(after), _bytes(_dense(tensor))):
             return
+        if is_expanded:
+            raise RuntimeError("a kernel wrote to an expanded tensor, whose elements share memory. Clone it first.")
         if self._before is not None:
             after = torch.where((_bytes(after) != _bytes(self._before)).view(*tensor.shape, -1).any(-1), after, tensor)
         with torch.inference_mode(tensor.is_inference()):

@@ -49,6 +49,8 @@ def build(device: Device, source: str, name: str, options: tuple[str, ...]) -> B
     def limit(query: str) -> Any:
         return kernel.get_work_group_info(getattr(cl.kernel_work_group_info, query), device.handle)
 
+    if (declared := limit("LOCAL_MEM_SIZE")) > (most := device.handle.local_mem_size):
+        raise OpwrightError(f"{name} declares {declared} bytes of local memory, and the device has {most}. Use less.")
     required = tuple(limit("COMPILE_WORK_GROUP_SIZE"))
     return Built(
         kernel,
@@ -56,7 +58,7 @@ def build(device: Device, source: str, name: str, options: tuple[str, ...]) -> B
         limit("WORK_GROUP_SIZE"),
         tuple(device.handle.max_work_item_sizes),
         required if any(required) else None,
-        device.handle.local_mem_size - limit("LOCAL_MEM_SIZE"),
+        most - declared,
         bool(device.handle.type & cl.device_type.CPU),
     )
 

@@ -129,15 +129,19 @@ def _kernel(
     real = "double" if dtype is torch.float64 else "float"
     lines = [
         "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * (real == "double"),
+        # A function of its own, so that the result is stored even if the text returns early.
+        f"void ow_element({real}* ow_value, {', '.join(f'{real} {variable}' for variable in inputs)}) {{",
+        f"#define {result} (*ow_value)",
+        text,
+        ";}",
         f"__kernel void impl(__global {real}* ow_result,",
         *(f"__global const {real}* ow_{variable}," for variable in inputs),
         "ulong ow_count) {",
         "const size_t ow_index = get_global_id(0);",
         "if (ow_index >= ow_count) return;",
-        *(f"{real} {variable} = ow_{variable}[ow_index];" for variable in inputs),
-        f"{real} {result} = 0; {{",
-        text,
-        ";} ow_result[ow_index] = " + result + "; }",
+        f"{real} ow_value = 0;",
+        f"ow_element(&ow_value, {', '.join(f'ow_{variable}[ow_index]' for variable in inputs)});",
+        "ow_result[ow_index] = ow_value; }",
     ]
     # Without the option, `2.0` would make the arithmetic double, which most GPUs do slowly or not at all.
     kernel = CLKernel("\n".join(lines), options=["-cl-single-precision-constant"] * (real == "float"))

@@ -17,6 +17,7 @@ _TYPES: dict[str, tuple[str, tuple[torch.dtype, ...]]] = {
     "float": ("f", (torch.float32, torch.complex64)),
     "double": ("d", (torch.float64, torch.complex128)),
     "half": ("e", (torch.float16,)),
+    "bool": ("?", (torch.bool,)),
     "char": ("b", (torch.int8, torch.uint8, torch.bool)),
     "uchar": ("B", (torch.uint8, torch.int8, torch.bool)),
     "short": ("h", (torch.int16, torch.uint16)),

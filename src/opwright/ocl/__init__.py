@@ -8,6 +8,8 @@ from opwright.ocl import (  # noqa: F401  (each registers its operators)
     counting,
     embedding_bags,
     geometry,
+    host_readers,
+    inductor,
     joins,
     optimizers,
     sampling,

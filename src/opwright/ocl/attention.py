@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from opwright.ocl.registry import ATEN, DEVICE_KEY
+from opwright.ocl.registry import implement_composite
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 # Despite its name it is in the operator table, and PyTorch has a derivative for it on every device.
@@ -48,5 +48,4 @@ def _is_plain_mask(mask: Tensor | None, query: Tensor, is_causal: bool) -> bool:
     return all(size in (1, full) for size, full in zip(mask.shape[-2::-1], query.shape[-2::-1], strict=False))
 
 
-for _key in (DEVICE_KEY, f"Autograd{DEVICE_KEY}"):
-    ATEN.impl(_ATTENTION, attention, _key)
+implement_composite(_ATTENTION, attention)

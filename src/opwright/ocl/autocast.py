@@ -10,7 +10,7 @@ from torch import Tensor
 from opwright.ocl.compiled import Compiled
 from opwright.ocl.registry import ATEN, DEVICE_KEY, EVERY_OPERATOR, implements
 from opwright.ocl.schemas import Operator, overload
-from opwright.ocl.torch_internals import private
+from opwright.ocl.torch_internals import entry_point, private
 from opwright.trace.trees import leaves_of, tensors_of, tree_map
 
 _KEY = f"Autocast{DEVICE_KEY}"
@@ -56,6 +56,7 @@ def _widest(arguments: Any) -> torch.dtype:
     return reduce(torch.promote_types, dtypes, _narrow(arguments))
 
 
+@entry_point
 def _cast_and_call(operator: Operator, rule: Callable[[Any], torch.dtype | None], /, *args: Any, **kwargs: Any) -> Any:
     with private("without_keys")(_KEYS):
         if (dtype := rule((args, kwargs))) is not None:

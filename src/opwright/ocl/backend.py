@@ -1,5 +1,6 @@
 """Telling PyTorch that the device exists, and mending what it assumes of a device that is written in C++."""
 
+import inspect
 import sys
 import threading
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from opwright.errors import OpwrightError
 from opwright.ocl import module
-from opwright.ocl.torch_internals import private, replace
+from opwright.ocl.torch_internals import entry_point, private, replace
 from opwright.runtime.opencl import devices, memory
 
 _DEVICE_TYPE = private("device_types").PrivateUse1
@@ -74,6 +75,8 @@ def register_backend() -> None:
     if (taken := private("backend_name")()) != "privateuseone":
         raise OpwrightError(f"PyTorch has room for one added device, and {taken!r} has it. Import only one of the two.")
     private("set_up_backend")("ocl", module, _Hooks(), _Guard())
+    for name in module.__all__:
+        entry_point(inspect.unwrap(getattr(module, name)))
     replace("run_backward", _run_backward)
     replace("run_backward_in_graph", _run_backward)
     replace("format_values", _format_values)

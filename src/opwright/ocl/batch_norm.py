@@ -1,5 +1,6 @@
 """Batch normalisation, which updates its running statistics in the same launches that normalise."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +13,12 @@ from opwright.ocl.registry import implements
 
 aten = torch.ops.aten
 
-
-def _on_host(reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return on_host_because(reason, aten.native_batch_norm.default, args, kwargs)
-
-
 _WITHOUT_UPDATE = kernel_for(aten.native_batch_norm.default)
 _WITH_UPDATE = Compiled(
-    aten._native_batch_norm_legit_functional.default, Layout.IMAGE, writes=[None, None, None, 3, 4], otherwise=_on_host
+    aten._native_batch_norm_legit_functional.default,
+    Layout.IMAGE,
+    writes=[None, None, None, 3, 4],
+    otherwise=partial(on_host_because, aten.native_batch_norm.default),
 )
 
 

@@ -12,7 +12,7 @@ from opwright.ocl.compiled import Compiled, Layout
 from opwright.ocl.fallback import count_fallback
 from opwright.ocl.placement import device_of
 from opwright.ocl.registry import ATEN, DEVICE_KEY, implements
-from opwright.ocl.torch_internals import private
+from opwright.ocl.torch_internals import entry_point, private
 from opwright.runtime.opencl import transfers
 from opwright.runtime.opencl.devices import device
 from opwright.runtime.opencl.memory import HANDLE_SHIFT
@@ -198,5 +198,5 @@ def _to_copy(keys: torch.DispatchKeySet, tensor: Tensor, *, non_blocking: bool =
     return _TO_COPY.call_boxed(keys, tensor, **options)
 
 
-ATEN.impl("_to_copy", _to_copy, DEVICE_KEY, with_keyset=True)
-ATEN.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+ATEN.impl("_to_copy", entry_point(_to_copy), DEVICE_KEY, with_keyset=True)
+ATEN.impl("_pin_memory", entry_point(lambda tensor, device=None: tensor.clone()), "CPU")

@@ -65,10 +65,10 @@ def count_fallback(name: str, reason: str = "") -> None:
 
 def on_host(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """Copy the tensors to the CPU, run the operator there, and copy back what it returns or writes."""
-    return on_host_because("", operator, args, kwargs)
+    return on_host_because(operator, "", args, kwargs)
 
 
-def on_host_because(reason: str, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def on_host_because(operator: Operator, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, tensors = name_of(operator), tensors_of((args, kwargs))
     if is_view(operator) or operator.namespace == "c10d":  # neither has finished with its arguments when it returns
         raise NotImplementedError(f"{name} cannot run on the ocl device. Move its tensors to the CPU.")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.ocl.registry import ATEN, implement, implements
+from opwright.ocl.registry import implement, implement_composite, implements
 from opwright.ocl.schemas import overload
 from opwright.ocl.storages import grown
 from opwright.runtime.opencl.tensors import allocator, contiguous_strides, new_storage, set_storage, span
@@ -96,13 +96,12 @@ def _set_empty(tensor: Tensor) -> Tensor:
     return _set_storage(tensor, new_storage(0, tensor.device.index))
 
 
-@implements("_has_compatible_shallow_copy_type")
 def _can_take_data_of(tensor: Tensor, source: Tensor) -> bool:
     """Without this, `Module.to` makes new parameters, which unties shared weights and orphans optimizers."""
     return all(t.layout is torch.strided and (t.is_cpu or t.device.type == "ocl") for t in (tensor, source))
 
 
-ATEN.impl("_has_compatible_shallow_copy_type", _can_take_data_of, "AutogradPrivateUse1")
+implement_composite(overload("_has_compatible_shallow_copy_type"), _can_take_data_of)
 
 
 @implements("_efficientzerotensor")

@@ -24,6 +24,7 @@ from opwright.ocl.schemas import (
     place_of,
     written,
 )
+from opwright.ocl.torch_internals import entry_point
 from opwright.ocl.writes import check_cast, resize_output
 from opwright.trace.aten import is_lowered, lowered_overloads
 from opwright.trace.table import OPERATORS
@@ -48,8 +49,8 @@ def register_table() -> None:
             continue
         for form in (operator, *in_place_forms(operator)):
             if form not in BY_HAND and operator not in BY_HAND:
-                ATEN.impl(form, kernel_for(form, operator), DEVICE_KEY)
-    EVERY_OPERATOR.fallback(lambda operator, *args, **kwargs: _unregistered(operator)(*args, **kwargs), DEVICE_KEY)
+                ATEN.impl(form, entry_point(kernel_for(form, operator)), DEVICE_KEY)
+    EVERY_OPERATOR.fallback(entry_point(_call_unregistered), DEVICE_KEY)
 
 
 @cache
@@ -65,7 +66,7 @@ def kernel_for(operator: Operator, functional: Operator | None = None) -> Callab
             places,
             resizes=places != (0,),
             mark_integers=marker_for(operator),
-            otherwise=partial(_on_host, operator),
+            otherwise=partial(on_host_because, operator),
         )
 
     def plan(args: Args, kwargs: Kwargs) -> Plan:
@@ -73,10 +74,6 @@ def kernel_for(operator: Operator, functional: Operator | None = None) -> Callab
 
     place = place_of(operator, "generator") if torch.Tag.nondeterministic_seeded in operator.tags else None
     return planned(plan) if place is None else with_generator(planned(plan), place)
-
-
-def _on_host(operator: Operator, reason: str, args: Args, kwargs: Kwargs) -> Any:
-    return on_host_because(reason, operator, args, kwargs)
 
 
 def _compute(functional: Operator, outputs: list[str], /, *args: Any, **kwargs: Any) -> Any:
@@ -101,6 +98,10 @@ def _layout_of(operator: Operator) -> Layout:
 
 def _bare_name(operator: Operator) -> str:
     return name_of(operator).partition("::")[2]
+
+
+def _call_unregistered(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    return _unregistered(operator)(*args, **kwargs)
 
 
 @cache

@@ -12,18 +12,18 @@ from typing import Any
 import torch
 
 from opwright.errors import OpwrightError
+from opwright.ocl.registry import AUTOGRAD_KEY, DEVICE_KEY
+from opwright.ocl.schemas import decomposition_of, is_composite
 from opwright.ocl.signatures import Contract, operator_named, python_signature
-from opwright.ocl.torch_internals import forget_dispatch, private
+from opwright.ocl.torch_internals import entry_point, forget_dispatch, private
 from opwright.ops.autograd import Gradients
 from opwright.ops.handwritten import invoke
 from opwright.ops.instance import Flags, Tensors
 from opwright.ops.invocation import Invocation, Layouts
 from opwright.ops.kernel_pair import REPLACED, KernelPair
-from opwright.runtime.opencl.torch_internals import kernel_at
-from opwright.torch_internals import hide_from_dynamo, is_transforming
+from opwright.torch_internals import is_transforming
 from opwright.trace.trees import Structure, flatten, tensors_of, tree_map, unflatten
 
-_BACK_END, _AUTOGRAD, _COMPOSITE = "PrivateUse1", "AutogradPrivateUse1", "CompositeImplicitAutograd"
 _REGISTERED: dict[Any, "Registration"] = {}
 
 
@@ -36,10 +36,9 @@ def register(name: Any, forward: Callable[..., Any], backward: Callable[..., Any
     operator = operator_named(name)
     contract = Contract(operator)
     pair = KernelPair(operator.name(), python_signature(contract.schema), forward, backward)
-    is_composite = private("has_kernel")(operator.name(), _COMPOSITE)
     problem = pair.misfit(contract.outputs)
     if not (contract.is_functional and contract.returns_tensors):
-        if is_composite:
+        if is_composite(operator):
             problem = "it is made of other operators, and does not just return new tensors. Register those operators"
         elif backward is not None:
             problem = "only an operator that just returns new tensors can be given a backward. Leave it out"
@@ -47,31 +46,31 @@ def register(name: Any, forward: Callable[..., Any], backward: Callable[..., Any
         raise TypeError(f"cannot register {operator.name()}: {problem}. The schema is\n  {contract.schema}")
     if operator in _REGISTERED:
         _REGISTERED[operator].remove()
-    return Registration(operator, contract, pair, is_composite)
+    return Registration(operator, contract, pair)
 
 
 class Registration:
     """It lasts until `remove()`, the end of a `with` block, or the next registration of the same operator."""
 
-    def __init__(self, operator: Any, contract: Contract, pair: KernelPair, is_composite: bool) -> None:
+    def __init__(self, operator: Any, contract: Contract, pair: KernelPair) -> None:
         self._operator = operator
         self._contract = contract
         self._pair = pair
         self._library = torch.library.Library(operator.namespace, "IMPL")
-        kernels = {_BACK_END: self._below_autograd}
-        if is_composite or pair.backward is not None:
-            kernels[_AUTOGRAD] = self._with_autograd
-        decomposed = kernel_at(operator, _COMPOSITE)
+        kernels = {DEVICE_KEY: self._below_autograd}
+        if is_composite(operator) or pair.backward is not None:
+            kernels[AUTOGRAD_KEY] = self._with_autograd
+        decomposed = decomposition_of(operator)
         self._before: dict[str, Callable[..., Any]] = {
             key: (lambda keys, *args, **kwargs: decomposed(*args, **kwargs))
-            if is_composite
+            if is_composite(operator)
             else torch.library.get_kernel(operator, key).call_boxed
             for key in kernels
         }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for key, kernel in kernels.items():
-                self._library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
+                self._library.impl(operator, entry_point(kernel), key, with_keyset=True, allow_override=True)
         forget_dispatch(operator)
         _REGISTERED[operator] = self
         REPLACED.add((operator, "ocl"))
@@ -92,7 +91,7 @@ class Registration:
 
     def _below_autograd(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._pair.is_running:
-            return self._before[_BACK_END](keys, *args, **kwargs)
+            return self._before[DEVICE_KEY](keys, *args, **kwargs)
         args, kwargs = self._contract.arguments(args, kwargs)
         with torch.no_grad():
             result = self._pair.run_forward(args, kwargs)[0]
@@ -101,7 +100,7 @@ class Registration:
 
     def _with_autograd(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._pair.is_running or is_transforming():
-            return self._before[_AUTOGRAD](keys, *args, **kwargs)
+            return self._before[AUTOGRAD_KEY](keys, *args, **kwargs)
         tensors: list[torch.Tensor] = []
         numbers: list[float] = []
         structure = flatten(self._contract.arguments(args, kwargs), tensors, numbers)
@@ -140,7 +139,7 @@ class Registration:
             # Each place gets a tensor of its own. The copies keep running statistics from being updated twice.
             inputs = [t.view_as(t) if t.requires_grad else t.clone() for t in tensors]
             args, kwargs = unflatten(structure, iter(inputs), iter(floats))
-            outputs = tensors_of(self._before[_AUTOGRAD](keys, *args, **kwargs))
+            outputs = tensors_of(self._before[AUTOGRAD_KEY](keys, *args, **kwargs))
         if before is not None and not torch.equal(before, state()):
             raise OpwrightError(
                 f"PyTorch's gradient of {self._pair.name} needs random numbers that the registered forward drew. "
@@ -153,7 +152,3 @@ class Registration:
         results, cotangents = zip(*live, strict=True)
         found = iter(torch.autograd.grad(results, chosen, cotangents, create_graph=is_recorded, allow_unused=True))
         return [next(found) if flag else None for flag in wanted]
-
-
-hide_from_dynamo(Registration._below_autograd.__code__)
-hide_from_dynamo(Registration._with_autograd.__code__)

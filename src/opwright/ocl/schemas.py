@@ -1,22 +1,26 @@
 """What an operator's schema says: which arguments it writes, and which overload computes the same without writing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
 from opwright.ocl.torch_internals import private, schema_of
+from opwright.runtime.opencl.torch_internals import kernel_at
 
 Operator = Any  # one overload of an operator
 Place = int | str  # of an argument: its position, or its name if it is keyword-only
 
+_COMPOSITE = "CompositeImplicitAutograd"
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory")
 
 
 def overload(name: str) -> Operator:
-    packet, _, variant = name.removeprefix("aten::").partition(".")
-    return getattr(getattr(torch.ops.aten, packet), variant or "default")
+    """From a name such as "add.Tensor", or one with a namespace."""
+    namespace, _, rest = name.rpartition("::")
+    packet, _, variant = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), variant or "default")
 
 
 def name_of(operator: Operator) -> str:
@@ -47,6 +51,15 @@ def place_of(operator: Operator, name: str) -> Place | None:
 def is_view(operator: Operator) -> bool:
     returns = schema_of(operator).returns
     return torch.Tag.inplace_view in operator.tags or any(r.alias_info and not r.alias_info.is_write for r in returns)
+
+
+def is_composite(operator: Operator) -> bool:
+    """Whether PyTorch writes it with other operators, and differentiates those."""
+    return private("has_kernel")(operator.name(), _COMPOSITE)
+
+
+def decomposition_of(composite: Operator) -> Callable[..., Any]:
+    return kernel_at(composite, _COMPOSITE)
 
 
 def is_factory(operator: Operator) -> bool:
@@ -86,5 +99,4 @@ def in_place_forms(functional: Operator) -> list[Operator]:
 
 
 def _reaches_device(operator: Operator) -> bool:
-    name = operator.name()
-    return private("is_dispatched")(name) and not private("has_kernel")(name, "CompositeImplicitAutograd")
+    return private("is_dispatched")(operator.name()) and not is_composite(operator)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opwright.ocl.schemas import overload
 from opwright.ocl.torch_internals import private, schema_of
 from opwright.ops.kernel_pair import memory_of
 from opwright.trace.trees import tensors_of
@@ -19,20 +20,14 @@ def operator_named(name: Any) -> Any:
     text = (text if "::" in text else f"aten::{text.removeprefix('aten.')}").removesuffix(".default")
     known = private("operator_names")()
     if text in known:
-        return _overload(text)
+        return overload(text)
     family = sorted(other for other in known if other.partition(".")[0] == text.partition(".")[0])
     near = family or difflib.get_close_matches(text, known, 3)
-    listed = "".join(f"\n  {schema_of(_overload(other))}" for other in near)
+    listed = "".join(f"\n  {schema_of(overload(other))}" for other in near)
     remedy = (
         "Name one of its overloads:" if family else "The nearest are:" if near else "Give one such as 'aten::relu'."
     )
     raise ValueError(f"PyTorch has no operator named {name!r}. {remedy}{listed}")
-
-
-def _overload(name: str) -> Any:
-    namespace, _, rest = name.partition("::")
-    packet, _, overload = rest.partition(".")
-    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 def python_signature(schema: torch.FunctionSchema) -> inspect.Signature:
@@ -40,6 +35,18 @@ def python_signature(schema: torch.FunctionSchema) -> inspect.Signature:
     return inspect.Signature(
         [inspect.Parameter(a.name + "_" * keyword.iskeyword(a.name), kinds[a.kwarg_only]) for a in schema.arguments]
     )
+
+
+def _as_tensor(number: Any, beside: torch.Tensor) -> torch.Tensor:
+    """Of the result's dtype, unless that would spoil the number. A wider 0-d tensor does not widen the result."""
+    dtype = torch.result_type(beside, number)
+    if dtype.is_floating_point:
+        dtype = torch.promote_types(dtype, torch.float32) if beside.ndim else dtype
+    elif (
+        type(number) is int and not dtype.is_complex and not torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+    ):
+        dtype = torch.int64
+    return beside.new_full((), number, dtype=dtype)
 
 
 class Contract:
@@ -61,7 +68,7 @@ class Contract:
         filled: list[Any] = [*args, *self._positional[len(args) :]]
         for n in self._tensor_places:
             if isinstance(filled[n], int | float | complex) and (others := tensors_of(args)):
-                filled[n] = others[0].new_full((), filled[n], dtype=torch.result_type(others[0], filled[n]))
+                filled[n] = _as_tensor(filled[n], others[0])
         return tuple(filled), self._keywords | dict(kwargs)
 
     def result(self, outputs: Sequence[torch.Tensor]) -> Any:
@@ -83,7 +90,7 @@ class Contract:
                     raise self._breach("returned a tensor that aliases an input or another result. Return a .clone()")
                 if alias is not None and not (is_given if alias.is_write else memory in memories):
                     raise self._breach(f"must return {'' if alias.is_write else 'a view of '}the argument marked (a)")
-                if output.is_cpu and output.ndim and all(not tensor.is_cpu for tensor in tensors):
+                if output.is_cpu and (output.ndim or n == 0) and all(not tensor.is_cpu for tensor in tensors):
                     raise self._breach("returned a CPU tensor. Make results on the arguments' device")
                 if alias is None:
                     memories.add(memory)

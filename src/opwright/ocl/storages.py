@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opwright.ocl.torch_internals import private, replace
+from opwright.ocl.torch_internals import entry_point, private, replace
 from opwright.runtime.opencl import torch_internals, transfers
 from opwright.runtime.opencl.devices import device
 from opwright.runtime.opencl.tensors import new_storage
@@ -38,6 +38,7 @@ def _replace_memory(storage: Any, nbytes: int) -> None:
     storage.block, storage.capacity = getattr(new, "block", None), capacity
 
 
+@entry_point
 def _construct(cls: type, *args: Any, **kwargs: Any) -> torch.UntypedStorage:
     named = kwargs.get("device")
     where = None if named is None else torch.device(named)
@@ -49,10 +50,12 @@ def _construct(cls: type, *args: Any, **kwargs: Any) -> torch.UntypedStorage:
     return new_storage(_byte_count(given), where.index or 0)
 
 
+@entry_point
 def _new(storage: torch.UntypedStorage) -> Any:
     return new_storage(0, storage.device.index) if storage.device.type == "ocl" else _NEW(storage)
 
 
+@entry_point
 def _resize(storage: torch.UntypedStorage, size: int) -> Any:
     if storage.device.type != "ocl":
         return _RESIZE(storage, size)
@@ -78,3 +81,6 @@ def patch_storages() -> None:
     for name, method in {"__new__": staticmethod(_construct), "new": _new, "resize_": _resize}.items():
         setattr(torch.UntypedStorage, name, method)
     replace("swap_bytes", _swap_bytes)
+    torch.utils.generate_methods_for_privateuse1_backend(  # `storage.ocl()`, as a `map_location` function may call
+        for_tensor=False, for_module=False, for_packed_sequence=False, for_storage=True
+    )

@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
 import torch.utils.backend_registration
 
 from opwright.errors import OpwrightError
+from opwright.torch_internals import hide_from_dynamo
 
 NAMES = {
     "set_up_backend": "utils.backend_registration._setup_privateuseone_for_python_backend",
@@ -28,6 +29,7 @@ NAMES = {
     "set_conjugate": "_C._set_conj",
     "set_negative": "_C._set_neg",
     "format_values": "_tensor_str._tensor_str",
+    "compile_with_inductor": "_TorchCompileInductorWrapper.__call__",
     "foreach_adam": "optim.adam._multi_tensor_adam",
     "foreach_sgd": "optim.sgd._multi_tensor_sgd",
     "foreach_add": "_foreach_add_",
@@ -53,7 +55,14 @@ def private(key: str) -> Any:
 
 def replace(key: str, new: Callable[..., Any]) -> None:
     private(key)
-    setattr(*_owner_and_name(key), new)
+    setattr(*_owner_and_name(key), entry_point(new))
+
+
+def entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For each function that PyTorch or a user calls. At a graph break, Dynamo would compile it as the user's own."""
+    if code := getattr(function.func if isinstance(function, partial) else function, "__code__", None):
+        hide_from_dynamo(code)
+    return function
 
 
 def _owner_and_name(key: str) -> tuple[Any, str]:
