@@ -167,6 +167,49 @@ def test_a_conditional_runs_one_branch(flag, device):
     assert_all_close(evaluate(function, np.array(flag), X, device=device), [X + 1, X + 1] if flag else [-X, X])
 
 
+@pytest.mark.parametrize("flag", [False, True])
+def test_only_the_branch_that_runs_updates_an_alias(flag):
+    def add_one(t: popxl.TensorByRef, condition: popxl.TensorByRef):
+        t += 1
+        condition &= False
+
+    def double(t: popxl.TensorByRef):
+        t *= 2
+
+    def function(condition, x):
+        first, second = ops.slice_(x, 0, 2), ops.slice_(x, 1, 3)
+        branches = popxl.gir().create_graph(add_one, first, condition), popxl.gir().create_graph(double, second)
+        ops.conditional(condition, *branches, [first, condition], [second])
+        return x
+
+    assert_all_close(evaluate(function, np.array(flag), X), [[2, 3, 3] if flag else [1, 4, 6]])
+
+
+def test_separate_parts_of_a_tensor_can_be_passed_by_reference():
+    def update(a: popxl.TensorByRef, b: popxl.TensorByRef):
+        a **= 2
+        b %= 2
+
+    def function(x):
+        parts = ops.slice_(x, 1, 2), ops.slice_(x, step=2)
+        ops.call(popxl.gir().create_graph(update, *parts), *parts)
+        return x
+
+    assert_all_close(evaluate(function, X), [[1, 4, 1]])
+
+
+def test_a_call_site_knows_an_alias_that_was_passed():
+    def function(x):
+        alias = x.reshape_((3, 1))
+        graph = popxl.gir().create_graph(lambda a: a * a, alias)
+        info, call = popxl.autodiff(graph), ops.call_with_info(graph, alias)
+        x += 1
+        site = ops.call_with_info(info.graph, np.ones((3, 1)), inputs_dict=info.inputs_dict(call))
+        return info.fwd_parent_ins_to_grad_parent_outs(call, site)[alias]
+
+    assert_all_close(evaluate(function, X), [2 * X[:, None]])
+
+
 def random_body(rng, depth):
     """Steps on three registers. A call has a body of its own, and may take the first argument by reference."""
     steps = []

@@ -106,3 +106,16 @@ def test_a_failed_save_leaves_nothing_behind(tmp_path):
     with pytest.raises(IsADirectoryError):
         popxl.save_checkpoint(tmp_path / "folder", *blank())
     assert os.listdir(tmp_path) == ["folder"]
+
+
+def test_one_variable_is_not_loaded_from_two_arrays_that_differ(tmp_path):
+    with (ir := popxl.Ir()).main_graph:
+        a, b = popxl.variable(1.0), popxl.variable(2.0)
+    session, tied = popxl.Session(ir), {"a": a, "b": a}
+    popxl.save_checkpoint(tmp_path / "untied", session, {"a": a, "b": b})
+    with pytest.raises(popxl.GraphError, match=r"\['a', 'b'\] are one variable"):
+        popxl.load_checkpoint(tmp_path / "untied", session, tied)
+    assert session.get_tensor_data(a) == 1
+    popxl.save_checkpoint(tmp_path / "tied", session, tied)
+    popxl.load_checkpoint(tmp_path / "tied", session, {"a": a, "b": b})
+    assert session.get_tensor_data(b) == 1

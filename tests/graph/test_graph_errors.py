@@ -35,6 +35,23 @@ def choose(x):
     return ops.conditional(x[0] > 0, graph_of(ops.sin, x), graph_of(ops.cos, x), [x], [x])
 
 
+def bump_first(a: popxl.TensorByRef, b: popxl.TensorByRef):
+    a += b
+
+
+def update_late(x):
+    ops.call(graph := graph_of(ops.sin, x), x)
+    with graph:
+        ops.relu_(graph.inputs[0])
+
+
+def step_in_declared_order(x):
+    args, forward = Three().create_graph(x, "ba")
+    backward, variables = forward.autodiff(), args.init()
+    activations = backward.grad_graph_info.inputs_dict(forward.bind(variables).call_with_info(x))
+    popxl.SGD().step(variables, backward.call(x, args=activations)[1:])
+
+
 def of_another_ir():
     with popxl.Ir().main_graph:
         return popxl.constant([1.0, 2.0])
@@ -61,6 +78,22 @@ MISTAKES = {
     "repeat count must be an int": lambda x: ops.repeat(graph_of(ops.sin, x), -1, x),
     "cannot call": lambda x: graph_of(lambda y: ops.call(popxl.gcg(), y), x),
     "is passed twice": lambda x: ops.call(graph_of(bump, x, x), x, x),
+    "or with an alias": lambda x: ops.call(graph_of(bump_first, x, x), x, ops.slice_(x, step=-1)),
+    "is an alias, and was copied in": lambda x: ops.call_with_info(
+        graph_of(ops.relu_, x), alias := x.flatten_()
+    ).set_parent_input_modified(alias),
+    "Update its inputs before the first call": update_late,
+    r"gradients of \['b', 'a'\], but must be in the order \['a', 'b'\]": step_in_declared_order,
+    r"\['a'\] belong to another graph's Ir": lambda x: Three().create_graph(x, "a")[1].bind({"a": of_another_ir()}),
+    r"a has the shape \(2,\), but its gradient has \(\)": lambda x: popxl.Adam().step({"a": x}, {"a": x[0]}),
+    "JSON, which cannot hold": lambda x: popxl.save_checkpoint("unused", popxl.Session(popxl.gir()), {"x": x}, [x]),
+    "a checkpoint takes named tensors": lambda x: popxl.load_checkpoint("unused", popxl.Session(popxl.gir()), {"x": 1}),
+    "replication is an int": lambda x: popxl.Ir("popdist"),
+    "mul got a bool": lambda x: x * (x != 0),
+    "uint64 has only add": lambda x: ops.cast(x, popxl.uint64) > 1,
+    "Use ops.dynamic_slice": lambda x: x[ops.argmax(x) :],
+    "indices must be integers": lambda x: x[True],
+    "need a start and a size each": lambda x: ops.dynamic_slice(x, [0, 1], [0], [1]),
     "is a constant": lambda x: ops.call(graph_of(bump, x, x), x, np.ones(2)),
     "constant cannot be updated": lambda x: ops.add_(popxl.constant([1.0, 2.0]), x),
     r"cannot be updated in place to float32\[2, 2\]": lambda x: ops.add_(x, np.ones((2, 2))),

@@ -214,6 +214,7 @@ def test_subscripts_and_slices_are_numpys():
     keys = np.s_[
         1, -1, ::-1, (..., None, slice(3, 0, -2)), 5:, (slice(None), [3, 0]), (0, slice(-9, None, -1)), ([0, 2], 1)
     ]
+    keys += ((-1, slice(None), [1, 2]),)
     assert_all_close(evaluate(lambda t: [t[key] for key in keys], x), [x[key] for key in keys], 0)
     sliced = evaluate(lambda t: [ops.slice(t, [None, 1], step=[-2, 1], axis=[2, 0]), ops.subsample(t, [2, 3])], x)
     assert_all_close(sliced, [x[1:, :, ::-2], x[::2, ::3]], 0)
@@ -226,6 +227,42 @@ def test_integers_keep_their_dtypes():
     results = evaluate(function, np.int32([-7, 9, 3]), np.uint32([2**32 - 3, 1]))
     assert [r.tolist() for r in results] == [[-3, 4, 1], 5, 1, 0, [2**32 - 2, 2], [0, 0]]
     assert [r.dtype.name for r in results] == [*["int32"] * 4, "uint32", "uint32"]
+
+
+def test_a_number_has_the_dtype_and_the_precision_of_the_tensor_beside_it():
+    def function(double, half, count):
+        return [
+            ops.maximum(double, 0.1),
+            double % 0.1,
+            ow.op(lambda a, b: a + b)(double, np.array(0.1)),
+            ops.minimum(half, 1.0),
+            count % 3,
+        ]
+
+    results = evaluate(function, np.float64(-1), np.float16(2), np.int32(7))
+    assert_all_close(results, [0.1, np.fmod(-1, 0.1), -0.9, 1, 1], 1e-15)
+    assert [r.dtype.name for r in results] == [*["float64"] * 3, "float16", "int32"]
+
+
+def test_unsigned_integers_do_not_wrap_early():
+    def function(word, signed, byte):
+        return [word + signed, word + np.int64(1), ops.increment_mod(byte, 10, 255)]
+
+    results = evaluate(function, np.uint32([7]), np.int32([-9]), np.uint8([250]))
+    assert [(r.dtype.name, r.item()) for r in results] == [("int64", -2), ("uint32", 8), ("uint8", 5)]
+
+
+def test_sizes_may_be_numpys_integers():
+    def function(x):
+        one = np.int64(1)
+        return [
+            *ops.split(x, 2 * one),
+            ops.slice(x, one),
+            ops.init(one, "int32"),
+            ops.max_pool(x[None, None], np.array([2])),
+        ]
+
+    assert_all_close(evaluate(function, np.float32([4, 5])), [[4], [5], [5], [0], [[[5]]]])
 
 
 def test_a_running_sum_and_its_gradient():

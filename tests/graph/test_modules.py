@@ -150,3 +150,14 @@ def test_an_update_that_misses_its_variable_is_warned_of(x):
 
     with pytest.warns(UserWarning, match=r"only copies of \['count'\]"):
         Counter().create_graph(x)
+
+
+def test_a_tensor_that_is_assigned_to_a_name_is_the_one_bound():
+    def function(x, weight, bias):
+        args, graph = popxl.Linear(2).create_graph(x)
+        variables = args.init()
+        variables.weight, variables["bias"] = weight, bias
+        return graph.bind(variables).call(x)
+
+    x, weight, bias = normal(3, 2), normal(2, 2), normal(2)
+    assert_all_close(evaluate(function, x, weight, bias), [x @ weight + bias])

@@ -144,6 +144,19 @@ def test_a_modules_own_gradient_is_used(module, method, expected, recompute):
     assert_all_close(evaluate(function, np.float32([1, -2])), expected)
 
 
+def test_an_input_that_was_updated_is_saved_as_it_ended():
+    class Exp(popxl.Module):
+        def build(self, x):
+            self.aux["result"] = ops.exp_(x)
+            return x
+
+        def build_grad(self, gradient):
+            return gradient * self.aux.get("result")
+
+    x = normal(3)
+    assert_all_close(evaluate(with_gradients(lambda t: Exp()(t)), x), in_pytorch(torch.exp, x))
+
+
 def test_the_lower_level_chooses_and_maps_gradients():
     def function(a, b):
         graph = popxl.gir().create_graph(lambda x, y, unused, z: (x + y, x * y * z), a, a, b, b)
@@ -209,15 +222,25 @@ def test_activations_keep_their_values_through_updates_in_place():
     assert_all_close(evaluate(function, np.float32(3)), [6, 24])
 
 
-def test_an_optimiser_follows_its_settings_and_steps_a_tied_variable_once():
+@pytest.mark.parametrize("number", [float, np.float32])
+def test_an_optimiser_follows_its_settings_and_steps_a_tied_variable_once(number):
     def function(gradient):
-        optimiser, a, b = popxl.SGD(1.0), popxl.variable(0.0), popxl.variable(0.0)
+        optimiser, a, b = popxl.SGD(number(1)), popxl.variable(0.0), popxl.variable(0.0)
         optimiser.step(popxl.NamedTensors(a=a), {a: gradient})
-        optimiser.lr = 0.1
+        optimiser.lr = number(0.1)
         optimiser.step(popxl.NamedTensors(first=b, second=b), [gradient, -3 * gradient])
         return a, b
 
     assert_all_close(evaluate(function, np.float32(1)), [-1, 0.2])
+
+
+def test_a_second_step_goes_on_from_the_state_of_the_first():
+    def function(gradient):
+        optimiser, variables = popxl.SGD(1.0, momentum=0.5), {"a": popxl.variable(0.0)}
+        optimiser.step(variables, [gradient])
+        return variables["a"], optimiser.step(variables, {"a": gradient}).a.velocity
+
+    assert_all_close(evaluate(function, np.float32(1)), [-2.5, 1.5])
 
 
 def test_autocast_around_the_building_changes_nothing():

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from opwright.graph import printing
-from opwright.graph.calls import CallSiteInfo, InputsDict, call_with_info
+from opwright.graph.arguments import InputsDict
+from opwright.graph.call_sites import CallSiteInfo
+from opwright.graph.calls import call_with_info
 from opwright.graph.connections import GradGraphInfo
 from opwright.graph.errors import mistake
 from opwright.graph.graphs import Graph
-from opwright.graph.names import NamedTensors, differences
+from opwright.graph.names import NamedTensors, differences, named_tensors
 from opwright.graph.tensor import Tensor
 
 
@@ -50,9 +52,9 @@ class GraphWithNamedArgs:
         """`args` has exactly the names of `self.args`, with their shapes and dtypes."""
         if args is None:
             return BoundGraph(self.graph)
-        named = NamedTensors.from_dict(args) if isinstance(args, Mapping) else args
-        if not isinstance(named, NamedTensors) or not all(isinstance(t, Tensor) for t in named.values_flat()):
-            raise mistake(f"bind takes named tensors, such as `args.init()` gives, but got {args!r}.")
+        named = named_tensors(args, "bind")
+        if foreign := [name for name, tensor in named.to_dict().items() if tensor.graph.ir is not self.graph.ir]:
+            raise mistake(f"{foreign} belong to another graph's Ir. Make variables for this one with `args.init()`.")
         expected, given = ({name: t.spec for name, t in tree.to_dict().items()} for tree in (self.args, named))
         if problems := differences(expected, given):
             raise mistake(f"these tensors cannot be bound to {self.graph.name}. {problems}.")

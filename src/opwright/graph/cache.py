@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from opwright.graph import dtypes
 from opwright.graph.graphs import Graph, get_ir
 from opwright.graph.names import NamedTensors
@@ -28,7 +30,7 @@ def signature_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 
 def is_plain(value: Any) -> bool:
-    return isinstance(value, (*VALUES, float, dtypes.dtype))
+    return isinstance(value, (*VALUES, float, np.generic, dtypes.dtype))
 
 
 def _kind(value: Any) -> Any:

@@ -17,7 +17,7 @@ import safetensors
 import safetensors.numpy
 
 from opwright.graph.errors import mistake
-from opwright.graph.names import NamedTensors, differences
+from opwright.graph.names import NamedTensors, differences, named_tensors
 from opwright.graph.session import Session
 from opwright.graph.tensor import Tensor, spec_of
 
@@ -29,7 +29,7 @@ def save_checkpoint(path: str | os.PathLike[str], session: Session, variables: V
     """Writes the variables' values, and `notes`, which is anything that JSON holds. The file is replaced whole."""
     named = _named(session, variables)
     data = session.get_tensors_data(named.values())
-    arrays, text = {name: data[tensor] for name, tensor in named.items()}, json.dumps(notes, default=_as_json)
+    arrays, text = {name: data[tensor] for name, tensor in named.items()}, _as_json(notes)
     metadata = {"format": FORMAT, "version": VERSION, "notes": text, "sha256": _digest(arrays, text)}
     _replace(Path(path).resolve(), safetensors.numpy.save(arrays, metadata))
 
@@ -41,20 +41,31 @@ def load_checkpoint(path: str | os.PathLike[str], session: Session, variables: V
     found = {name: spec_of(array.shape, array.dtype) for name, array in arrays.items()}
     if problems := differences({name: tensor.spec for name, tensor in named.items()}, found):
         raise mistake(f"the checkpoint {path} does not match these variables, so nothing was loaded. {problems}.")
-    session.write_variables_data({tensor: arrays[name] for name, tensor in named.items()})
+    data = {tensor: arrays[name] for name, tensor in named.items()}
+    for name, tensor in named.items():
+        if data[tensor] is not arrays[name] and data[tensor].tobytes() != arrays[name].tobytes():
+            tied = [other for other in named if named[other] is tensor]
+            raise mistake(f"{tied} are one variable, but differ in {path}, so nothing was loaded. Untie them.")
+    session.write_variables_data(data)
     return json.loads(notes)
 
 
-def _as_json(value: Any) -> Any:
-    if not isinstance(value, np.ndarray | np.generic):
-        raise mistake(f"notes are saved as JSON, which cannot hold {type(value).__name__}. Use numbers or strings.")
-    return value.tolist()
+def _as_json(notes: Any) -> str:
+    def plain(value: Any) -> Any:
+        if not isinstance(value, np.ndarray | np.generic):
+            raise TypeError(f"it has no {type(value).__name__}")
+        return value.tolist()
+
+    try:
+        return json.dumps(notes, default=plain)
+    except (TypeError, ValueError) as error:
+        raise mistake(f"notes are saved as JSON, which cannot hold these ({error}). Use numbers or strings.") from None
 
 
 def _named(session: Session, variables: Variables) -> dict[str, Tensor]:
-    tree = NamedTensors.from_dict(variables) if isinstance(variables, Mapping) else variables
-    if not isinstance(session, Session) or not isinstance(tree, NamedTensors):
-        raise mistake("a checkpoint takes a path, a session, and named variables such as `args.init()` gives.")
+    if not isinstance(session, Session):
+        raise mistake(f"a checkpoint takes a path, a session and then variables, but got {session!r} as the session.")
+    tree = named_tensors(variables, "a checkpoint")
     if "__metadata__" in tree:
         raise mistake("safetensors reserves the name __metadata__. Give that variable another.")
     return tree.to_dict()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from opwright.graph.calls import CallSiteInfo
+from opwright.graph.call_sites import CallSiteInfo
 from opwright.graph.errors import mistake
 from opwright.graph.graphs import Graph
 from opwright.graph.tensor import Constant, Tensor, graph_input
@@ -25,7 +25,7 @@ class GradGraphInfo:
 
     def __init__(self, forward_graph: Graph, graph: Graph) -> None:
         self.forward_graph = forward_graph
-        self.graph = graph
+        self.graph, graph.gradient_of = graph, self
         self.outputs: tuple[Tensor, ...] = ()  # the forward inputs whose gradients it returns
         self.connections: dict[Tensor, ExpectedConnection] = {}  # by the gradient graph's input
         self._values: dict[Tensor, Tensor] = {}

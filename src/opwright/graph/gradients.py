@@ -6,7 +6,8 @@ from typing import Any
 
 from opwright.autodiff.transforms import backward_program, worth_saving
 from opwright.compiler.lock import COMPILING
-from opwright.graph.calls import CallSiteInfo, call
+from opwright.graph.call_sites import CallSiteInfo
+from opwright.graph.calls import call
 from opwright.graph.composition import compose
 from opwright.graph.connections import ExpectedConnectionType, GradGraphInfo
 from opwright.graph.errors import mistake

@@ -52,6 +52,7 @@ class Graph:
         self.is_called = False
         # Makes the gradient graph from the outputs whose gradients are provided and the inputs that require them.
         self.own_gradient: Callable[[Sequence[Tensor], Sequence[Tensor]], GradGraphInfo] | None = None
+        self.gradient_of: GradGraphInfo | None = None  # given if this is a gradient graph
         self.names = UniqueNames()
         self.scopes: list[str] = []
 

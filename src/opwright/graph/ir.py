@@ -18,6 +18,8 @@ class Ir:
     """`replication` is the number of replicas. It is by default the number of processes that torchrun started."""
 
     def __init__(self, replication: int | None = None) -> None:
+        if replication is not None and not (hasattr(replication, "__index__") and replication > 0):
+            raise mistake(f"replication is an int, 1 or more, but got {replication!r}. Under torchrun, leave it out.")
         self.replication_factor = launched_replicas() if replication is None else replication
         self.num_host_transfers = 1
         self.graphs: list[Graph] = []

@@ -161,6 +161,8 @@ class Module:
     def add_variable_inputs(self, name: str | int, variable_f: NamedVariableFactories) -> NamedTensors:
         """Inputs for a fresh set of another graph's variables, ready to be bound to that graph."""
         build = _current(self)
+        if not isinstance(variable_f, NamedVariableFactories):
+            raise mistake(f"add_variable_inputs takes the factories that create_graph gives, but got {variable_f!r}.")
         build.factories.insert(build.path(self) + str(name), NamedVariableFactories())
         factories = variable_f.to_dict().items()
         return NamedTensors.from_dict({key: self.add_variable_factory(f, f"{name}.{key}") for key, f in factories})

@@ -25,6 +25,15 @@ class DotTree(Generic[Leaf]):
         except KeyError as error:
             raise AttributeError(*error.args) from None
 
+    def __setitem__(self, key: str | int, value: Any) -> None:
+        self.insert(key, value, overwrite=True)
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key.startswith("__") or key == "_children":
+            super().__setattr__(key, value)
+        else:
+            self[key] = value
+
     def get(self, key: str | int) -> Any:
         if isinstance(key, int) and key < 0:
             key += max((int(name) for name in self._children if name.isdecimal()), default=-1) + 1
@@ -126,6 +135,15 @@ class NamedTensors(DotTree[Tensor]):
 
     def remap(self, mapping: Mapping[Tensor, Tensor]) -> Self:
         return self.map(mapping.__getitem__)
+
+
+def named_tensors(given: Any, taker: str) -> NamedTensors:
+    """From a tree, or from a mapping of names to tensors and trees."""
+    is_named = isinstance(given, Mapping) and all(isinstance(key, str | int) for key in given)
+    tree = NamedTensors.from_dict(given) if is_named else given
+    if not isinstance(tree, NamedTensors) or not all(isinstance(leaf, Tensor) for leaf in tree.values_flat()):
+        raise mistake(f"{taker} takes named tensors, such as `args.init()` gives, but got {given!r}.")
+    return tree
 
 
 def differences(expected: Mapping[str, TensorSpec], given: Mapping[str, TensorSpec]) -> str:

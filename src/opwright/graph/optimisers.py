@@ -1,17 +1,21 @@
 """Optimiser steps as modules. Each builds the update of one variable, and `step` applies it to a tree of them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from opwright.graph import dtypes, ops
 from opwright.graph.errors import mistake
+from opwright.graph.graphs import get_current_graph
 from opwright.graph.module import Module
-from opwright.graph.names import NamedTensors
+from opwright.graph.names import NamedTensors, named_tensors
+from opwright.graph.nodes import Call
 from opwright.graph.ops import var_updates
+from opwright.graph.recording import value_of
 from opwright.graph.tensor import Tensor, TensorByRef
 
 
@@ -24,17 +28,22 @@ class _Optimiser(Module):
                 hint = " Pass a tensor to `step` or `create_graph`." * (name == "lr")
                 raise mistake(f"{name} must be a number from 0 to below {limit}, but got {value}.{hint}")
         self.lr = settings["lr"]
+        self._states: WeakKeyDictionary[Tensor, NamedTensors] = WeakKeyDictionary()
 
     def step(self, variables: NamedTensors, grads: Any, lr: Tensor | None = None) -> NamedTensors:
-        """Updates the variables, and returns the new state for them, under their names.
+        """Updates the variables, and returns their state, under their names. A later step goes on from that state.
 
         `grads` is a tree with the same names, a mapping from each variable, or in the order of `variables.tensors`.
         """
         state = NamedTensors()
-        for variable, (name, gradient) in _paired(variables, grads).items():
+        for variable, (name, gradient) in _paired(named_tensors(variables, "step"), grads).items():
+            if value_of(gradient).shape != variable.shape:
+                raise mistake(f"{name} has the shape {variable.shape}, but its gradient has {gradient.shape}.")
             arguments = [variable, gradient, *([] if lr is None else [lr])]
             factories, graph = self.create_graph(*arguments)
-            state.insert(name, own := factories.init(variable.name))
+            if variable not in self._states or self._states[variable].keys() != sorted(factories.keys()):
+                self._states[variable] = factories.init(variable.name)
+            state.insert(name, own := self._states[variable])
             graph.bind(own).call(*arguments)
         return state
 
@@ -46,12 +55,13 @@ class _Optimiser(Module):
 def _paired(variables: NamedTensors, grads: Any) -> dict[Tensor, tuple[str, Tensor]]:
     """Each variable's first name and its gradient. One that is tied under several names gets the sum of theirs."""
     named = variables.to_dict()
-    if isinstance(grads, NamedTensors):
-        by_name = grads.to_dict()
+    if isinstance(grads, NamedTensors) or (isinstance(grads, Mapping) and all(isinstance(key, str) for key in grads)):
+        by_name = named_tensors(grads, "step").to_dict()
     elif isinstance(grads, Mapping):
         named = {name: variable for variable, name in {v: name for name, v in reversed(named.items())}.items()}
         by_name = {name: grads[variable] for name, variable in named.items() if variable in grads}
     elif len(grads) == len(named):
+        _require_order(sorted(named), grads)
         by_name = dict(zip(sorted(named), grads, strict=True))
     else:
         raise mistake(
@@ -65,6 +75,22 @@ def _paired(variables: NamedTensors, grads: Any) -> dict[Tensor, tuple[str, Tens
         first, total = pairs.get(variable, (name, None))
         pairs[variable] = first, by_name[name] if total is None else total + by_name[name]
     return pairs
+
+
+def _require_order(names: list[str], grads: Sequence[Tensor]) -> None:
+    """By default a gradient graph gives them in the order that the variables were declared in, and shapes may agree."""
+    sources = {
+        outer: source.name
+        for node in get_current_graph().nodes
+        if isinstance(node, Call) and node.graph.gradient_of
+        for (_, outer), source in zip(node.results, node.graph.gradient_of.outputs, strict=False)
+    }
+    given = [sources.get(gradient, "") for gradient in grads]
+    if given != names and sorted(given) == names:
+        raise mistake(
+            f"these are the gradients of {given}, but must be in the order {names}. "
+            "Give autodiff `grads_required=graph.args.tensors`."
+        )
 
 
 class SGD(_Optimiser):

@@ -6,6 +6,7 @@ from typing import Any
 from opwright.graph.binding import GraphWithNamedArgs
 from opwright.graph.connections import GradGraphInfo
 from opwright.graph.errors import mistake
+from opwright.graph.ops.pointwise import identity
 from opwright.graph.ops.shapes import init
 from opwright.graph.recording import graph_output, value_of
 from opwright.graph.tensor import Tensor
@@ -23,13 +24,17 @@ class _Saved(dict[str, Any]):
             raise mistake(f"build saved nothing as aux[{key!r}]. It saved {list(self)}.")
         return self._brought(super().__getitem__(key))
 
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
     def _brought(self, item: Any) -> Any:
         if type(item) in (list, tuple):
             return type(item)(map(self._brought, item))
         if item not in self._info.forward_graph:
             return item
-        with self._info.forward_graph:
-            return self._info.forward_value(value_of(item))
+        with self._info.forward_graph as forward:
+            is_updated = item in forward.inputs and item in forward.written()  # the caller has only its first value
+            return self._info.forward_value(identity(item) if is_updated else value_of(item))
 
 
 def hand_written_gradient(

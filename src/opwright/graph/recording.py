@@ -21,7 +21,7 @@ from opwright.ops.op import Op
 from opwright.trace.body import Body
 from opwright.trace.state import State
 from opwright.trace.tracer import Settings, Trace, trace
-from opwright.trace.trees import flatten, tree_map, unflatten
+from opwright.trace.trees import flatten, leaves_of, tree_map, unflatten
 
 _SETTINGS = Settings(torch.device("cpu"), torch.float32, None)
 
@@ -72,9 +72,10 @@ def record_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 def _record(name: str, traced: Callable[[Any], tuple[Trace, list[Any], Any]], args: Any, seed: Tensor | None) -> Any:
     graph = get_current_graph()
     stood_for: dict[int, Tensor] = {}
+    is_double = any(isinstance(item, Tensor) and item.dtype == dtypes.float64 for item in leaves_of(args))
 
     def example(item: Any) -> Any:
-        item = constant(item) if isinstance(item, np.ndarray) else item
+        item = constant(item, downcast=not is_double) if isinstance(item, np.ndarray) else item
         if not isinstance(item, Tensor):
             return item
         stand_in = torch.empty_strided(item.shape, [0] * item.rank, dtype=item.dtype.as_pytorch(), device="cpu")
@@ -126,6 +127,8 @@ def assign(target: Tensor, value: Tensor) -> Tensor:
     if isinstance(target, Constant) or target.earlier:
         kind = "activation" if target.earlier else "constant"
         raise mistake(f"the {kind} {target.name} cannot be updated in place. Use a variable, or `a = a + b`.")
+    if target.graph.is_called and target in target.graph.inputs and target not in target.graph.written():
+        raise mistake(f"{target.graph.name} has been called already. Update its inputs before the first call.")
     if value.shape != target.shape or (value.dtype.is_floating_point and not target.dtype.is_floating_point):
         raise mistake(f"{target.name} is {target.spec}, so it cannot be updated in place to {value.spec}.")
     if value.dtype != target.dtype:

@@ -101,6 +101,8 @@ class Session:
 
     def write_variables_data(self, tensors: Mapping[Tensor, Any]) -> None:
         """If any of the arrays does not fit, none is written."""
+        if not isinstance(tensors, Mapping):
+            raise mistake(f"expected a dictionary from variables to arrays, but got {type(tensors).__name__}.")
         checked = []
         for tensor, data in tensors.items():
             buffer, what = self._memory_of(tensor), f"the variable {tensor.name}"

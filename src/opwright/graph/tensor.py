@@ -24,7 +24,7 @@ class TensorSpec(NamedTuple):
 
 
 def spec_of(shape: Any, dtype: Any) -> TensorSpec:
-    extents = (shape,) if isinstance(shape, int) else tuple(shape)
+    extents = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
     if not all(isinstance(extent, int | np.integer) and extent >= 0 for extent in extents):
         raise mistake(f"{shape!r} is not a shape. Give each dimension a fixed size, as in (32, 784).")
     return TensorSpec(tuple(map(int, extents)), dtypes.dtype.as_dtype(dtype))
@@ -46,6 +46,10 @@ def _op(name: str) -> Callable[..., Any]:
 
 def _swapped(name: str) -> Callable[..., Any]:
     return lambda a, b: _op(name)(b, a)
+
+
+def _in_place(name: str) -> Callable[..., Any]:
+    return lambda a, b: importlib.import_module("opwright.graph.recording").assign(a, _op(name)(a, b))
 
 
 class Tensor:
@@ -77,15 +81,15 @@ class Tensor:
     T, T_ = property(_op("transpose")), property(_op("transpose_"))
     transpose, transpose_, reshape, reshape_ = map(_op, ("transpose", "transpose_", "reshape", "reshape_"))
     flatten, flatten_, detach, detach_ = map(_op, ("flatten", "flatten_", "detach", "detach_"))
-    __add__, __radd__, __iadd__ = _op("add"), _swapped("add"), _op("add_")
-    __sub__, __rsub__, __isub__ = _op("sub"), _swapped("sub"), _op("sub_")
-    __mul__, __rmul__, __imul__ = _op("mul"), _swapped("mul"), _op("mul_")
-    __truediv__, __rtruediv__, __itruediv__ = _op("div"), _swapped("div"), _op("div_")
+    __add__, __radd__, __iadd__ = _op("add"), _swapped("add"), _in_place("add")
+    __sub__, __rsub__, __isub__ = _op("sub"), _swapped("sub"), _in_place("sub")
+    __mul__, __rmul__, __imul__ = _op("mul"), _swapped("mul"), _in_place("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _op("div"), _swapped("div"), _in_place("div")
     __matmul__, __rmatmul__ = _op("matmul"), _swapped("matmul")
-    __pow__, __rpow__ = _op("pow"), _swapped("pow")
-    __mod__, __rmod__ = _op("fmod"), _swapped("fmod")
-    __and__, __rand__ = _op("logical_and"), _swapped("logical_and")
-    __or__, __ror__ = _op("logical_or"), _swapped("logical_or")
+    __pow__, __rpow__, __ipow__ = _op("pow"), _swapped("pow"), _in_place("pow")
+    __mod__, __rmod__, __imod__ = _op("fmod"), _swapped("fmod"), _in_place("fmod")
+    __and__, __rand__, __iand__ = _op("logical_and"), _swapped("logical_and"), _in_place("logical_and")
+    __or__, __ror__, __ior__ = _op("logical_or"), _swapped("logical_or"), _in_place("logical_or")
     __gt__, __lt__ = _op("greater"), _swapped("greater")
     __ge__, __le__ = _op("greater_equal"), _swapped("greater_equal")
     __neg__, __abs__, __invert__ = _op("negate"), _op("abs"), _op("logical_not")

@@ -98,8 +98,10 @@ def autodiff_with_accumulation(
     return factories, GraphWithNamedArgs(info.graph, args, info)
 
 
-def recompute_graph(grad_graph: GraphWithNamedArgs) -> GraphWithNamedArgs:
+def recompute_graph(grad_graph: GraphWithNamedArgs | GradGraphInfo) -> GraphWithNamedArgs:
     """The same gradients, from the forward graph's inputs alone. Its activations are computed again, and not kept."""
+    if isinstance(grad_graph, GradGraphInfo):
+        grad_graph = GraphWithNamedArgs(grad_graph.graph, None, grad_graph)
     if not hasattr(grad_graph, "grad_graph_info"):
         raise mistake("recompute_graph takes a gradient graph. Pass it what autodiff gave.")
     info, passed = with_recomputation(grad_graph.grad_graph_info)

@@ -1,6 +1,7 @@
 """The ops of a graph, with the names and the arguments of PopXL's. Each adds itself to the current graph."""
 
-from opwright.graph.calls import CallSiteInfo, call, call_with_info, conditional, repeat, repeat_with_info
+from opwright.graph.call_sites import CallSiteInfo
+from opwright.graph.calls import call, call_with_info, conditional, repeat, repeat_with_info
 from opwright.graph.ops import collectives, var_updates
 from opwright.graph.ops.indexing import (
     dynamic_slice,
@@ -19,17 +20,7 @@ from opwright.graph.ops.losses import (
     nll_loss,
     nll_loss_with_softmax_grad,
 )
-from opwright.graph.ops.networks import (
-    average_pool,
-    batch_norm_inference,
-    conv,
-    group_norm,
-    layer_norm,
-    log_softmax,
-    matmul,
-    max_pool,
-    softmax,
-)
+from opwright.graph.ops.networks import batch_norm_inference, group_norm, layer_norm, log_softmax, matmul, softmax
 from opwright.graph.ops.pointwise import (
     abs,
     add,
@@ -117,6 +108,7 @@ from opwright.graph.ops.shapes import (
     transpose_,
 )
 from opwright.graph.ops.transfers import host_load, host_store, ipu_copy, print_tensor
+from opwright.graph.ops.windows import average_pool, conv, max_pool
 
 __all__ = [
     "CallSiteInfo",

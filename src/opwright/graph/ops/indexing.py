@@ -11,6 +11,7 @@ from opwright.graph.errors import mistake
 from opwright.graph.ops.pointwise import in_place
 from opwright.graph.recording import compute, value_of
 from opwright.graph.tensor import Constant, Tensor, constant
+from opwright.trace.trees import leaves_of
 
 
 def as_indices(indices: Any) -> Tensor:
@@ -59,6 +60,12 @@ def onehot(t: Tensor, num_classes: int | Constant, values: Any = (0.0, 1.0), axi
     return compute("onehot", encode, as_indices(t), values if isinstance(values, Tensor) else constant(values))
 
 
+def _starts(index: Any, axes: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    if not (starts := as_indices(index)).nelms == len(axes) == len(sizes):
+        raise mistake(f"the axes {axes} need a start and a size each, but got {starts.spec} and {sizes}.")
+    return starts
+
+
 def _window(starts: torch.Tensor, position: int, size: int) -> torch.Tensor:
     return starts.long().reshape(-1)[position] + torch.arange(size)
 
@@ -71,7 +78,7 @@ def dynamic_slice(t: Tensor, index: Any, axes: Sequence[int], sizes: Sequence[in
             x = x.index_select(axis, _window(starts, position, size))
         return x
 
-    return compute("dynamic_slice", cut, value_of(t), as_indices(index))
+    return compute("dynamic_slice", cut, value_of(t), _starts(index, axes, sizes))
 
 
 def dynamic_update(
@@ -85,7 +92,7 @@ def dynamic_update(
             new = update(x.index_select(axes[position], window), starts, new, position + 1)
         return x.index_copy(axes[position], window, new)
 
-    return compute("dynamic_update", update, value_of(t), as_indices(index), value_of(t_update))
+    return compute("dynamic_update", update, value_of(t), _starts(index, axes, sizes), value_of(t_update))
 
 
 dynamic_update_ = in_place(dynamic_update)
@@ -97,6 +104,8 @@ def subscript(t: Tensor, key: Any) -> Tensor:
     indexing = [position for position, item in enumerate(items) if item is not None and item is not ...]
     if len(indexing) > value_of(t).rank:
         raise mistake(f"there are {len(indexing)} indices for {t.name}, whose shape is {t.shape}.")
+    if any(isinstance(item, Tensor) and item.rank for item in items):
+        items = list(map(_beside_an_array, items))
     flipped = []
     for order, position in enumerate(indexing):
         axis = order - len(indexing) if any(item is ... for item in items[:position]) else order
@@ -119,6 +128,16 @@ def subscript(t: Tensor, key: Any) -> Tensor:
 
 
 def _key_item(item: Any) -> Any:
+    if isinstance(item, slice) and any(isinstance(bound, Tensor) for bound in leaves_of(item)):
+        raise mistake("a slice's bounds decide a shape, so they must be ints. Use ops.dynamic_slice.")
     if item is None or item is ... or isinstance(item, slice):
         return item
-    return operator.index(item) if isinstance(item, int | np.integer) else as_indices(item)
+    is_int = isinstance(item, int | np.integer) and not isinstance(item, bool)
+    return operator.index(item) if is_int else as_indices(item)
+
+
+def _beside_an_array(item: Any) -> Any:
+    """NumPy then counts an int as an array too, which decides where the picked axes go. PyTorch does not."""
+    if isinstance(item, int):
+        return constant([item])
+    return item.reshape((1,)) if isinstance(item, Tensor) and not item.rank else item

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -14,6 +15,7 @@ from opwright.graph.recording import assign, compute, value_of
 from opwright.graph.tensor import Tensor, constant
 
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # PyTorch has no arithmetic for these
+_MODULAR = ("add", "sub", "mul", "equal")  # which give the same bits in int64 as in uint64
 
 
 def operands(*items: Any) -> list[Any]:
@@ -21,7 +23,8 @@ def operands(*items: Any) -> list[Any]:
     like = next((item.dtype for item in items if isinstance(item, Tensor) and item.dtype.is_floating_point), None)
     if any(isinstance(item, tuple) and item and isinstance(item[0], Tensor) for item in items):
         raise mistake("an operand is a tuple of tensors, such as a call gives. Unpack it: `y, = graph.call(x)`.")
-    return [item if isinstance(item, Tensor | int | float) else constant(item, like) for item in items]
+    plain = (item.item() if isinstance(item, np.generic) else item for item in items)
+    return [item if isinstance(item, Tensor | int | float) else constant(item, like) for item in plain]
 
 
 def _unary(name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Tensor], Tensor]:
@@ -30,12 +33,18 @@ def _unary(name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> Calla
 
 def _binary(name: str, function: Callable[..., torch.Tensor]) -> Callable[[Any, Any], Tensor]:
     def traced(*pair: Any) -> torch.Tensor:
-        unsigned = [x.dtype for x in pair if getattr(x, "dtype", None) in _UNSIGNED]
-        a, b = (x.long() if getattr(x, "dtype", None) in _UNSIGNED else x for x in pair)
-        result = function(a, b)
-        return result.to(unsigned[0]) if unsigned and result.dtype is torch.int64 else result
+        kinds = [x.dtype for x in pair if isinstance(x, torch.Tensor)]
+        if not any(kind in _UNSIGNED for kind in kinds):
+            return function(*pair)
+        if torch.uint64 in kinds and (name not in _MODULAR or any(map(_is_float, pair))):
+            raise ValueError(f"uint64 has only {', '.join(_MODULAR)}, with integers. Use ops.cast.")
+        result = function(*(x.long() if getattr(x, "dtype", None) in _UNSIGNED else x for x in pair))
+        is_unsigned = result.dtype is torch.int64 and not any(kind.is_signed for kind in kinds)
+        return result.to(max(kinds, key=lambda kind: kind.itemsize)) if is_unsigned else result
 
     def op(lhs: Any, rhs: Any) -> Tensor:
+        if name in ("add", "sub", "mul", "div") and (isinstance(lhs, bool) or isinstance(rhs, bool)):
+            raise mistake(f"{name} got a bool. `==` is identity: compare values with ops.equal, or write 0 or 1.")
         has_tensor = isinstance(lhs, Tensor) or isinstance(rhs, Tensor)
         return compute(name, traced, *operands(lhs if has_tensor else constant(lhs), rhs))
 
@@ -47,12 +56,18 @@ def in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _on_tensors(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    return lambda *pair: function(*(x if isinstance(x, torch.Tensor) else torch.full((), x) for x in pair))
+    """A number takes the dtype that it would have in `tensor + number`."""
+    return lambda a, b: function(
+        *(x if isinstance(x, torch.Tensor) else torch.full((), x, dtype=(a + b).dtype) for x in (a, b))
+    )
+
+
+def _is_float(x: Any) -> bool:
+    return x.is_floating_point() if isinstance(x, torch.Tensor) else isinstance(x, float)
 
 
 def _divide(a: Any, b: Any) -> torch.Tensor:
-    is_float = any(x.is_floating_point() if isinstance(x, torch.Tensor) else isinstance(x, float) for x in (a, b))
-    return a / b if is_float else torch.div(a, b, rounding_mode="trunc")
+    return a / b if _is_float(a) or _is_float(b) else torch.div(a, b, rounding_mode="trunc")
 
 
 abs, negate, sign = _unary("abs", torch.abs), _unary("negate", torch.neg), _unary("sign", torch.sign)
@@ -101,7 +116,8 @@ def scaled_add(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor 
 
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
     """`(t + increment) % modulus`, in the dtype of `t`."""
-    return cast(fmod(add(t, increment), modulus), t.dtype)
+    wide = cast(t, dtypes.int64) if value_of(t).dtype.is_int else t  # the sum may not fit
+    return cast(fmod(add(wide, increment), modulus), t.dtype)
 
 
 add_, sub_, mul_, div_ = map(in_place, (add, sub, mul, div))

@@ -9,7 +9,7 @@ import torch
 from opwright.graph import dtypes
 from opwright.graph.errors import mistake
 from opwright.graph.recording import compute, value_of
-from opwright.graph.tensor import Tensor, spec_of
+from opwright.graph.tensor import Tensor, TensorSpec, spec_of
 
 
 def create_seeds(
@@ -41,16 +41,14 @@ def dropout(t: Tensor, seed_tensor: Tensor | None, p: float) -> Tensor:
 def random_uniform(
     seed_tensor: Tensor | None, shape: Iterable[int], low: float = 0.0, high: float = 1.0, dtype: Any = dtypes.float32
 ) -> Tensor:
-    shape, dtype = spec_of(shape, dtype)
-    return _seeded(
-        "random_uniform", seed_tensor, lambda: torch.empty(shape, dtype=dtype.as_pytorch()).uniform_(low, high)
-    )
+    return _drawn("random_uniform", seed_tensor, spec_of(shape, dtype), lambda x: x.uniform_(low, high))
 
 
 def random_normal(
     seed_tensor: Tensor | None, shape: Iterable[int], mean: float = 0.0, std: float = 1.0, dtype: Any = dtypes.float32
 ) -> Tensor:
-    shape, dtype = spec_of(shape, dtype)
-    return _seeded(
-        "random_normal", seed_tensor, lambda: torch.empty(shape, dtype=dtype.as_pytorch()).normal_(mean, std)
-    )
+    return _drawn("random_normal", seed_tensor, spec_of(shape, dtype), lambda x: x.normal_(mean, std))
+
+
+def _drawn(name: str, seed: Tensor | None, spec: TensorSpec, fill: Callable[[torch.Tensor], torch.Tensor]) -> Tensor:
+    return _seeded(name, seed, lambda: fill(torch.empty(spec.shape, dtype=spec.dtype.as_pytorch())))

@@ -4,6 +4,7 @@ import builtins
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from opwright.graph.errors import mistake
@@ -84,9 +85,11 @@ def split(t: Tensor, splits: int | Sequence[int], axis: int = 0) -> list[Tensor]
     """Into `splits` equal parts, or into parts of the sizes listed."""
 
     def parts(x: torch.Tensor) -> Sequence[torch.Tensor]:
-        if isinstance(splits, int) and (splits < 1 or x.shape[axis] % splits):
+        if isinstance(splits, Iterable):
+            return x.split(_sizes(splits), axis)
+        if splits < 1 or x.shape[axis] % splits:
             raise ValueError(f"axis {axis} cannot be split into {splits} equal parts. List their sizes.")
-        return x.split([t.shape[axis] // splits] * splits if isinstance(splits, int) else list(splits), axis)
+        return x.split(_sizes([t.shape[axis] // splits] * splits), axis)
 
     return list(compute("split", parts, value_of(t)))
 
@@ -99,8 +102,8 @@ def _forward_slices(shape: Sequence[int], key: Sequence[builtins.slice]) -> tupl
     return slices, [axis for axis, picked in enumerate(ranges) if picked.step < 0]
 
 
-def _slices(t: Tensor, *settings: Bounds) -> tuple[tuple[Any, ...], list[int]]:
-    lists = [[setting] if isinstance(setting, int) else setting for setting in settings]
+def _slices(t: Tensor, *settings: Any) -> tuple[tuple[Any, ...], list[int]]:
+    lists: list[Any] = [None if setting is None else np.ravel(setting).tolist() for setting in settings]
     if len(lengths := {len(items) for items in lists if items is not None}) > 1:
         raise mistake("start, stop, step and axis must have the same length.")
     count = max(lengths, default=0)
