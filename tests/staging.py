@@ -8,7 +8,7 @@ import torch
 from opwright.compiler import launcher
 from opwright.ir.node import postorder
 from opwright.ir.primitives import CHECKS
-from opwright.ops import fused, instance
+from opwright.ops import fused
 
 
 def _span(shape, strides):
@@ -129,4 +129,4 @@ def stage_through(kernels):
 
         emulate_on_the_host()
     else:
-        instance.launcher_for = fused.launcher_for = {"opencl": _through_opencl, "cuda": _through_cuda}[kernels]
+        launcher.launcher_for = fused.launcher_for = {"opencl": _through_opencl, "cuda": _through_cuda}[kernels]

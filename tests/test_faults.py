@@ -237,3 +237,17 @@ def test_many_tensors_of_different_lengths_are_joined():
 @pytest.mark.slow
 def test_the_work_of_compiling_a_long_cat_is_in_proportion():
     assert joining(200) < 7 * joining(50)
+
+
+def test_an_update_passes_through_a_chain_of_views_longer_than_pythons_stack():
+    def body(x):
+        whole = view = x * 1
+        for _ in range(sys.getrecursionlimit() + 1):
+            view = view[...]
+        whole[0] = 7
+        view.mul_(2)
+        return whole + view
+
+    x = torch.randn(2, 3, requires_grad=True)
+    found, expected = ((y, *torch.autograd.grad(y.sum(), x)) for y in (ow.op(body)(x), body(x)))
+    assert_close(found, expected)

@@ -111,7 +111,7 @@ import sys, torch
 before = set(sys.modules)
 import opwright as pea
 heavy = "rich matplotlib pyopencl llvmlite sympy torch._dynamo".split()
-heavy += [f"opwright.{name}" for name in "cli collectives dynamo graph handwritten ocl sharded".split()]
+heavy += [f"opwright.{name}" for name in "cli codegen collectives dynamo graph handwritten ocl sharded".split()]
 assert not (loaded := set(heavy) & (set(sys.modules) - before)), loaded
 assert pea.cache_info().compiles == pea.cache_info().disk_hits == 0
 pea.collectives.all_reduce_cross_replica_sum, pea.sharded.rowcolrow_sharded_matmul

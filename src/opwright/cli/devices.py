@@ -6,6 +6,7 @@ from argparse import ArgumentTypeError, Namespace
 
 import torch
 
+from opwright.compiler.back_end import CUDA_NEEDS, has_back_end
 from opwright.errors import OpwrightError
 from opwright.runtime import cpu, disk_cache
 from opwright.runtime.opencl import devices, drivers
@@ -14,12 +15,17 @@ from opwright.runtime.opencl import devices, drivers
 def command(options: Namespace) -> str:
     """List the devices that ops are compiled for."""
     target, threads = cpu.host_target(), torch.get_num_threads()
-    gpus = (f"cuda:{n}  {torch.cuda.get_device_name(n)}\n" for n in range(torch.cuda.device_count()))
+    gpus = (f"{_describe_gpu(n)}\n" for n in range(torch.cuda.device_count()))
     return (
         f"cpu  {target.cpu} ({target.triple}), {target.registers} vector registers of {8 * target.vector_bytes} bits, "
         f"{threads} thread{'s' * (threads != 1)}\n{''.join(gpus)}\n{_opencl()}\n\n"
         f"Compiled kernels are kept in {disk_cache.directory()}"
     )
+
+
+def _describe_gpu(index: int) -> str:
+    lack = "" if has_back_end(torch.device("cuda", index)) else f": not available ({CUDA_NEEDS})"
+    return f"cuda:{index}  {torch.cuda.get_device_name(index)}{lack}"
 
 
 def _opencl() -> str:
@@ -48,6 +54,6 @@ def parse_device(text: str) -> torch.device:
             importlib.import_module("opwright.ocl")
         except (OpwrightError, RuntimeError) as error:
             raise ArgumentTypeError(" ".join(str(error).split()).rstrip(".")) from None
-    elif kind is None or index >= torch.cuda.device_count():
+    elif kind is None or index >= torch.cuda.device_count() or not has_back_end(torch.device(kind, index)):
         raise ArgumentTypeError(f"there is no back end for the device {text!r} here. `opwright devices` lists them")
     return torch.device(str(kind), index)

@@ -3,18 +3,22 @@
 import os
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from opwright.compiler.executable import Executable, Step
 from opwright.compiler.script import Script
 from opwright.ir.sizes import SizeValues
 from opwright.runtime.cuda import Gpu, can_compile_for
 from opwright.schedule.target import Target
 
+if TYPE_CHECKING:
+    from opwright.compiler.executable import Executable, Step
+
 # From a shape, strides and a dtype to a function that gives an uninitialised tensor.
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Callable[[], torch.Tensor]]
+
+CUDA_NEEDS = "it needs opwright[cuda], a GPU that NVRTC supports, and OPWRIGHT_CUDA not set to 0"
 
 
 class BackEnd(Protocol):
@@ -25,10 +29,10 @@ class BackEnd(Protocol):
     @property
     def allocator(self) -> Allocator: ...
 
-    def begin(self, script: Script, executable: Executable, launcher: Callable[[bool], Any]) -> None:
+    def begin(self, script: Script, executable: "Executable", launcher: Callable[[bool], Any]) -> None:
         """`launcher(is_aligned)` gives this launcher, or one for inputs that do not start at a multiple of 16 bytes."""
 
-    def call(self, script: Script, kernel: Step, values: SizeValues) -> None: ...
+    def call(self, script: Script, kernel: "Step", values: SizeValues) -> None: ...
 
 
 def has_back_end(device: torch.device) -> bool:

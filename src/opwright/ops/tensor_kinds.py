@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from opwright.compiler.back_end import has_back_end
+from opwright.compiler.back_end import CUDA_NEEDS, has_back_end
 from opwright.errors import OpwrightError
 from opwright.torch_internals import private
 
 _BASE_FUNCTION = torch.Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
-_CUDA_NEEDS = " here (it needs opwright[cuda], a GPU that NVRTC supports, and OPWRIGHT_CUDA not set to 0)"
 _CPU = torch.device("cpu")
 
 
@@ -44,7 +43,7 @@ def device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
         raise NoBackEnd("torch.jit.trace")
     for tensor in tensors:
         if not (tensor.is_meta or has_back_end(tensor.device)):
-            raise NoBackEnd(f"the device {tensor.device.type}{_CUDA_NEEDS * tensor.is_cuda}")
+            raise NoBackEnd(f"the device {tensor.device.type}" + f" here ({CUDA_NEEDS})" * tensor.is_cuda)
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise NoBackEnd("sparse or nested tensors")
         if _overrides_operators(type(tensor)):

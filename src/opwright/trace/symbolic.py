@@ -54,25 +54,32 @@ class Cell:
     def read(self) -> Value:
         if self._memory.is_unknown:
             raise Unsupported(_AMBIGUOUS)
-        if self._seen != self._memory.version and self._parent is not None:
-            if self._view is None:
+        cell, stale = self, []
+        while cell._seen != cell._memory.version and cell._parent is not None:
+            if cell._view is None or cell._parent._memory.is_unknown:
                 raise Unsupported(_AMBIGUOUS)
-            self._value = self._view(self._parent.read())
-        self._seen = self._memory.version
-        return self._value
+            stale.append((cell, cell._view))
+            cell = cell._parent
+        value = cell._value
+        for cell, view in reversed(stale):
+            value = cell._value = view(value)
+            cell._seen = cell._memory.version
+        return value
 
     def write(self, value: Value) -> None:
         if self._memory.is_argument:
             raise Unsupported(_READ_ONLY)
-        if self._parent is not None and self._view is not None:
-            self._parent.write(written_through(self._parent.read(), self._view, value))
-            self._memory = self._parent._memory
-        elif self._parent is not None:
-            self._memory.is_unknown = True
-            self._memory, self._parent = _Memory(), None
+        base, written = self, [(self, value)]
+        while base._parent is not None and base._view is not None:
+            value, base = written_through(base._parent.read(), base._view, value), base._parent
+            written.append((base, value))
+        if base._parent is None:
+            base._memory.version += 1
         else:
-            self._memory.version += 1
-        self._value, self._seen = value, self._memory.version
+            base._memory.is_unknown = True
+            base._memory, base._parent = _Memory(), None
+        for cell, value in written:
+            cell._value, cell._memory, cell._seen = value, base._memory, base._memory.version
 
 
 class Symbolic(torch.Tensor):
