@@ -198,3 +198,17 @@ def test_the_public_names_are_kept_and_documented():
     manual = (Path(__file__).parents[2] / "docs" / "device.md").read_text(encoding="utf-8")
     assert torch.ocl.__all__ == names
     assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/etc/OpenCL/vendors/rusticl.icd").exists(), reason="needs Mesa's rusticl")
+def test_without_float64_the_remedy_that_the_error_gives_works():
+    script = """
+        import pytest, torch, opwright as ow, opwright.ocl
+        x = torch.arange(4, dtype=torch.float64).to("ocl")
+        with pytest.raises(ow.OpwrightError, match=r"no float64.*float\\(\\)"):
+            x + 1
+        print((x.float() + 1).tolist(), x[::2].contiguous().tolist(), torch.ocl.fallbacks())
+    """
+    printed = run_script(script, RUSTICL_ENABLE="llvmpipe", OPWRIGHT_DEVICE="rusticl", OPWRIGHT_FALLBACK="silent")
+    assert printed == "[1.0, 2.0, 3.0, 4.0] [0.0, 2.0] {'aten::copy_': 1}\n"

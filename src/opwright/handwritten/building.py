@@ -65,7 +65,7 @@ def build(device: Device, source: str, name: str, options: tuple[str, ...]) -> B
 
 def _resolved(device: Device, text: str, options: tuple[str, ...], typedef: str) -> tuple[str, int]:
     """The scalar type that a name stands for, if any, and its size. Only the compiler knows, as macros may decide."""
-    cl, types = drivers.bindings(), (*_PROBED, *["double"] * bool(device.handle.double_fp_config))
+    cl, types = drivers.bindings(), (*_PROBED, *["double"] * device.has_float64)
     tests = [f"sizeof({typedef})", *(f"__builtin_types_compatible_p({typedef}, {scalar})" for scalar in types)]
     body = " ".join(f"facts[{n}] = {test};" for n, test in enumerate(tests))
     try:

@@ -124,7 +124,7 @@ def _kernel(
 ) -> tuple[CLKernel, int]:
     """With the size of its work-groups."""
     device = device_for([torch.empty(0, device=where)])
-    if dtype is torch.float64 and not device.handle.double_fp_config:
+    if dtype is torch.float64 and not device.has_float64:
         raise OpwrightError(f"the OpenCL device {device.handle.name} has no float64. Convert the tensor with .float().")
     real = "double" if dtype is torch.float64 else "float"
     lines = [

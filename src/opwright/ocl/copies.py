@@ -106,7 +106,9 @@ def _upload(source: Tensor, target: Tensor) -> Tensor:
 def _copy_by_kernel(source: Tensor, target: Tensor) -> Tensor:
     if not target.numel():
         return target
-    if source.dtype in _COMPILED_DTYPES and target.dtype in _COMPILED_DTYPES:
+    # Where there is no float64, `.float()` is the remedy that errors give, so it must not raise one itself.
+    is_readable = source.dtype is not torch.float64 or device(source.get_device()).has_float64
+    if is_readable and source.dtype in _COMPILED_DTYPES and target.dtype in _COMPILED_DTYPES:
         _convert.call(target, source)
     elif source.dtype is target.dtype:
         _convert.call(_as_words(target), _as_words(source))

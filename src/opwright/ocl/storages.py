@@ -81,6 +81,7 @@ def patch_storages() -> None:
     for name, method in {"__new__": staticmethod(_construct), "new": _new, "resize_": _resize}.items():
         setattr(torch.UntypedStorage, name, method)
     replace("swap_bytes", _swap_bytes)
-    torch.utils.generate_methods_for_privateuse1_backend(  # `storage.ocl()`, as a `map_location` function may call
-        for_tensor=False, for_module=False, for_packed_sequence=False, for_storage=True
-    )
+    if not hasattr(torch.UntypedStorage, "ocl"):  # which a `map_location` function may call
+        torch.utils.generate_methods_for_privateuse1_backend(
+            for_tensor=False, for_module=False, for_packed_sequence=False, for_storage=True
+        )

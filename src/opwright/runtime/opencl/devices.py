@@ -30,6 +30,10 @@ class Device:
     lock: threading.Lock = field(default_factory=threading.Lock)  # held from setting arguments until the enqueue
     unchecked: bool = False  # a kernel that may set the status has been queued since it was last read
 
+    @property
+    def has_float64(self) -> bool:
+        return bool(self.handle.double_fp_config)
+
     def synchronize(self) -> None:
         """Wait for all queued work, and raise the error of any check that failed in it."""
         refuse_after_fork()
