@@ -53,6 +53,22 @@ SPARSE = {
     "magnitude_prune": "(matrix, block_size, density, ord=2)",
     "sparsify": "(model, block_size, density)",
 }
+COLLECTIVES = {
+    "all_gather_cross_replica": "(x, replication_factor, group=None)",
+    "all_gather_cross_replica_identical_grads_in": "(x, replication_factor, group=None)",
+    "all_reduce_cross_replica_sum": "(x, replication_factor, insert_in_grad_graph=False, group=None)",
+    "all_to_all_single_cross_replica": "(x, replication_factor, group=None)",
+    "reduce_scatter_cross_replica": "(x, replication_factor, group=None)",
+}
+LAYER = "(in_features, out_features, replication_factor, bias=True, *, group=None, device=None, dtype=None)"
+SHARDED = {
+    "ColumnParallelLinear": LAYER,
+    "RowParallelLinear": LAYER,
+    "colrowrep_sharded_matmul": "(X, Y, replication_factor, group=None)",
+    "repcolcol_sharded_matmul": "(X, Y, replication_factor, group=None)",
+    "ring_reduce": "(f, x, *sharded, combine='sum', group=None)",
+    "rowcolrow_sharded_matmul": "(X, Y, replication_factor, num_chunks=1, group=None)",
+}
 
 
 def signature(function):
@@ -74,6 +90,12 @@ def test_the_sparse_names_and_signatures():
     assert {name: signature(getattr(ow.sparse, name)) for name in ow.sparse.__all__} == SPARSE
     assert all(getattr(ow.sparse, name).__doc__ for name in SPARSE)
     assert signature(ow.sparse.StaticSparseLinear.from_linear) == "(linear, block_size, density)"
+
+
+def test_the_distributed_names_and_signatures():
+    assert sorted(ow.collectives.__all__) == ["CollectiveError", *COLLECTIVES]
+    assert {name: signature(getattr(ow.collectives, name)) for name in COLLECTIVES} == COLLECTIVES
+    assert {name: signature(getattr(ow.sharded, name)) for name in ow.sharded.__all__} == SHARDED
 
 
 def test_the_attributes_of_an_op():
