@@ -243,10 +243,10 @@ def test_an_update_passes_through_a_chain_of_views_longer_than_pythons_stack():
     def body(x):
         whole = view = x * 1
         for _ in range(sys.getrecursionlimit() + 1):
-            view = view[...]
+            view = view.T
         whole[0] = 7
         view.mul_(2)
-        return whole + view
+        return whole + view.T
 
     x = torch.randn(2, 3, requires_grad=True)
     found, expected = ((y, *torch.autograd.grad(y.sum(), x)) for y in (ow.op(body)(x), body(x)))

@@ -13,6 +13,10 @@ FINDINGS = {
     "fmod has no second derivative, even at a zero divisor": Case(
         (Argument((2, 4), values="special"),) * 2, ("sums: torch.fmod(v1, v0)",), order=2, seed=21
     ),
+    "a padded pooling of a padded pooling compiles promptly": Case(
+        (Argument((5, 33)),),
+        ("chooses: F.max_pool1d(v0, 3, 1, 1)", "chooses: F.max_pool1d(v1, 3, 2, 1)", "chooses: v2.cummin(1).values"),
+    ),
     "a flip of the halves of a flattened tensor": Case(
         (Argument((17, 2, 2), "float64", layout=5),),
         ("moves: v0.flatten(1)", "computes: torch.mul(*v1.chunk(2, 1))", "moves: v2.flip(1)"),

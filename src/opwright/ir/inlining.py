@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opwright.ir.definitions import Define, Load, is_local
+from opwright.ir.definitions import Define, Load, is_local, local_nodes
 from opwright.ir.expressions import TRUE, Apply, Expr
 from opwright.ir.index import Axis, axes_of, index, substitute
 from opwright.ir.node import Node, rewrite
@@ -10,8 +10,11 @@ from opwright.ir.primitives import CHECKS
 from opwright.ir.reductions import Reduce
 
 
-def under_mask(expr: Expr, mask: Expr) -> Expr:
-    """`expr`, made safe to compute where `mask` is false: there it reads nothing and raises nothing."""
+def under_mask(expr: Expr, mask: Expr, safe: Sequence[Node] = ()) -> Expr:
+    """`expr`, made safe to compute where `mask` is false: there it reads nothing and raises nothing.
+
+    What is under `safe` is computed anyway. Masking it again would double its copies at each gather of a gather.
+    """
 
     def restrict(original: Node, node: Node) -> Node:
         if isinstance(original, Load) and isinstance(node, Load):
@@ -20,7 +23,9 @@ def under_mask(expr: Expr, mask: Expr) -> Expr:
             return node.primitive(node.operands[0] | ~mask, node.operands[1]) if node.primitive in CHECKS else node
         return node
 
-    return expr if mask is TRUE else rewrite([expr], restrict, enter=is_local)[expr]
+    if mask is TRUE:
+        return expr
+    return rewrite([expr], restrict, {node: node for node in local_nodes(safe)}, is_local)[expr]
 
 
 def open_load(load: Load, over: Sequence[Axis] = ()) -> Expr:
@@ -31,6 +36,6 @@ def open_load(load: Load, over: Sequence[Axis] = ()) -> Expr:
     values = dict(zip(axes_of(source.shape), load.indices, strict=True))
     body = source.body
     if not isinstance(body, Reduce):
-        return under_mask(substitute(body, values), load.mask)
+        return under_mask(substitute(body, values), load.mask, load.indices)
     values.update(zip(body.over, map(index, over), strict=True))
-    return Reduce.build(body.reducer, tuple(over), under_mask(substitute(body.body, values), load.mask))
+    return Reduce.build(body.reducer, tuple(over), under_mask(substitute(body.body, values), load.mask, load.indices))

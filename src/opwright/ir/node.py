@@ -46,6 +46,7 @@ class Node(_Derived):
             node.digest = _scan((cls.__name__, *fields), children)
             node.children = tuple(children)
             node.axes = node.free_axes()
+            getattr(node, "dtype", None)  # found now from its children's, or a long chain would recurse later
             _interned[key] = node
         return node
 

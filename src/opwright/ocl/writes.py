@@ -28,10 +28,6 @@ def may_overlap(a: Tensor, b: Tensor) -> bool:
     return a.data_ptr() < b.data_ptr() + _reach(b) and b.data_ptr() < a.data_ptr() + _reach(a)
 
 
-def is_same_view(a: Tensor, b: Tensor) -> bool:
-    return (a.data_ptr(), a.shape, a.stride(), a.dtype) == (b.data_ptr(), b.shape, b.stride(), b.dtype)
-
-
 def check_no_partial_overlap(target: Tensor, source: Tensor) -> None:
     """PyTorch refuses the cases that it can see at a glance. The others must still come out right."""
     if not all(is_dense(t.shape, t.stride()) for t in (target, source)) or not may_overlap(target, source):
