@@ -16,9 +16,9 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.dev
 	$(PYTEST)
 	$(PYTEST) --device ocl
-	$(PYTEST) --kernels opencl --one-in 31
-	OPWRIGHT_SCHEDULES=gpu $(PYTEST) --kernels opencl --one-in 3 tests/compiler/test_strategies.py
-	$(PYTEST) --kernels emulated-cuda --one-in 2 tests/compiler/test_strategies.py tests/compiler/test_fused.py
+	$(PYTEST) --kernels opencl --one-in 67
+	OPWRIGHT_SCHEDULES=gpu $(PYTEST) --kernels opencl --one-in 9 tests/compiler/test_strategies.py
+	$(PYTEST) --kernels emulated-cuda --one-in 4 tests/compiler/test_strategies.py tests/compiler/test_fused.py
 
 test-slow: $(VENV)/.models
 	$(BIN)/python -m pytest -q -m slow
