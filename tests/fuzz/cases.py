@@ -2,6 +2,8 @@
 
 import math
 import re
+import warnings
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +62,13 @@ class Case(NamedTuple):
         steps = [self.steps[n - first] for n in numbers if n >= first]
         steps = [re.sub(r"\bv(\d+)", lambda match: f"v{numbers[int(match[1])]}", step) for step in steps]
         return self._replace(steps=tuple(steps), outputs=tuple(numbers[n % count] for n in self.outputs))
+
+
+@contextmanager
+def quietly():
+    """Without warnings, and without oneDNN, whose transposed convolution can crash on many channels."""
+    with warnings.catch_warnings(action="ignore"), torch.backends.mkldnn.flags(enabled=False):
+        yield
 
 
 def operands_of(step):

@@ -1,10 +1,9 @@
 """Compiling one case and judging it. A bug can kill the process that does this, so `checker.py` keeps it apart."""
 
-import warnings
 from contextlib import nullcontext
 from unittest import mock
 
-from fuzz.cases import GAIN, repeated
+from fuzz.cases import GAIN, quietly, repeated
 from fuzz.guards import guarded, laid_out
 from fuzz.reference import Reference, derivatives
 
@@ -22,7 +21,7 @@ def faults_of(case, device):
     op = ow.op(case.body())
     guarding = mock.patch.object(Cpu, "allocator", staticmethod(allocator))
     schedules = random_schedules(case.schedules) if case.schedules else nullcontext()
-    with guarding, schedules, warnings.catch_warnings(action="ignore"):
+    with guarding, schedules, quietly():
         faults = _compare(op, case, device, at_start)
         if case.growth and not faults:
             faults = [f"after growing, {fault}" for fault in _compare(op, case.grown(), device, at_start)]

@@ -2,10 +2,9 @@
 
 import math
 import re
-import warnings
 
 import torch
-from fuzz.cases import GAIN, NAMES, Argument, Case, operands_of
+from fuzz.cases import GAIN, NAMES, Argument, Case, operands_of, quietly
 from fuzz.grammar import FAMILIES
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
@@ -145,7 +144,7 @@ def _step(draws, family, values):
     numbers |= {name: draws.below(last + 1) for name in "yz" if re.search(rf"\b{name}\b", text)}
     step = re.sub(r"\b[xyz]\b", lambda match: f"v{numbers[match[0]]}", text)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with quietly():
             _check_if_empty(step, values)
             value = _evaluated(step, values)
     except Exception:  # PyTorch refuses in many ways
@@ -181,7 +180,7 @@ def _can_grow(case):
         return False
     values = grown.tensors()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with quietly():
             for step in grown.steps:
                 values.append(_evaluated(step, values))
     except Exception as refusal:

@@ -8,6 +8,9 @@
 - rounds: its result, and a zero may have either sign.
 - sums: as if its operands were rounded too, since their errors can cancel.
 - narrows: to a 16-bit float.
+
+Some operands are tamed first. PyTorch's `nansum` drops a partial sum in which infinities cancelled, and the gradient of
+its `atan2` overflows in small integers. A transposed convolution of infinities is a stated difference of ours.
 """
 
 import re
@@ -64,7 +67,7 @@ REDUCTIONS = _family(
     chooses="x.«amax|amin»({dims}, {keep}) ~ x.«max|min»({dim}, {keep}).«values|values|indices» ~ x.«max|min»()",
     sums="""
         x.«sum|mean»({dims}, {keep}) ~ x.«sum|mean»({dims}, True) ~ x.«sum|mean»() ~ x - x.mean({dims}, True)
-        x.«logsumexp|nansum»({dims}, {keep}) ~ x.«softmax|log_softmax»({dim}) ~ (x * y).sum({dims}, {keep})
+        x.«logsumexp|clamp(-9, 9).nansum»({dims}, {keep}) ~ x.«softmax|log_softmax»({dim}) ~ (x * y).sum({dims}, {keep})
         x.«var|std»({dims}, keepdim={keep}) ~ torch.linalg.vector_norm(x, «2|2|1|3|math.inf», {dims}, {keep})
         x[..., :«3|17»].prod(-1, {keep}) ~ (1 + x.tanh() / 128).prod({dim})
         F.«layer_norm|rms_norm»(x, x.shape[-1:], «None|y», eps=0.01)
@@ -97,7 +100,7 @@ WINDOWS = _family(
         F.avg_pool2d(x, «2|3», «1|2», «0|1», {keep}) ~ F.adaptive_avg_pool1d(x, «1|3|4»)
         F.conv1d(x, y[None, ..., :«1|3|4»].flatten(0, -3), None, «1|2», «0|2», «1|2»)
         F.conv2d(x, y[None, ..., :«1|3», :«2|3»].flatten(0, -4), None, «1|2», «0|1»)
-        F.conv_transpose1d(x, y[..., None, :3].flatten(0, -3).nan_to_num(0, 1, -1), None, «1|2», «0|1»)
+        F.conv_transpose1d(x.nan_to_num(0, 1, -1), y[..., None, :3].flatten(0, -3).nan_to_num(0, 1, -1), None, «1|2», «0|1»)
         F.interpolate(x, scale_factor=2, mode=«'nearest'|'linear'|'bilinear'»)
     """,
 )

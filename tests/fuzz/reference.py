@@ -103,6 +103,8 @@ class Reference:
         # Each use has an error of its own in the gradient, since those of two uses may cancel.
         names = {"use": lambda n: _with_disturbed_gradient(operands[n], eps, noise), "where_positive": _where_positive}
         value = _widened(eval(re.sub(r"\bv(\d+)", r"use(\1)", text), NAMES | names | {"s": GAIN}), dtype)
+        if kind == "narrows" and dtype is torch.float32:  # equal elements round alike, which noise does not show
+            value = value.to(own).to(dtype)
         if noise is not None and re.search("hardtanh|relu6", text):
             (x,) = operands.values()  # at NaN, PyTorch's gradient differs between a vector and a tail
             value = torch.where(x.isnan(), torch.where(_shares(x, noise) > 0, x, x.detach()), value)

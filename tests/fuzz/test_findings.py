@@ -17,6 +17,9 @@ FINDINGS = {
         (Argument((5, 33)),),
         ("chooses: F.max_pool1d(v0, 3, 1, 1)", "chooses: F.max_pool1d(v1, 3, 2, 1)", "chooses: v2.cummin(1).values"),
     ),
+    "the infinity norm sends no NaN to the other elements": Case(
+        (Argument((4, 16), values="special"),), ("sums: torch.linalg.vector_norm(v0, math.inf, [1], False)",), seed=90
+    ),
     "a flip of the halves of a flattened tensor": Case(
         (Argument((17, 2, 2), "float64", layout=5),),
         ("moves: v0.flatten(1)", "computes: torch.mul(*v1.chunk(2, 1))", "moves: v2.flip(1)"),

@@ -125,19 +125,24 @@ lowers("argmax", kinds="iuf")(lambda x, dim=None, keepdim=False: _position(ARGMA
 lowers("argmin", kinds="iuf")(lambda x, dim=None, keepdim=False: _position(ARGMIN, x, dim, keepdim))
 
 
+def _shared_by_nans(best: Value, x: Value, dim: Dims, keepdim: bool) -> Value:
+    """Unlike in amax, NaNs share the gradient, and the other elements get zero even if that is not finite."""
+    kept = best
+    for position in () if keepdim or not x.ndim else sorted(normalise_dims(dim, x.ndim)):
+        kept = unsqueeze(kept, position)
+    hits = elementwise(lambda a, top: eq(a, top) | is_nan(a), x, kept)
+    chosen = elementwise(where, hits, x, 0, conditions=1)
+    shared = reduce(SUM, chosen, dim, keepdim) / reduce(SUM, labelled(hits, x.dtype), dim, keepdim)
+    return elementwise(p.with_gradient_of, best, shared)
+
+
 def _max_or_min(reducer: Reducer, search: Reducer, of_two: Any) -> Any:
     def lowering(x: Value, dim: Any = None, keepdim: bool = False, *, other: Value | None = None) -> Any:
         if isinstance(dim, Value) or other is not None:
             return of_two(x, other or dim)
         if dim is None:
             value = extreme(reducer, x, None, False)
-            if not x.dtype.is_float:
-                return value
-            # Unlike in amax, NaNs share the gradient, and the other elements get zero even if that is not finite.
-            hits = elementwise(lambda a, best: eq(a, best) | is_nan(a), x, value)
-            chosen = elementwise(where, hits, x, 0, conditions=1)
-            shared = reduce(SUM, chosen, None, False) / reduce(SUM, labelled(hits, x.dtype), None, False)
-            return elementwise(p.with_gradient_of, value, shared)
+            return _shared_by_nans(value, x, None, False) if x.dtype.is_float else value
         if not x.ndim:
             return {"values": x, "indices": _position(search, x, dim, False)}
         indices = _position(search, x, dim, False)
@@ -196,7 +201,8 @@ def vector_norm(x: Value, ord: Operand = 2, dim: Dims = None, keepdim: bool = Fa
     if is_order(math.inf) or is_order(-math.inf):
         if count_of(x, dim) is ZERO:
             raise RuntimeError("linalg.vector_norm cannot compute the infinity norm of an empty dimension")
-        return reduce(MAX if is_order(math.inf) else MIN, absolute(x), dim, keepdim)
+        best = reduce(MAX if is_order(math.inf) else MIN, absolute(x), dim, keepdim)
+        return _shared_by_nans(best, absolute(x), dim, keepdim)
     total = reduce(SUM, x.map(lambda a: root_of_norm(a, float_power(abs(a), order))), dim, keepdim)
     return total.map(lambda a: root_of_norm(a, float_power(a, 1 / order)))
 
