@@ -1,15 +1,18 @@
 """The Map, Row and Scatter strategies: walk memory in order, in vectors along the contiguous axis."""
 
-from opwright.ir.index import Axis
+from opwright.ir.definitions import Load
+from opwright.ir.expressions import TRUE
+from opwright.ir.index import ONE, Axis
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel
 from opwright.schedule.record import Schedule
 from opwright.schedule.segments import ragged_axes
 from opwright.schedule.statements import is_nested_axis
 from opwright.schedule.target import Target
-from opwright.schedule.traits import best_vector_axis, contiguity, cost, crossed_axis, lanes, memory_order
+from opwright.schedule.traits import best_vector_axis, contiguity, cost, crossed_axis, is_gathered, lanes, memory_order
 
 _MOST_COPIED = 1000  # operations in an unrolled body
+_GATHER = 32  # operations, where a vector is put together lane by lane
 _SHORT_ROW = 8  # vectors
 
 
@@ -31,7 +34,8 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
     if len(vector) == 1 and best is not None:
         body, across = cost(kernel.nodes), crossed_axis(kernel, best, even)
         if across is not None and body <= _MOST_COPIED // 4:
-            unroll = {across: min(width, next(n for n in (16, 8, 4) if n * body <= _MOST_COPIED))}
+            copied = body + _GATHER * _left_to_gather(kernel, best, across)
+            unroll = {across: min(width, next((n for n in (16, 8) if n * copied <= _MOST_COPIED), 4))}
             if (across in outer) == (best in outer):
                 order.remove(across)
                 order.insert(order.index(best), across)
@@ -78,6 +82,13 @@ def scatter_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
     if grid and not vector and not kernel.writes[0].reducer and cost(kernel.nodes) <= 64:
         unroll[grid[-1]] = 4  # each step of a scan waits for the last, so several scans go side by side
     return Schedule("Scatter", tuple(order), tuple(grid), frozenset(vector), lanes(kernel, target), unroll)
+
+
+def _left_to_gather(kernel: Kernel, vector: Axis, across: Axis) -> int:
+    """How many accesses cut across the vectors, and yet cannot be moved as a block that is transposed."""
+    masked = {node.indices[0] for node in kernel.nodes if isinstance(node, Load) and node.mask is not TRUE}
+    crossing = [offset for offset in kernel.offsets if across in offset.axes and is_gathered(offset, vector)]
+    return sum(offset in masked or offset.stride(across) is not ONE for offset in crossing)
 
 
 def _inner_vector_axes(kernel: Kernel, inner: list[Axis], sizes: Sizes) -> set[Axis]:
