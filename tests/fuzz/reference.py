@@ -75,6 +75,8 @@ class Reference:
                 if (got.dtype, got.shape) != (like.dtype, like.shape):
                     return [f"{_name(order, n)} is {got.dtype} {got.shape}, not {like.dtype} {like.shape}"]
                 suspects[order, n] = _Suspects(got, self._exact[order][n], _TOLERANCES[self._precision], bool(order))
+                if order > 1:  # what is not finite has no derivative
+                    suspects[order, n].remain &= self._exact[order - 1][n].isfinite()
         for run in range(_RUNS):
             if not (suspects := {key: elements for key, elements in suspects.items() if elements.remain.any()}):
                 break
@@ -99,6 +101,8 @@ class Reference:
         kind, _, text = step.partition(": ")
         eps = torch.finfo(own).eps if kind == "narrows" else _ULPS * torch.finfo(self._precision).eps
         operands = {n: _disturbed(values[n], eps * (kind == "sums"), False, noise) for n in operands_of(step)}
+        if noise is not None and re.search(r"\.prod|max_pool", text):
+            operands = {n: _unspecified_where_not_finite(operand) for n, operand in operands.items()}
         text = re.sub(r"\.(half|bfloat16|float|double)\(\)", f".to({dtype})", text)
         # Each use has an error of its own in the gradient, since those of two uses may cancel.
         names = {"use": lambda n: _with_disturbed_gradient(operands[n], eps, noise), "where_positive": _where_positive}
@@ -124,6 +128,14 @@ def _with_disturbed_gradient(tensor, eps, noise):
     if noise is not None and tensor.requires_grad:
         tensor = tensor.clone()
         tensor.register_hook(lambda gradient: gradient if gradient is None else _disturbed(gradient, eps, False, noise))
+    return tensor
+
+
+def _unspecified_where_not_finite(tensor):
+    """PyTorch's gradient of a product there depends on zeros in other rows. In a pooling it picks another NaN."""
+    if tensor.requires_grad:
+        is_finite, tensor = tensor.isfinite(), tensor.clone()
+        tensor.register_hook(lambda given: given if given is None else given * torch.where(is_finite, 1, torch.nan))
     return tensor
 
 

@@ -20,6 +20,9 @@ FINDINGS = {
     "the infinity norm sends no NaN to the other elements": Case(
         (Argument((4, 16), values="special"),), ("sums: torch.linalg.vector_norm(v0, math.inf, [1], False)",), seed=90
     ),
+    "einsum sums an operand before it meets an infinity": Case(
+        (Argument((8, 48)),), ("sums: torch.einsum('...i,...i->...', v0, v0.new_full((1, 1), math.inf))",), order=0
+    ),
     "a flip of the halves of a flattened tensor": Case(
         (Argument((17, 2, 2), "float64", layout=5),),
         ("moves: v0.flatten(1)", "computes: torch.mul(*v1.chunk(2, 1))", "moves: v2.flip(1)"),

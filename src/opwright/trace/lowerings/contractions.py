@@ -66,6 +66,8 @@ def einsum(equation: str, *tensors: Any, path: Any = None) -> Value:
     elif len({value.dtype for value in values}) > 1 and not _has_inner_product(operands, result):
         common = promote(values[0].context, values)
         operands = [(convert(value, common), labels) for value, labels in operands]
+    if len(operands) > 1:
+        operands = [_with_own_labels_summed(place, operands, result) for place in range(len(operands))]
     while len(operands) > 2:
         needed = set(result).union(*(labels for _, labels in operands[2:]))
         kept = [label for label in dict.fromkeys(operands[0][1] + operands[1][1]) if label in needed]
@@ -73,9 +75,23 @@ def einsum(equation: str, *tensors: Any, path: Any = None) -> Value:
     return contract(operands, result)
 
 
+def _long_labels(operand: Labelled) -> set[Any]:
+    value, labels = operand
+    return {label for label, extent in zip(labels, value.shape, strict=True) if extent is not ONE}
+
+
+def _with_own_labels_summed(place: int, operands: Sequence[Labelled], result: Sequence[Any]) -> tuple[Value, list[Any]]:
+    """A sum that no other operand varies along is taken first, which saves a whole loop."""
+    value, labels = operands[place]
+    others = (_long_labels(operand) for n, operand in enumerate(operands) if n != place)
+    own = _long_labels(operands[place]).difference(result, *others)
+    kept = [label for label in dict.fromkeys(labels) if label not in own]
+    return (contract([operands[place]], kept), kept) if own else (value, list(labels))
+
+
 def _has_inner_product(operands: Sequence[Labelled], result: Sequence[Any]) -> bool:
     """Without one PyTorch only multiplies, which promotes mixed types."""
-    long = [{k for k, n in zip(labels, value.shape, strict=True) if n is not ONE} for value, labels in operands]
+    long = list(map(_long_labels, operands))
     return any(sum(label in labels for labels in long) > 1 for label in set().union(*long) - set(result))
 
 
