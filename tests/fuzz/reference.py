@@ -101,17 +101,14 @@ class Reference:
         kind, _, text = step.partition(": ")
         eps = torch.finfo(own).eps if kind == "narrows" else _ULPS * torch.finfo(self._precision).eps
         operands = {n: _disturbed(values[n], eps * (kind == "sums"), False, noise) for n in operands_of(step)}
-        if noise is not None and re.search(r"\.prod|max_pool", text):
-            operands = {n: _unspecified_where_not_finite(operand) for n, operand in operands.items()}
+        if noise is not None and kind in ("chooses", "rounds", "sums"):
+            operands = {n: _with_unspecified_gradient(x, "prod(" in text) for n, x in operands.items()}
         text = re.sub(r"\.(half|bfloat16|float|double)\(\)", f".to({dtype})", text)
         # Each use has an error of its own in the gradient, since those of two uses may cancel.
         names = {"use": lambda n: _with_disturbed_gradient(operands[n], eps, noise), "where_positive": _where_positive}
         value = _widened(eval(re.sub(r"\bv(\d+)", r"use(\1)", text), NAMES | names | {"s": GAIN}), dtype)
         if kind == "narrows" and dtype is torch.float32:  # equal elements round alike, which noise does not show
             value = value.to(own).to(dtype)
-        if noise is not None and re.search("hardtanh|relu6", text):
-            (x,) = operands.values()  # at NaN, PyTorch's gradient differs between a vector and a tail
-            value = torch.where(x.isnan(), torch.where(_shares(x, noise) > 0, x, x.detach()), value)
         is_exact, frees_zeros = kind in ("moves", "chooses"), kind in ("chooses", "rounds", "sums")
         return _disturbed(value, 0 if is_exact else eps, frees_zeros, noise)
 
@@ -131,11 +128,15 @@ def _with_disturbed_gradient(tensor, eps, noise):
     return tensor
 
 
-def _unspecified_where_not_finite(tensor):
-    """PyTorch's gradient of a product there depends on zeros in other rows. In a pooling it picks another NaN."""
+def _with_unspecified_gradient(tensor, is_multiplied):
+    """PyTorch's gradient at a NaN differs between a vector and a tail, or with the kernel that it picks.
+
+    So does a product's beside an infinity or a NaN, with whether some other row has a zero.
+    """
     if tensor.requires_grad:
-        is_finite, tensor = tensor.isfinite(), tensor.clone()
-        tensor.register_hook(lambda given: given if given is None else given * torch.where(is_finite, 1, torch.nan))
+        is_open = ~tensor.isfinite().all() if is_multiplied else tensor.isnan()
+        tensor = tensor.clone()
+        tensor.register_hook(lambda given: given if given is None else given * torch.where(is_open, torch.nan, 1))
     return tensor
 
 

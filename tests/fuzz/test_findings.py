@@ -23,6 +23,9 @@ FINDINGS = {
     "einsum sums an operand before it meets an infinity": Case(
         (Argument((8, 48)),), ("sums: torch.einsum('...i,...i->...', v0, v0.new_full((1, 1), math.inf))",), order=0
     ),
+    "an infinity leaves the gradients of logcumsumexp before it finite": Case(
+        (Argument((4, 9), values="grid"),), ("moves: v0.masked_fill(v0 > 1, math.inf)", "sums: v1.logcumsumexp(1)")
+    ),
     "a flip of the halves of a flattened tensor": Case(
         (Argument((17, 2, 2), "float64", layout=5),),
         ("moves: v0.flatten(1)", "computes: torch.mul(*v1.chunk(2, 1))", "moves: v2.flip(1)"),

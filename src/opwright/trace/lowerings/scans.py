@@ -76,8 +76,7 @@ def cumprod(x: Value, dim: int, *, dtype: Any = None) -> Value:
 
 def _log_add_exp(a: Expr, b: Expr) -> Expr:
     top = detach(maximum(a, b))
-    shift = select(is_infinite(top), 0, top)
-    return where(eq(top, -math.inf), top, shift + el.log(el.exp(a - shift) + el.exp(b - shift)))
+    return where(is_infinite(top), top, top + el.log(el.exp(a - top) + el.exp(b - top)))
 
 
 @lowers("logcumsumexp _logcumsumexp", kinds="f")
