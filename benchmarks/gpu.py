@@ -1,6 +1,7 @@
 """Ops on an NVIDIA GPU, forward plus backward, beside eager PyTorch and `torch.compile`."""
 
 import argparse
+import os
 import sys
 
 import pairwise
@@ -102,6 +103,7 @@ def main():
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("These benchmarks need an NVIDIA GPU and a CUDA build of PyTorch, and found none.")
+    os.environ["OPWRIGHT_CUDA"] = "1"
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}")
     for name in options.sections or SECTIONS:
         torch.manual_seed(0)

@@ -36,8 +36,10 @@ def pytest_configure(config):
     # Registering a device changes the whole process, so each device has a run of its own.
     if config.getoption("device") == "ocl":
         import opwright.ocl  # noqa: F401
-    if "cuda" in (config.getoption("device"), config.getoption("kernels")) and not torch.cuda.is_available():
-        raise pytest.UsageError("the CUDA tests need an NVIDIA GPU and a CUDA build of PyTorch, and found none.")
+    if "cuda" in (config.getoption("device"), config.getoption("kernels")):
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("the CUDA tests need an NVIDIA GPU and a CUDA build of PyTorch, and found none.")
+        os.environ["OPWRIGHT_CUDA"] = "1"
     if config.getoption("kernels") == "emulated-cuda" and not shutil.which("g++"):
         pytest.exit("skipped: the emulation of CUDA is built with g++", 0)
     if config.getoption("kernels"):

@@ -225,7 +225,7 @@ def test_the_package_runs_as_a_module_and_passes_on_the_status():
 def test_a_gpu_without_a_back_end_is_listed_as_such_and_not_timed(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "A card")
-    monkeypatch.setenv("OPWRIGHT_CUDA", "0")
+    monkeypatch.delenv("OPWRIGHT_CUDA", raising=False)
     assert not main(["devices"])
     assert "cuda:0  A card: not available (it needs opwright[cuda]" in capsys.readouterr().out
     assert main(["bench", "cube", "--shape", "9", "--device", "cuda"]) == 2

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # From a shape, strides and a dtype to a function that gives an uninitialised tensor.
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Callable[[], torch.Tensor]]
 
-CUDA_NEEDS = "it needs opwright[cuda], a GPU that NVRTC supports, and OPWRIGHT_CUDA not set to 0"
+CUDA_NEEDS = "it needs opwright[cuda], a GPU that NVRTC supports, and OPWRIGHT_CUDA=1"
 
 
 class BackEnd(Protocol):
@@ -37,7 +37,7 @@ class BackEnd(Protocol):
 
 def has_back_end(device: torch.device) -> bool:
     if device.type == "cuda":
-        return os.environ.get("OPWRIGHT_CUDA") != "0" and can_compile_for(device.index)
+        return os.environ.get("OPWRIGHT_CUDA") == "1" and can_compile_for(device.index)
     return device.type in ("cpu", "ocl")
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from opwright.compiler.back_end import CUDA_NEEDS, has_back_end
 from opwright.compiler.lock import COMPILING
 from opwright.graph import dtypes, linking, memory, replicas
 from opwright.graph.errors import mistake
@@ -157,6 +158,8 @@ def _device_named(description: str | torch.device) -> torch.device:
         raise mistake(f'{description!r} is not a device. Use "cpu", "ocl" or "cuda", or a numbered one as in "ocl:1".')
     if kind == "cuda" and not torch.cuda.is_available():
         raise mistake('"cuda" needs an NVIDIA GPU and a CUDA build of PyTorch, and found none. Use "cpu" or "ocl".')
+    if kind == "cuda" and not has_back_end(torch.device(description)):
+        raise mistake(f'"cuda" is not available: {CUDA_NEEDS}.')
     if kind == "ocl":
         importlib.import_module("opwright.ocl")
     return torch.empty(0, device=description).device
