@@ -123,7 +123,7 @@ def _check_if_empty(step, values):
         return
     if "conv" in step or ("pool" in step and 0 in values[used[0]].shape[1:]):
         raise ValueError("a window over nothing")
-    small = {n: values[n].new_ones([extent or 1 for extent in values[n].shape]) for n in used}
+    small = {n: values[n].new_ones([extent or 2 for extent in values[n].shape]) for n in used}
     if any(tensor.numel() > _MOST_ELEMENTS for tensor in small.values()):
         raise MemoryError
     _evaluated(step, small)
