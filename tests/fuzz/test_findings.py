@@ -26,6 +26,12 @@ FINDINGS = {
     "an infinity leaves the gradients of logcumsumexp before it finite": Case(
         (Argument((4, 9), values="grid"),), ("moves: v0.masked_fill(v0 > 1, math.inf)", "sums: v1.logcumsumexp(1)")
     ),
+    "zero to the power of zero has a second derivative": Case(
+        (Argument((40,), values="grid"),), ("rounds: v0.abs() ** v0.clamp(-2, 2)",), order=2
+    ),
+    "a streamed softmax over two channels compiles": Case(
+        (Argument((4, 2, 304, 2), "float64", layout=69),), ("sums: (v0 @ v0.mT * 0.125).softmax(-1) @ v0",), order=0
+    ),
     "a flip of the halves of a flattened tensor": Case(
         (Argument((17, 2, 2), "float64", layout=5),),
         ("moves: v0.flatten(1)", "computes: torch.mul(*v1.chunk(2, 1))", "moves: v2.flip(1)"),

@@ -45,9 +45,11 @@ erfc = _unary("erfc", np.vectorize(math.erfc, otypes=[float]), lambda g, y, x: g
 
 
 def _power_derivative(g: Expr, y: Expr, base: Expr, exponent: Expr) -> tuple[Expr, Expr]:
+    """Where a slope is replaced by zero its base is replaced too, so that the next derivative meets no infinity."""
+    is_flat, vanishes = eq(exponent, 0), eq(base, 0) & (exponent >= 0)
     return (
-        select(eq(exponent, 0), 0, g * (exponent * power(base, exponent - 1))),
-        g * select(eq(base, 0) & (exponent >= 0), 0, y * log(base)),
+        select(is_flat, 0, g * (exponent * power(select(is_flat, 1, base), exponent - 1))),
+        g * select(vanishes, 0, y * log(select(vanishes, 1, base))),
     )
 
 

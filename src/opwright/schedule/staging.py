@@ -152,6 +152,8 @@ class _LoopStager:
         return ()
 
     def _fits(self, over: tuple[Axis, ...]) -> bool:
+        if any(axis.extent.axes.intersection(over) for axis in over):
+            return False  # a stage's own loops do not depend on each other
         return self.sizes.at_least(self.budget, product(map(capacity, over)) * (1 if len(over) == 1 else 16))
 
 

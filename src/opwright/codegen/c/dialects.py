@@ -18,6 +18,7 @@ class Dialect:
     group: str
     item: str
     barrier: str
+    unroll: str
     fail: str
     bitcast: str
     conversions: Mapping[tuple[DType, DType], str]  # the bodies of functions of `x`
@@ -50,6 +51,7 @@ OPENCL = Dialect(
     group="get_group_id(0)",
     item="get_local_id(0)",
     barrier="barrier(CLK_LOCAL_MEM_FENCE);",
+    unroll="#pragma unroll {n}",
     fail="atomic_max(status, {number});",
     bitcast="as_{type}({x})",
     conversions={
@@ -81,6 +83,11 @@ FUNCTION float rough_divide(float a, float b) {
 FUNCTION float rough_exp(float x) { return __expf(x); }
 FUNCTION float rough_log(float x) { return __logf(x); }
 #endif
+#if __CUDA_ARCH__ >= 800
+template <int N> constexpr int unrolled = N;
+#else  // where a full tile would spill
+template <int N> constexpr int unrolled = N < 2 ? N : 2;
+#endif
 FUNCTION unsigned short round_bfloat(float x) {
 #if __CUDA_ARCH__ >= 800
   unsigned short y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
@@ -99,6 +106,7 @@ FUNCTION unsigned short round_bfloat(float x) {
     group="blockIdx.x",
     item="threadIdx.x",
     barrier="__syncthreads();",
+    unroll="#pragma unroll (unrolled<{n}>)",
     fail='__assertfail("{message}", "an Opwright kernel", 0, "", 1);',
     bitcast="as<{type}>({x})",
     conversions={

@@ -41,7 +41,7 @@ def print_block(out: Writer, block: ir.Block) -> None:
             case ir.Loop(counter, start, stop, step, body, unroll):
                 (name,) = names[counter] = (out.fresh("i"),)
                 first, last, by = (out.pieces(bound)[0] for bound in (start, stop, step))
-                out.line(f"#pragma unroll {unroll}")
+                out.line(out.dialect.unroll.format(n=unroll))
                 _nested(out, f"for ({out.type(counter.dtype)} {name} = {first}; {name} < {last}; {name} += {by})", body)
             case ir.When(condition, body):
                 _nested(out, f"if ({out.pieces(condition)[0]})", body)

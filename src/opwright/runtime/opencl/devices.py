@@ -60,6 +60,9 @@ class _Process:
     seed: int = torch.default_generator.initial_seed()  # for devices that are opened later
 
 
+# PoCL compiles a kernel once for its binary, and unless told otherwise once more for the shape of its first launch.
+_SPECIALISATION = "POCL_WORK_GROUP_SPECIALIZATION"
+
 OPENED: dict[int, Device] = {}
 _PROCESS = _Process()
 _OPENING = threading.Lock()
@@ -104,6 +107,8 @@ def _open(index: int) -> Device:
             "`opwright devices` lists them, and OPWRIGHT_DEVICE chooses."
         )
     handle = visible[index].handle
+    if _SPECIALISATION not in os.environ:
+        os.putenv(_SPECIALISATION, "0")
     context = cl.Context([handle])
     status = cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.int32))
     generator = torch.Generator().manual_seed(_PROCESS.seed)

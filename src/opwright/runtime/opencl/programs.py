@@ -34,7 +34,7 @@ def build(device: Device, source: str, options: Sequence[str] = ()) -> Any:
 def kernels(device: Device, sources: Mapping[str, str], together: Callable[[list[str]], str]) -> dict[str, Any]:
     """Generated kernels by name. Those that are not on disk are built as the one program that `together` gives."""
     cl = drivers.bindings()
-    options = ["-w"]
+    options = ["-w", "-cl-std=CL1.2"]
     if device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     keys = {name: _key(device, source, options) for name, source in sources.items()}
