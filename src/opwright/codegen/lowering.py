@@ -204,6 +204,8 @@ class _Lowering:
         jobs = [replace(job, loops=job.loops[1:]) for job in jobs]
         lanes = schedule.lanes if axis in schedule.vector and self.scopes.vector is None else 1
         count = schedule.unroll.get(axis, 1) if lanes > 1 or axis not in schedule.vector else 1
+        if self.scopes.vector and self.scopes.vector.mask and all(isinstance(job.node, Stage) for job in jobs):
+            count = 1  # a tail is gathered, not transposed, so copies would only take long to compile
         step = count * lanes
         start, stop = self._range(axis, tasks)
         unroll = _C_UNROLL if schedule.on_gpu and self._is_short_and_innermost(axis, jobs) else 1

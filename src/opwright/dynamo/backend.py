@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from opwright.compiler.lock import COMPILING, rare_collections
 from opwright.dynamo.decompositions import decompositions
 from opwright.dynamo.grouping import Group, grouped
 from opwright.dynamo.nodes import is_alias, name_of
@@ -25,12 +26,14 @@ def compile_graph(
     """Every `mode` of `torch.compile` gives the same kernels."""
     if options:
         raise ValueError(f"the opwright back end has no options, but got {sorted(options)}. Leave them out.")
-    return private("aot_autograd")(
+    compile_both_graphs = private("aot_autograd")(
         fw_compiler=_compile_aten,
         partition_fn=private("min_cut"),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
-    )(module, inputs)
+    )
+    with COMPILING, rare_collections():
+        return compile_both_graphs(module, inputs)
 
 
 def _compile_aten(module: GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:

@@ -70,11 +70,13 @@ def _cpu_schedule(
 def _without_idle_loops(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> Schedule:
     """Where compiling is slow, a tile leaves out the loops that these sizes never enter.
 
-    Not for its rows, which are what varies from call to call, as the tokens of a text do.
+    Not for its rows, which are what varies from call to call, as the tokens of a text do. Any other kernel leaves out
+    only the unrolled loop of a narrow image.
     """
-    if schedule.strategy != "Tile":
-        return schedule
     axes = [axis for axis in kernel.axes if schedule.step(axis) > 1 and not axis.extent.axes]
+    if schedule.strategy != "Tile":
+        widths = [axis for axis in axes if axis in schedule.vector and len(kernel.axes) > 3]
+        return replace(schedule, short=frozenset(a for a in widths if not sizes.at_least(a.extent, schedule.step(a))))
     axes = [axis for axis in axes if axis in schedule.vector or schedule.step(axis) in (8, schedule.lanes)]
     even = frozenset(axis for axis in axes if sizes.equal(axis.extent % schedule.step(axis), 0))
     short = frozenset(axis for axis in axes if not sizes.at_least(axis.extent, schedule.step(axis)))
