@@ -103,6 +103,10 @@ def places(x, count):
     return (x.detach().nan_to_num(0, 0, 0) * 4).long() % max(count, 1)
 
 
+def finite(x):
+    return x.nan_to_num(0, 1, -1)
+
+
 def updated(x, key, value):
     x = x.clone()
     x[key] = value
@@ -121,4 +125,4 @@ def where_positive(function, x):
 
 
 NAMES = {"torch": torch, "F": F, "math": math, "places": places, "updated": updated, "added": added}
-NAMES |= {"np": np, "where_positive": where_positive}
+NAMES |= {"np": np, "finite": finite, "where_positive": where_positive}

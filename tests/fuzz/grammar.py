@@ -100,7 +100,7 @@ WINDOWS = _family(
         F.avg_pool2d(x, «2|3», «1|2», «0|1», {keep}) ~ F.adaptive_avg_pool1d(x, «1|3|4»)
         F.conv1d(x, y[None, ..., :«1|3|4»].flatten(0, -3), None, «1|2», «0|2», «1|2»)
         F.conv2d(x, y[None, ..., :«1|3», :«2|3»].flatten(0, -4), None, «1|2», «0|1»)
-        F.conv_transpose1d(x.nan_to_num(0, 1, -1), y[..., None, :3].flatten(0, -3).nan_to_num(0, 1, -1), None, «1|2», «0|1»)
+        F.conv_transpose1d(finite(x), finite(y)[..., None, :3].flatten(0, -3), None, «1|2», «0|1»)
         F.interpolate(x, scale_factor=2, mode=«'nearest'|'linear'|'bilinear'»)
     """,
 )
