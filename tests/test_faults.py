@@ -95,7 +95,9 @@ def compiling():
 threading.Thread(target=compiling).start()
 inside.wait()
 if not os.fork():
-    signal.alarm(300)
+    signal.alarm(60)
+    for _ in range(8):  # these take the stacks of the parent's threads
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
     print(ow.op(lambda x: x * 7)(torch.ones(1 << 20)).mean().item())
     try:
         print(ow.cube(x)[0].item())
