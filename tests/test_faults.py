@@ -80,6 +80,19 @@ ow.cube(torch.ones(5).to(device))
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_forked_child_that_has_run_an_op_on_threads_can_exit():
+    text = """
+torch.set_num_threads(2)
+ow.cube(torch.ones(1 << 20))
+if not os.fork():
+    signal.alarm(60)
+    ow.cube(torch.ones(1 << 20))
+    sys.exit(0)
+print(os.wait()[1])
+"""
+    assert script(text, "cpu").stdout == "0\n"
+
+
 def test_a_fork_during_a_compile_and_an_exit_with_work_queued_end_cleanly(device):
     text = """
 torch.set_num_threads(2)
@@ -96,8 +109,6 @@ threading.Thread(target=compiling).start()
 inside.wait()
 if not os.fork():
     signal.alarm(60)
-    for _ in range(8):  # these take the stacks of the parent's threads
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
     print(ow.op(lambda x: x * 7)(torch.ones(1 << 20)).mean().item())
     try:
         print(ow.cube(x)[0].item())
