@@ -39,7 +39,7 @@ BINARY = _family(
     moves="torch.where(«z > 0|x > y|z != z|z == 0.5», x, «y|y|0.5») ~ x.masked_fill(y > 0.5, «2|0|-math.inf»)",
     chooses="torch.«maximum|minimum|fmax»(x, y)",
     computes="x «+|*» y ~ x «+|-|*» y ~ x «-|*|/» y ~ x / (y * y + 1) ~ torch.copysign(x, y)",
-    rounds="torch.«atan2|hypot»(x * 1.0, y * 1.0) ~ x.abs() ** y.clamp(-2, 2)",
+    rounds="torch.atan2(x * 1.0, y * 1.0) ~ torch.hypot(x, y + 0.25) ~ x.abs() ** y.clamp(-2, 2)",
     sums="torch.«addcmul|lerp»(x, y, z) ~ torch.«logaddexp|fmod|remainder»(x, y)",
 )
 TYPES = _family(

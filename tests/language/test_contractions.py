@@ -42,3 +42,4 @@ def test_integer_products_keep_their_dtype():
 def test_an_einsum_without_an_inner_product_promotes():
     formulas = table("torch.einsum('ij,ik->ijk', x, y) ~ torch.einsum('ij,kj->k', x, y[:, :1])")
     assert_all_conform(formulas, torch.randn(3, 5), torch.randn(3, 4, dtype=torch.float64))
+    assert_all_conform(formulas, *torch.randint(-99, 99, (2, 3, 5), dtype=torch.int8))

@@ -61,10 +61,10 @@ def einsum(equation: str, *tensors: Any, path: Any = None) -> Value:
         result = [*batch, *sorted(label for label in seen if isinstance(label, str) and seen.count(label) == 1)]
     if len(set(result)) < len(result) or not set(result) <= set(seen):
         raise RuntimeError(f"einsum(): each output subscript of {equation!r} must appear once there, and in an input")
-    if len(values) == 1 and not values[0].dtype.is_float and set(result) != set(seen):  # a plain sum widens integers
-        operands = [(convert(values[0], INT64), operands[0][1])]
-    elif len({value.dtype for value in values}) > 1 and not _has_inner_product(operands, result):
+    if not _has_inner_product(operands, result):
         common = promote(values[0].context, values)
+        summed = set(seen) if len(values) == 1 else set().union(*map(_long_labels, operands))
+        common = INT64 if not common.is_float and summed - set(result) else common  # a plain sum widens integers
         operands = [(convert(value, common), labels) for value, labels in operands]
     if len(operands) > 1:
         operands = [_with_own_labels_summed(place, operands, result) for place in range(len(operands))]
