@@ -20,7 +20,7 @@ from opwright.codegen.scopes import Scope, Scopes
 from opwright.codegen.teamwork import Teamwork
 from opwright.codegen.values import Values
 from opwright.codegen.writes import lower_writes
-from opwright.ir.definitions import Load, is_local, reads_data
+from opwright.ir.definitions import Load, is_local
 from opwright.ir.dtypes import INT32
 from opwright.ir.expressions import Apply, Expr
 from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product, substitute, volume
@@ -246,8 +246,8 @@ class _Lowering:
         ahead = {axis: index(axis) + self.schedule.prefetch[axis]}
         loads = [(node.source, node.indices[0]) for node in self.kernel.nodes if isinstance(node, Load)]
         for buffer, offset in dict.fromkeys([*loads, *((write.buffer, write.offset) for write in self.kernel.writes)]):
-            is_streamed = {axis} <= offset.axes <= self.scopes.by_axis.keys() and not reads_data(offset)
-            if not (is_streamed and isinstance(buffer, Buffer)):
+            is_streamed = {axis} <= offset.axes <= self.scopes.by_axis.keys() and offset.stride(axis) is not None
+            if not (is_streamed and isinstance(buffer, Buffer)) or self.waits_for[offset]:
                 continue
             if self.scopes.vector_of(offset.axes):
                 self.values.access.prefetch(buffer, substitute(offset, ahead))
