@@ -108,6 +108,8 @@ class Reference:
         text = re.sub(r"\.(half|bfloat16|float|double)\(\)", f".to({dtype})", text)
         # Each use has an error of its own in the gradient, since those of two uses may cancel.
         names = {"use": lambda n: _with_disturbed_gradient(operands[n], eps, noise), "where_positive": _where_positive}
+        names["rounded"] = lambda x: _with_disturbed_gradient(_disturbed(x, eps, False, noise), eps, noise)
+        text = re.sub(r"^(.*)\.softmax\(-1\) @", r"rounded(rounded(\1).softmax(-1)) @", text)  # three steps in one
         value = _widened(eval(re.sub(r"\bv(\d+)", r"use(\1)", text), NAMES | names | {"s": GAIN}), dtype)
         if kind == "narrows" and dtype is torch.float32:  # equal elements round alike, which noise does not show
             value = value.to(own).to(dtype)
