@@ -108,8 +108,9 @@ class Reference:
         text = re.sub(r"\.(half|bfloat16|float|double)\(\)", f".to({dtype})", text)
         # Each use has an error of its own in the gradient, since those of two uses may cancel.
         names = {"use": lambda n: _with_disturbed_gradient(operands[n], eps, noise), "where_positive": _where_positive}
-        names["rounded"] = lambda x: _with_disturbed_gradient(_disturbed(x, eps, False, noise), eps, noise)
-        text = re.sub(r"^(.*)\.softmax\(-1\) @", r"rounded(rounded(\1).softmax(-1)) @", text)  # three steps in one
+        if noise is not None:
+            names["softmax"] = lambda x: _disturbed_softmax(x, eps, noise)
+            text = re.sub(r"^(.*)\.softmax\(-1\) @", r"softmax(\1) @", text)
         value = _widened(eval(re.sub(r"\bv(\d+)", r"use(\1)", text), NAMES | names | {"s": GAIN}), dtype)
         if kind == "narrows" and dtype is torch.float32:  # equal elements round alike, which noise does not show
             value = value.to(own).to(dtype)
@@ -142,6 +143,14 @@ def _with_unspecified_gradient(tensor, is_multiplied):
         tensor = tensor.clone()
         tensor.register_hook(lambda given: given if given is None else given * torch.where(is_open, torch.nan, 1))
     return tensor
+
+
+def _disturbed_softmax(scores, eps, noise):
+    """Fused attention finds the two terms of its gradient apart, so they do not cancel exactly where a weight is 1."""
+    scores = _disturbed(scores, eps, False, noise)
+    weights = (scores - scores.amax(-1, True).detach()).exp() if scores.numel() else scores
+    above, below = (_with_disturbed_gradient(weights, eps, noise) for _ in range(2))
+    return above / below.sum(-1, True)
 
 
 def _disturbed(tensor, eps, frees_zeros, noise):
