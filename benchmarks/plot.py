@@ -26,7 +26,7 @@ def main():
         axes.bar_label(axes.barh(list(found), list(found.values())), fmt="%.1fx", padding=2)
         axes.axvline(1, color="black", linewidth=1)
         axes.set(title=section, xlabel="Forward plus backward, over torch.compile")
-        axes.margins(x=0.12)
+        axes.margins(x=0.2)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "opwright"}):
         figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
 
