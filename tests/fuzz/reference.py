@@ -103,14 +103,14 @@ class Reference:
         operands = {n: _disturbed(values[n], eps * (kind == "sums"), False, noise) for n in operands_of(step)}
         if noise is not None and kind in ("chooses", "rounds", "sums"):
             operands = {n: _with_unspecified_gradient(x, "prod(" in text) for n, x in operands.items()}
-        if noise is not None:  # PyTorch's own drops a NaN from the gradient that it is given
-            text = re.sub(r"\.logcumsumexp(\(.*?\))", r".exp().cumsum\1.log()", text)
         text = re.sub(r"\.(half|bfloat16|float|double)\(\)", f".to({dtype})", text)
         # Each use has an error of its own in the gradient, since those of two uses may cancel.
         names = {"use": lambda n: _with_disturbed_gradient(operands[n], eps, noise), "where_positive": _where_positive}
         if noise is not None:
             names["softmax"] = lambda x: _disturbed_softmax(x, eps, noise)
             text = re.sub(r"^(.*)\.softmax\(-1\) @", r"softmax(\1) @", text)
+            # PyTorch's own drops a NaN from the gradient that it is given.
+            text = re.sub(r"\.logcumsumexp(\(.*?\))", r".exp().cumsum\1.log()", text)
         value = _widened(eval(re.sub(r"\bv(\d+)", r"use(\1)", text), NAMES | names | {"s": GAIN}), dtype)
         if kind == "narrows" and dtype is torch.float32:  # equal elements round alike, which noise does not show
             value = value.to(own).to(dtype)

@@ -74,11 +74,12 @@ def _without_idle_loops(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> Sch
     only the unrolled loop of a narrow image.
     """
     axes = [axis for axis in kernel.axes if schedule.step(axis) > 1 and not axis.extent.axes]
-    if schedule.strategy != "Tile":
-        widths = [axis for axis in axes if axis in schedule.vector and len(kernel.axes) > 3]
-        return replace(schedule, short=frozenset(a for a in widths if not sizes.at_least(a.extent, schedule.step(a))))
-    axes = [axis for axis in axes if axis in schedule.vector or schedule.step(axis) in (8, schedule.lanes)]
-    even = frozenset(axis for axis in axes if sizes.equal(axis.extent % schedule.step(axis), 0))
+    even: frozenset[Axis] = frozenset()
+    if schedule.strategy == "Tile":
+        axes = [axis for axis in axes if axis in schedule.vector or schedule.step(axis) in (8, schedule.lanes)]
+        even = frozenset(axis for axis in axes if sizes.equal(axis.extent % schedule.step(axis), 0))
+    else:
+        axes = [axis for axis in axes if axis in schedule.vector and len(kernel.axes) > 3]
     short = frozenset(axis for axis in axes if not sizes.at_least(axis.extent, schedule.step(axis)))
     return replace(schedule, even=even, short=short)
 
