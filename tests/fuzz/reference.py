@@ -2,11 +2,13 @@
 
 A fixed tolerance would raise false alarms at near-ties and after cancellation, and a wide one would hide bugs. So an
 element that is not close is judged against many more runs, in which every step that may round is disturbed by a few
-units in the last place. It passes only if those runs move that very element about as far.
+units in the last place. A third of them are in the case's own precision, and so show what eager PyTorch itself loses
+inside a step. An element passes only if those runs move that very element about as far.
 """
 
 import re
 from contextlib import contextmanager
+from itertools import accumulate
 
 import torch
 from fuzz.cases import GAIN, NAMES, operands_of
@@ -63,6 +65,7 @@ class Reference:
         is_double = all(dtype is torch.float64 for dtype in self._dtypes if dtype.is_floating_point)
         is_double &= all(dtype is torch.float64 for dtype in self._dtypes[: len(case.arguments)])
         self._precision = torch.float64 if is_double else torch.float32
+        self._exact_values = []
         self._exact = self._run(torch.float64)
 
     def faults(self, levels):
@@ -80,18 +83,21 @@ class Reference:
         for run in range(_RUNS):
             if not (suspects := {key: elements for key, elements in suspects.items() if elements.remain.any()}):
                 break
-            sample = self._run(torch.float64, torch.Generator().manual_seed(run)) if run else self._run(self._precision)
+            noise = torch.Generator().manual_seed(run) if run else None
+            sample = self._run(torch.float64 if run % 3 else self._precision, noise, cancels=run % 4 == 1)
             for (order, n), elements in suspects.items():
                 elements.excuse(sample[order][n])
         return [f"{_name(*key)} {elements}" for key, elements in suspects.items() if elements.remain.any()]
 
-    def _run(self, dtype, noise=None):
+    def _run(self, dtype, noise=None, cancels=False):
         """With every float in `dtype`, so that 16-bit floats are not rounded on the way."""
 
         def function(*arguments):
             values = list(arguments)
             for step, own in zip(self._case.steps, self._dtypes[len(arguments) :], strict=True):
-                values.append(self._step(step, own, values, dtype, noise))
+                value = self._step(step, own, values, dtype, noise)
+                values.append(_cancelled(value, self._exact_values[len(values)]) if cancels else value)
+            self._exact_values = self._exact_values or [value.detach() for value in values]
             return [values[n] for n in self._case.outputs]
 
         with _default_dtype(dtype):
@@ -109,7 +115,9 @@ class Reference:
         if noise is not None:
             names["softmax"] = lambda x: _disturbed_softmax(x, eps, noise)
             text = re.sub(r"^(.*)\.softmax\(-1\) @", r"softmax(\1) @", text)
-            # PyTorch's own drops a NaN from the gradient that it is given.
+            # PyTorch's own drop a NaN from the gradient that they are given, unless they are differentiated twice.
+            names["cumprod"] = _stepwise_cumprod
+            text = re.sub(r"^(.*\])\.cumprod\(-1\)", r"cumprod(\1)", text)
             text = re.sub(r"\.logcumsumexp(\(.*?\))", r".exp().cumsum\1.log()", text)
         value = _widened(eval(re.sub(r"\bv(\d+)", r"use(\1)", text), NAMES | names | {"s": GAIN}), dtype)
         if kind == "narrows" and dtype is torch.float32:  # equal elements round alike, which noise does not show
@@ -153,14 +161,28 @@ def _disturbed_softmax(scores, eps, noise):
     return above / below.sum(-1, True)
 
 
+def _stepwise_cumprod(x):
+    if not x.is_floating_point() or not x.numel():
+        return x.cumprod(-1)
+    return torch.stack(list(accumulate(x.unbind(-1), torch.mul)), -1)
+
+
 def _disturbed(tensor, eps, frees_zeros, noise):
     if noise is None or not tensor.is_floating_point() or not (eps or frees_zeros):
         return tensor
     shares = _shares(tensor, noise)
-    result = tensor * (1 + shares * eps)
+    result = tensor * (1 + shares * eps).to(tensor.dtype)
     if frees_zeros:
         result.data = torch.where((result == 0) & (shares > 0), -result, result).detach()
     return result
+
+
+def _cancelled(tensor, exact):
+    """What noise has moved by its whole size may also cancel to exactly zero, which noise alone never does."""
+    if not tensor.is_floating_point():
+        return tensor
+    is_lost = tensor.isfinite() & (exact.abs() < 1e-3) & ((tensor - exact).abs() >= exact.abs())
+    return torch.where(is_lost, tensor - tensor.detach(), tensor)
 
 
 def _name(order, n):

@@ -42,6 +42,13 @@ FINDINGS = {
         ("moves: v0.roll(3, 0)", "moves: v1.flip(0)", "moves: v2.unflatten(0, (2, -1))"),
         growth=48,
     ),
+    "a nested sum is staged across a tile's vectors": Case(
+        (Argument((14, 5), repeats=1),), ("sums: (v0[:, None] - v0).square().sum(-1).neg().exp().sum(-1)",)
+    ),
+    "nothing is filled in an empty tensor": Case((Argument((0, 0)),), ("moves: v0.index_fill(0, torch.arange(2), 2)",)),
+    "nothing is added to an empty tensor": Case(
+        (Argument((0, 3)), Argument((2, 3))), ("sums: v0.index_add(0, torch.arange(2), v1)",), order=0
+    ),
 }
 
 

@@ -115,8 +115,8 @@ def _nearly_divides(rows: int, row: Axis, sizes: Sizes) -> bool:
 
 def nested_rows(schedule: Schedule, target: Target) -> int:
     """How many nested reductions to compute side by side, along the loop that they are computed in."""
-    (vector,) = schedule.vector
-    return min(6, (target.registers - 4) // schedule.unroll[vector] - 1)
+    vectors = max(schedule.unroll.get(axis, 1) for axis in schedule.vector)  # a stage may have a vector loop of its own
+    return min(6, (target.registers - 4) // vectors - 1)
 
 
 def _tile_shape(

@@ -132,11 +132,13 @@ def index_reduce(
     if index.ndim > 1:
         raise IndexError("Index is supposed to be a vector")
     context, dim, flat, source = x.context, normalise_dim(dim, x.ndim), at_least(x, 1), at_least(source, 1)
-    positions = checked(at_least(index, 1), flat.shape[dim])
-    if not context.same_shape(source.shape, expected := replaced(flat.shape, dim, positions.numel)):
+    if not context.same_shape(source.shape, expected := replaced(flat.shape, dim, index.numel)):
         raise RuntimeError(
             f"expected a source of shape {context.hints(expected)}, but got {context.hints(source.shape)}"
         )
+    if x.numel is ZERO and (source.numel is ZERO or (reduce == "sum" and x.ndim > 1)):
+        return x  # PyTorch does not look at these indices
+    positions = checked(at_least(index, 1), flat.shape[dim])
     return _apply(x, lambda i: replaced(i, dim, looked_up(positions, [i[dim]])), source, reduce, include_self)
 
 
@@ -152,7 +154,8 @@ def _times(source: Value, alpha: Number) -> Value:
 def index_fill(x: Value, dim: int, index: Value, value: Value | Number) -> Value:
     dim, flat = normalise_dim(dim, x.ndim), at_least(x, 1)
     source = filled(x.context, replaced(flat.shape, dim, index.numel), value, x.dtype)
-    return index_reduce(x, dim, checked(index, flat.shape[dim], wraps=True), source, None)
+    positions = index if source.numel is ZERO else checked(index, flat.shape[dim], wraps=True)
+    return index_reduce(x, dim, positions, source, None)
 
 
 @lowers("put")
