@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 
 import torch
-from fuzz.cases import GAIN, NAMES, operands_of
+from fuzz.cases import GAIN, NAMES
 
 _TOLERANCES = {torch.float32: 2e-5, torch.float64: 1e-12}
 _ULPS, _SPREADS, _RUNS = 8, 4, 48
@@ -106,12 +106,16 @@ class Reference:
     def _step(self, step, own, values, dtype, noise):
         kind, _, text = step.partition(": ")
         eps = torch.finfo(own).eps if kind == "narrows" else _ULPS * torch.finfo(self._precision).eps
-        operands = {n: _disturbed(values[n], eps * (kind == "sums"), False, noise) for n in operands_of(step)}
-        if noise is not None and kind in ("chooses", "rounds", "sums"):
-            operands = {n: _with_unspecified_gradient(x, "prod(" in text) for n, x in operands.items()}
+
+        def use(n):
+            """Each use has errors of its own, since one may be fused into a multiply-add, and two may cancel."""
+            operand = _disturbed(values[n], eps * (kind == "sums"), False, noise)
+            if noise is not None and kind in ("chooses", "rounds", "sums"):
+                operand = _with_unspecified_gradient(operand, "prod(" in step)
+            return _with_disturbed_gradient(operand, eps, noise)
+
         text = re.sub(r"\.(half|bfloat16|float|double)\(\)", f".to({dtype})", text)
-        # Each use has an error of its own in the gradient, since those of two uses may cancel.
-        names = {"use": lambda n: _with_disturbed_gradient(operands[n], eps, noise), "where_positive": _where_positive}
+        names = {"use": use, "where_positive": _where_positive}
         if noise is not None:
             names["softmax"] = lambda x: _disturbed_softmax(x, eps, noise)
             text = re.sub(r"^(.*)\.softmax\(-1\) @", r"softmax(\1) @", text)
@@ -172,8 +176,8 @@ def _disturbed(tensor, eps, frees_zeros, noise):
         return tensor
     shares = _shares(tensor, noise)
     result = tensor * (1 + shares * eps).to(tensor.dtype)
-    if frees_zeros:
-        result.data = torch.where((result == 0) & (shares > 0), -result, result).detach()
+    has_either_sign = result.isnan() | ((result == 0) & frees_zeros)
+    result.data = torch.where(has_either_sign & (shares > 0), -result, result).detach()
     return result
 
 

@@ -49,6 +49,23 @@ FINDINGS = {
     "nothing is added to an empty tensor": Case(
         (Argument((0, 3)), Argument((2, 3))), ("sums: v0.index_add(0, torch.arange(2), v1)",), order=0
     ),
+    "no index is checked if their broadcast is empty": Case(
+        (Argument((0, 4)),), ("moves: v0[torch.arange(3)[:, None], torch.arange(0)]",)
+    ),
+    "a product has an accurate second derivative beside a tiny term": Case(
+        (Argument((50, 3)),),
+        ("moves: v0.triu(-48)", "sums: (v1 - torch.tensor([0, 0, 0.9999]) * v1.detach()).prod(-1)"),
+        order=2,
+    ),
+    "the distance from a point to itself has no second derivative": Case(
+        (Argument((15,)),),
+        (
+            "computes: (v0[:, None] * v0)[..., None] - v0",
+            "sums: (v1[..., None, :] - v1[..., None, :, :]).square().sum(-1).min(-1).values",
+        ),
+        order=2,
+        seed=35,
+    ),
 }
 
 

@@ -15,8 +15,8 @@ def literal(value: Any, dtype: DType = INT64, lanes: int = 1) -> Literal:
     return Literal(dtype, lanes, (value,) * lanes)
 
 
-def lane_numbers(lanes: int, dtype: DType, step: int = 1) -> Literal:
-    return Literal(dtype, lanes, tuple(lane * step for lane in range(lanes)))
+def lane_numbers(lanes: int, dtype: DType, step: int = 1, first: int = 0) -> Literal:
+    return Literal(dtype, lanes, tuple(lane * step for lane in range(first, first + lanes)))
 
 
 class Builder:

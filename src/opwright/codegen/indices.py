@@ -42,10 +42,12 @@ class Indices:
         if vector is None or stride is None or not 0 < abs(stride.constant or 0) < 1 << 20:
             return tuple(build.compute(le, 0, value) for value in self.lanes(node.index, copy))
         # Clamped, the start fits 32 bits and gives the same answers, in half the registers.
-        steps = lane_numbers(vector.lanes, INT32, -(stride.constant or 0))
-        starts = [build.compute(minimum, start, 1 << 30) for start in self.starts(node.index, copy)]
-        starts = [build.cast(build.compute(maximum, start, -(1 << 30)), INT32) for start in starts]
-        return tuple(build.compute(le, steps, start) for start in starts)
+        start = build.compute(minimum, self.starts(node.index, copy)[0], 1 << 30)
+        start = build.cast(build.compute(maximum, start, -(1 << 30)), INT32)
+        steps = (
+            lane_numbers(vector.lanes, INT32, -(stride.constant or 0), n * vector.lanes) for n in range(vector.count)
+        )
+        return tuple(build.compute(le, step, start) for step in steps)
 
     def _lower(self, position: Index, copy: Copy, per_lane: bool) -> Bundle:
         if position.constant is not None:

@@ -2,7 +2,7 @@
 
 from opwright.ir.definitions import Load
 from opwright.ir.expressions import TRUE
-from opwright.ir.index import ONE, Axis
+from opwright.ir.index import ONE, Axis, volume
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel
 from opwright.schedule.record import Schedule
@@ -13,7 +13,10 @@ from opwright.schedule.traits import best_vector_axis, contiguity, cost, crossed
 
 _MOST_COPIED = 1000  # operations in an unrolled body
 _GATHER = 32  # operations, where a vector is put together lane by lane
+_UNCACHED = 1 << 16  # elements
+_AHEAD = 4  # steps
 _SHORT_ROW = 8  # vectors
+_SHORT_PIECE = 8  # elements
 
 
 def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
@@ -78,10 +81,15 @@ def scatter_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
     vector = {best} if best is not None and contiguity(kernel, best) > 0 else set()
     grid = _vectors_last(owned, vector)
     order = grid + [axis for axis in kernel.axes if axis not in owned]
-    unroll = dict.fromkeys(vector, 4 if cost(kernel.nodes, best) <= 30 else 1)
+    width, counts = lanes(kernel, target), (4, 2) if cost(kernel.nodes, best) <= 30 else ()
+    # What is left over after whole steps is masked, and each of its vectors makes another pass over the updates.
+    unroll = {axis: next((n for n in counts if sizes.at_least(axis.extent, n * width)), 1) for axis in vector}
+    prefetch = {}
+    if vector and len(order) > len(grid) and sizes.at_least(volume(order), _UNCACHED):
+        prefetch[order[-1]] = _AHEAD  # the steps go down a column, which the hardware does not follow
     if grid and not vector and not kernel.writes[0].reducer and cost(kernel.nodes) <= 64:
         unroll[grid[-1]] = 4  # each step of a scan waits for the last, so several scans go side by side
-    return Schedule("Scatter", tuple(order), tuple(grid), frozenset(vector), lanes(kernel, target), unroll)
+    return Schedule("Scatter", tuple(order), tuple(grid), frozenset(vector), width, unroll, prefetch=prefetch)
 
 
 def _left_to_gather(kernel: Kernel, vector: Axis, across: Axis) -> int:
@@ -92,15 +100,19 @@ def _left_to_gather(kernel: Kernel, vector: Axis, across: Axis) -> int:
 
 
 def _inner_vector_axes(kernel: Kernel, inner: list[Axis], sizes: Sizes) -> set[Axis]:
-    """One for each nest of loops, deepest nests first, so that a short piece of a row does not choose for the rest."""
+    """One for each nest of loops, largest nests first, so that a short piece of a row does not choose for the rest."""
     chosen: set[Axis] = set()
     settled: set[Axis] = set()
-    for binder in sorted(kernel.binders, key=lambda binder: -len(binder)):
+    for binder in sorted(kernel.binders, key=lambda binder: (-sum(map(_is_long, binder)), -len(binder))):
         best = best_vector_axis(kernel, [axis for axis in inner if axis in binder and axis not in settled], sizes)
         if best is not None and chosen.isdisjoint(binder):
             chosen.add(best)
         settled.update(binder)
     return chosen
+
+
+def _is_long(axis: Axis) -> bool:
+    return axis.extent.constant is None or axis.extent.constant > _SHORT_PIECE
 
 
 def _sharing_axes(kernel: Kernel, outer: list[Axis], even: list[Axis], sizes: Sizes) -> list[Axis]:

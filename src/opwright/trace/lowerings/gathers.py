@@ -125,8 +125,8 @@ class _Pusher:
                 assert isinstance(opened, Reduce)
                 body = yield self.push(opened.body, domain + extents)
                 self._done[node, domain] = defined(domain, Reduce.build(opened.reducer, opened.over, body)).element
-            else:
-                self._done[node, domain] = yield self.push(open_load(node), domain)
+            else:  # it stays named, so that its cotangents are added up before they are passed on
+                self._done[node, domain] = defined(domain, (yield self.push(open_load(node), domain))).element
         return self._done[node, domain]
 
 

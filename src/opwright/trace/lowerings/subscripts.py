@@ -78,6 +78,8 @@ def _advanced(x: Value, tensors: dict[int, Value]) -> tuple[Shape, Place]:
         common = broadcast_shape(x.context, (tensor.shape for tensor in tensors.values()))
     except RuntimeError as error:
         raise IndexError(f"indexing tensors could not be broadcast together: {error}") from None
+    if ZERO in common:  # nothing is selected, so no index is looked at
+        tensors = {dim: views.expand(tensor, common) for dim, tensor in tensors.items()}
     positions = {dim: checked(tensor, x.shape[dim], wraps=True) for dim, tensor in tensors.items()}
     first = min(tensors) if max(tensors) - min(tensors) < len(tensors) else 0  # separated indices go to the front
     rest = [x.shape[dim] for dim in range(x.ndim) if dim not in tensors]
