@@ -211,3 +211,34 @@ def test_chains_of_stencils_and_norms_do_not_multiply_out(step):
     assert_close(
         torch.autograd.grad(f(x).sin().sum(), x), torch.autograd.grad(body(x).sin().sum(), x), rtol=1e-3, atol=1e-4
     )
+
+
+def test_gathers_from_one_table_share_the_memory_of_its_gradient():
+    def body(table, places):
+        return sum(table[(places + n) % 1000].sin() for n in range(4))
+
+    f, (table,), places = ow.op(body), leaves((1000, 32)), torch.randint(1000, (900,))
+    assert "is a temporary float32[1000, 32]" not in f.explain(table, places)
+    ow.check(f, table, places)
+
+
+def test_a_scatter_that_is_read_is_not_written_over():
+    def body(x, places, values):
+        first = x.index_add(0, places, values)
+        second = first.index_add(0, places.flip(0), first[:60] * values)
+        return first, second.index_add(0, places // 2, values).index_add(0, places // 3, values.sin())
+
+    x, values = leaves((100, 20), (60, 20))
+    ow.check(ow.op(body), x, torch.randint(100, (60,)), values)
+
+
+def test_the_halves_of_boxes_share_their_passes_over_the_pairs():
+    def body(a, b):
+        sides = a[:, None, 2:].minimum(b[:, 2:]) - a[:, None, :2].maximum(b[:, :2])
+        return sides[..., 0] * sides[..., 1]
+
+    f, args = ow.op(body), leaves((600, 4), (500, 4))
+    assert "temporary float32[600, 500" not in f.explain(*args)
+    ow.check(f, *args)
+    with pytest.raises(RuntimeError):
+        f(*leaves((600, 5), (500, 5)))

@@ -8,13 +8,13 @@ inside a step. An element passes only if those runs move that very element about
 
 import re
 from contextlib import contextmanager
-from itertools import accumulate
 
 import torch
 from fuzz.cases import GAIN, NAMES
+from fuzz.noise import Noise, with_unspecified_gradient
 
 _TOLERANCES = {torch.float32: 2e-5, torch.float64: 1e-12}
-_ULPS, _SPREADS, _RUNS = 8, 4, 48
+_ULPS, _SPREADS, _RUNS, _MOST_RUNS = 8, 4, 64, 1000
 
 
 def cotangent(like, number):
@@ -80,10 +80,13 @@ class Reference:
                 suspects[order, n] = _Suspects(got, self._exact[order][n], _TOLERANCES[self._precision], bool(order))
                 if order > 1:  # what is not finite has no derivative
                     suspects[order, n].remain &= self._exact[order - 1][n].isfinite()
-        for run in range(_RUNS):
-            if not (suspects := {key: elements for key, elements in suspects.items() if elements.remain.any()}):
+        left = []  # near a tie some outcomes are rare, so the runs go on for as long as they account for anything
+        for run in range(_MOST_RUNS):
+            suspects = {key: elements for key, elements in suspects.items() if elements.remain.any()}
+            left.append(sum(int(elements.remain.sum()) for elements in suspects.values()))
+            if not suspects or (run >= _RUNS and left[-1] == left[run // 4]):
                 break
-            noise = torch.Generator().manual_seed(run) if run else None
+            noise = Noise(run) if run else None
             sample = self._run(torch.float64 if run % 3 else self._precision, noise, cancels=run % 4 == 1)
             for (order, n), elements in suspects.items():
                 elements.excuse(sample[order][n])
@@ -96,7 +99,7 @@ class Reference:
             values = list(arguments)
             for step, own in zip(self._case.steps, self._dtypes[len(arguments) :], strict=True):
                 value = self._step(step, own, values, dtype, noise)
-                values.append(_cancelled(value, self._exact_values[len(values)]) if cancels else value)
+                values.append(noise.cancelled(value, self._exact_values[len(values)]) if cancels else value)
             self._exact_values = self._exact_values or [value.detach() for value in values]
             return [values[n] for n in self._case.outputs]
 
@@ -106,87 +109,27 @@ class Reference:
     def _step(self, step, own, values, dtype, noise):
         kind, _, text = step.partition(": ")
         eps = torch.finfo(own).eps if kind == "narrows" else _ULPS * torch.finfo(self._precision).eps
+        is_exact, is_loose = kind in ("moves", "chooses"), kind in ("chooses", "rounds", "sums")
 
         def use(n):
             """Each use has errors of its own, since one may be fused into a multiply-add, and two may cancel."""
-            operand = _disturbed(values[n], eps * (kind == "sums"), False, noise)
-            if noise is not None and kind in ("chooses", "rounds", "sums"):
-                operand = _with_unspecified_gradient(operand, "prod(" in step)
-            return _with_disturbed_gradient(operand, eps, noise)
+            if noise is None:
+                return values[n]
+            operand = noise.disturbed(values[n], eps * (kind == "sums"))
+            operand = with_unspecified_gradient(operand, "prod(" in step) if is_loose else operand
+            return noise.with_disturbed_gradient(operand, eps)
 
         text = re.sub(r"\.(half|bfloat16|float|double)\(\)", f".to({dtype})", text)
-        names = {"use": use, "where_positive": _where_positive}
-        if noise is not None:
-            names["softmax"] = lambda x: _disturbed_softmax(x, eps, noise)
-            text = re.sub(r"^(.*)\.softmax\(-1\) @", r"softmax(\1) @", text)
-            # PyTorch's own drop a NaN from the gradient that they are given, unless they are differentiated twice.
-            names["cumprod"] = _stepwise_cumprod
-            text = re.sub(r"^(.*\])\.cumprod\(-1\)", r"cumprod(\1)", text)
-            text = re.sub(r"\.logcumsumexp(\(.*?\))", r".exp().cumsum\1.log()", text)
-        value = _widened(eval(re.sub(r"\bv(\d+)", r"use(\1)", text), NAMES | names | {"s": GAIN}), dtype)
+        text, names = noise.spelled_out(text, eps) if noise else (text, {})
+        names = NAMES | names | {"use": use, "where_positive": _where_positive, "s": GAIN}
+        value = _widened(eval(re.sub(r"\bv(\d+)", r"use(\1)", text), names), dtype)
         if kind == "narrows" and dtype is torch.float32:  # equal elements round alike, which noise does not show
             value = value.to(own).to(dtype)
-        is_exact, frees_zeros = kind in ("moves", "chooses"), kind in ("chooses", "rounds", "sums")
-        return _disturbed(value, 0 if is_exact else eps, frees_zeros, noise)
+        return noise.disturbed(value, 0 if is_exact else eps, is_loose) if noise else value
 
 
 def _widened(tensor, dtype):
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-
-def _shares(like, noise):
-    return torch.rand(like.shape, generator=noise, dtype=torch.float64) * 2 - 1
-
-
-def _with_disturbed_gradient(tensor, eps, noise):
-    if noise is not None and tensor.requires_grad:
-        tensor = tensor.clone()
-        tensor.register_hook(lambda gradient: gradient if gradient is None else _disturbed(gradient, eps, False, noise))
-    return tensor
-
-
-def _with_unspecified_gradient(tensor, is_multiplied):
-    """PyTorch's gradient at a NaN differs between a vector and a tail, or with the kernel that it picks.
-
-    So does a product's beside an infinity or a NaN, with whether some other row has a zero.
-    """
-    if tensor.requires_grad:
-        is_open = ~tensor.isfinite().all() if is_multiplied else tensor.isnan()
-        tensor = tensor.clone()
-        tensor.register_hook(lambda given: given if given is None else given * torch.where(is_open, torch.nan, 1))
-    return tensor
-
-
-def _disturbed_softmax(scores, eps, noise):
-    """Fused attention finds the two terms of its gradient apart, so they do not cancel exactly where a weight is 1."""
-    scores = _disturbed(scores, eps, False, noise)
-    weights = (scores - scores.amax(-1, True).detach()).exp() if scores.numel() else scores
-    above, below = (_with_disturbed_gradient(weights, eps, noise) for _ in range(2))
-    return above / below.sum(-1, True)
-
-
-def _stepwise_cumprod(x):
-    if not x.is_floating_point() or not x.numel():
-        return x.cumprod(-1)
-    return torch.stack(list(accumulate(x.unbind(-1), torch.mul)), -1)
-
-
-def _disturbed(tensor, eps, frees_zeros, noise):
-    if noise is None or not tensor.is_floating_point() or not (eps or frees_zeros):
-        return tensor
-    shares = _shares(tensor, noise)
-    result = tensor * (1 + shares * eps).to(tensor.dtype)
-    has_either_sign = result.isnan() | ((result == 0) & frees_zeros)
-    result.data = torch.where(has_either_sign & (shares > 0), -result, result).detach()
-    return result
-
-
-def _cancelled(tensor, exact):
-    """What noise has moved by its whole size may also cancel to exactly zero, which noise alone never does."""
-    if not tensor.is_floating_point():
-        return tensor
-    is_lost = tensor.isfinite() & (exact.abs() < 1e-3) & ((tensor - exact).abs() >= exact.abs())
-    return torch.where(is_lost, tensor - tensor.detach(), tensor)
 
 
 def _name(order, n):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from opwright.ir.definitions import Definition, Input, Load, Program, Scan, Scatter, is_local, reads_data
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import FALSE, TRUE
-from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, Size, index, indices_of, total, volume
+from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, Size, axes_of, index, indices_of, total, volume
 from opwright.ir.node import Node, rewrite
 from opwright.ir.reductions import bound_axes
 from opwright.ir.sizes import Sizes
@@ -18,8 +18,9 @@ from opwright.schedule.overwrites import can_overwrite
 from opwright.schedule.products import factors_of
 from opwright.schedule.segments import segment_of
 from opwright.schedule.statements import Inliner, Statement
-from opwright.schedule.storage import choose_stored
+from opwright.schedule.storage import choose_stored, continued_scatters
 from opwright.schedule.target import Target
+from opwright.schedule.traits import is_tiny
 from opwright.schedule.turning import operand_to_turn
 
 _LONGEST_STRIP = 1024  # rows of a column reduction that stay in cache for a second pass
@@ -124,10 +125,12 @@ class _Planner:
         stored = choose_stored(program, self.sizes, self.target)
         inliner = Inliner(program.definitions, stored, self.sizes, self.target)
         statements = []
+        last = continued_scatters(program)
         for tensor in stored:
-            if isinstance(tensor, Scatter):
-                statements.append(inliner.whole(tensor, tensor.initial))
-            statements.append(inliner.statement(tensor))
+            target = last.get(tensor, tensor)
+            if isinstance(tensor, Scatter) and tensor.initial not in last:
+                statements.append(inliner.whole(target, tensor.initial))
+            statements.append(replace(inliner.statement(tensor), target=target))
         results: list[Definition] = []
         copies = []
         for position, (output, strides) in enumerate(zip(program.outputs, self.orders.output_strides(), strict=True)):
@@ -150,11 +153,11 @@ class _Planner:
         for statement in statements:
             self._fuse(statement, statement.target in spread)
 
-        last = Fuser(self.sizes, self.target)
+        afterwards = Fuser(self.sizes, self.target)
         for copy in copies:
-            last.add(copy)
+            afterwards.add(copy)
 
-        groups = self.fuser.groups() + last.groups()
+        groups = self.fuser.groups() + afterwards.groups()
         read = {load.source for group in groups for member, _ in group.members for load in member.loads}
         kernels = [(self._kernel(group, read).rewritten(inliner.fixed), self._part_count(group)) for group in groups]
         allocations = list(self.memory.values())[len(program.inputs) :]
@@ -183,6 +186,9 @@ class _Planner:
         partial = replace(statement, target=partials, indices=(index(PART), *statement.indices))
         parts = index(self._part_count(self.fuser.add(partial, Role.PARTIAL, pairwise)))
         inner = self._strides(tensor)
+        if not self.target.groups and any(map(is_tiny, statement.axes)):  # whole vectors, where a result interleaves
+            order = sorted(self.orders.of(tensor), key=lambda dim: not is_tiny(axes_of(tensor.shape)[dim]))
+            inner = dense_strides(tensor.shape, tuple(order))
         self._allocate(partials, (parts, *tensor.shape), (tensor.numel, *inner))
         part, indices = Axis("p", parts), indices_of(tensor.shape)
         value = partials.at((index(part), *indices))
@@ -236,13 +242,14 @@ class _Planner:
                 return True
         elif not at_least(results, tasks):
             return True
-        widest = max(statement.loads, key=lambda load: len(load.axes), default=None)
+        widest = max(statement.loads, key=lambda load: sum(not is_tiny(axis) for axis in load.axes), default=None)
         if widest is None:
             return False
         offset = self._offset(widest.source, widest.indices)
-        if any(offset.stride(axis) is ONE for axis in statement.over) or not any(
-            offset.stride(axis) is ONE for axis in statement.axes
-        ):
+        across = [axis for axis in statement.axes if offset.stride(axis) is ONE]
+        if any(offset.stride(axis) is ONE for axis in statement.over) or not across:
+            return False
+        if not self.target.groups and at_least(TINY, volume(across)):  # it is unrolled, and the rows are read in order
             return False
         if self.target.groups and (at_least(results, tasks * 256) or not at_least(terms, 4 * SUM_BLOCK)):
             return False

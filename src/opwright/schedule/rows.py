@@ -5,6 +5,7 @@ from opwright.ir.expressions import TRUE
 from opwright.ir.index import ONE, Axis, volume
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel
+from opwright.schedule.limits import PARALLEL_WORK
 from opwright.schedule.record import Schedule
 from opwright.schedule.segments import ragged_axes
 from opwright.schedule.statements import is_nested_axis
@@ -15,8 +16,9 @@ _MOST_COPIED = 1000  # operations in an unrolled body
 _GATHER = 32  # operations, where a vector is put together lane by lane
 _UNCACHED = 1 << 16  # elements
 _AHEAD = 4  # steps
+_SHORT_RUN = 32  # elements
+_RUNS = 16
 _SHORT_ROW = 8  # vectors
-_SHORT_PIECE = 8  # elements
 
 
 def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
@@ -32,10 +34,11 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
     order = _vectors_last(outer, vector) + _vectors_last(inner, vector) + nested
 
     width = lanes(kernel, target)
-    unroll = {axis: _unroll_for(axis, kernel, target) for axis in vector}
+    unroll = {axis: _within_row(_unroll_for(axis, kernel, target), axis, kernel, sizes, width) for axis in vector}
     prefetch: dict[Axis, int] = {}
     if len(vector) == 1 and best is not None:
         body, across = cost(kernel.nodes), crossed_axis(kernel, best, even)
+        runs = _rival_runs(kernel, best, sizes)
         if across is not None and body <= _MOST_COPIED // 4:
             copied = body + _GATHER * _left_to_gather(kernel, best, across)
             unroll = {across: min(width, next((n for n in (16, 8) if n * copied <= _MOST_COPIED), 4))}
@@ -44,6 +47,12 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
                 order.insert(order.index(best), across)
             if not kernel.reductions:
                 prefetch = {best: 32}  # a block touches more rows than the hardware can follow
+            if across in runs:
+                order = _with_last(order, across, *(axis for axis in runs if axis is not across), best)
+        elif runs and body <= 30:
+            # Short runs are moved several at a time, so that both layouts see more than a cache line or two.
+            unroll[runs[0]] = _RUNS // unroll[best]
+            order = _with_last(order, *runs, best)
         elif (
             kernel.pairwise
             and best not in outer
@@ -81,15 +90,28 @@ def scatter_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
     vector = {best} if best is not None and contiguity(kernel, best) > 0 else set()
     grid = _vectors_last(owned, vector)
     order = grid + [axis for axis in kernel.axes if axis not in owned]
-    width, counts = lanes(kernel, target), (4, 2) if cost(kernel.nodes, best) <= 30 else ()
-    # What is left over after whole steps is masked, and each of its vectors makes another pass over the updates.
-    unroll = {axis: next((n for n in counts if sizes.at_least(axis.extent, n * width)), 1) for axis in vector}
+    width, most = lanes(kernel, target), 4 if cost(kernel.nodes, best) <= 30 else 1
+    unroll = {axis: _within_row(most, axis, kernel, sizes, width) for axis in vector}
     prefetch = {}
     if vector and len(order) > len(grid) and sizes.at_least(volume(order), _UNCACHED):
         prefetch[order[-1]] = _AHEAD  # the steps go down a column, which the hardware does not follow
     if grid and not vector and not kernel.writes[0].reducer and cost(kernel.nodes) <= 64:
         unroll[grid[-1]] = 4  # each step of a scan waits for the last, so several scans go side by side
     return Schedule("Scatter", tuple(order), tuple(grid), frozenset(vector), width, unroll, prefetch=prefetch)
+
+
+def _rival_runs(kernel: Kernel, vector: Axis, sizes: Sizes) -> list[Axis]:
+    """If accesses disagree on the axis that continues a short run along `vector`, those axes, with a write's first."""
+    if kernel.reductions or kernel.summed or set(kernel.outer) != set(kernel.axes):
+        return []
+    whole = [offset for offset in kernel.offsets if offset.axes == set(kernel.axes) and offset.stride(vector) is ONE]
+    runs = dict.fromkeys(axis for offset in whole for axis in kernel.axes if offset.stride(axis) is vector.extent)
+    is_worth_it = len(runs) == 2 and sizes.at_least(_SHORT_RUN, vector.extent)
+    return list(runs) if is_worth_it and sizes.at_least(volume(runs) * vector.extent, _UNCACHED) else []
+
+
+def _with_last(order: list[Axis], *last: Axis) -> list[Axis]:
+    return [axis for axis in order if axis not in last] + list(last)
 
 
 def _left_to_gather(kernel: Kernel, vector: Axis, across: Axis) -> int:
@@ -103,16 +125,14 @@ def _inner_vector_axes(kernel: Kernel, inner: list[Axis], sizes: Sizes) -> set[A
     """One for each nest of loops, largest nests first, so that a short piece of a row does not choose for the rest."""
     chosen: set[Axis] = set()
     settled: set[Axis] = set()
-    for binder in sorted(kernel.binders, key=lambda binder: (-sum(map(_is_long, binder)), -len(binder))):
+    for binder in sorted(
+        kernel.binders, key=lambda binder: (-len(binder), sum(bool(a.extent.constant) for a in binder))
+    ):
         best = best_vector_axis(kernel, [axis for axis in inner if axis in binder and axis not in settled], sizes)
         if best is not None and chosen.isdisjoint(binder):
             chosen.add(best)
         settled.update(binder)
     return chosen
-
-
-def _is_long(axis: Axis) -> bool:
-    return axis.extent.constant is None or axis.extent.constant > _SHORT_PIECE
 
 
 def _sharing_axes(kernel: Kernel, outer: list[Axis], even: list[Axis], sizes: Sizes) -> list[Axis]:
@@ -123,6 +143,13 @@ def _sharing_axes(kernel: Kernel, outer: list[Axis], even: list[Axis], sizes: Si
 
 def _vectors_last(axes: list[Axis], vector: set[Axis]) -> list[Axis]:
     return sorted(axes, key=lambda axis: axis in vector)
+
+
+def _within_row(count: int, axis: Axis, kernel: Kernel, sizes: Sizes, width: int) -> int:
+    """A row that is shorter than one unrolled step would be all remainder, which is masked."""
+    if len(kernel.axes) == 1 or not sizes.at_least(volume(a for a in kernel.axes if not a.extent.axes), PARALLEL_WORK):
+        return count
+    return next(n for n in (4, 2, 1) if n == 1 or (n <= count and sizes.at_least(axis.extent, n * width)))
 
 
 def _unroll_for(axis: Axis, kernel: Kernel, target: Target) -> int:

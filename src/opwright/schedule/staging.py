@@ -32,10 +32,12 @@ def stage_between_passes(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> tu
     rows, depth = kernel.rows, _pass_depths(kernel)
     passes: dict[Node, set[object]] = defaultdict(set)
     frontier = set()
+    # Writes join the last pass, which is that of the last reduction unless one of them waits for it.
+    last = max([*(depth[w] + 1 for w in kernel.writes if not rows.issuperset(w.loops)), *depth.values()])
     for node in reversed(kernel.nodes):
         own = passes[node]
         if isinstance(node, Write):
-            own = {"last"}
+            own = {(last, frozenset()) if schedule.strategy == "Row" else "last"}
         elif isinstance(node, Reduce) and not is_nested_axis(node.over[0]):
             own = {(depth[node], node.axes - rows)}
         for child in node.children:

@@ -1,6 +1,6 @@
 """Which definitions get statements of their own. The others are computed inside their consumers."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from opwright.ir.definitions import Define, Definition, Input, Load, Program, RuleResult, Scan, Scatter, local_nodes
 from opwright.ir.expressions import TRUE, Apply, operands_of
@@ -48,6 +48,18 @@ def choose_stored(program: Program, sizes: Sizes, target: Target) -> list[Defini
             evaluations.pop(tensor, None)
         _pass_to_sources(tensor, uses, evaluations, sizes)
     return stored[::-1]
+
+
+def continued_scatters(program: Program) -> dict[Definition, Definition]:
+    """A scatter that is only the start of another is made in the memory of the last of their chain."""
+    readers = Counter(source for tensor in program.definitions for source in tensor.sources)
+    last: dict[Definition, Definition] = {}
+    for tensor in reversed(program.definitions):
+        if isinstance(tensor, Scatter) and isinstance(start := tensor.initial, Scatter):
+            is_read = readers[start] > 1 or start in program.outputs or any(x.source is start for x in tensor.loads)
+            if not is_read:
+                last[start] = last.get(tensor, tensor)
+    return last
 
 
 def _products_and_factors(program: Program, sizes: Sizes) -> set[Definition]:

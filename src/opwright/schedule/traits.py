@@ -21,6 +21,11 @@ def is_gathered(offset: Index, axis: Axis) -> bool:
     return stride is None or stride.constant is None or not -1 <= stride.constant <= TINY
 
 
+def is_tiny(axis: Axis) -> bool:
+    """Whether it is so in every call."""
+    return (axis.extent.constant or TINY + 1) <= TINY
+
+
 def is_sliding(kernel: Kernel, axis: Axis) -> bool:
     """Whether it is a window's position or a place in the window, so that the two meet the same elements."""
     for offset in kernel.offsets:
@@ -61,7 +66,7 @@ def contiguity(kernel: Kernel, axis: Axis) -> int:
 
 def best_vector_axis(kernel: Kernel, axes: Iterable[Axis], sizes: Sizes) -> Axis | None:
     best, axes = None, list(axes)
-    for axis in [axis for axis in axes if (axis.extent.constant or TINY + 1) > TINY] or axes:
+    for axis in [axis for axis in axes if not is_tiny(axis)] or axes:
         lead = 1 if best is None else contiguity(kernel, axis) - contiguity(kernel, best)
         # A window and its position are both contiguous in one access, and the window is usually short.
         if best is not None and any(offset.stride(best) is offset.stride(axis) is ONE for offset in kernel.offsets):

@@ -77,6 +77,7 @@ class Context(Sizes):
             return a is b
         # Later sizes give way to earlier ones, so that the result does not depend on which side is which.
         lone = [(size.atom, other) for size, other in ((a, b), (b, a)) if isinstance(size.atom, Size)]
+        lone = lone or _solutions(a - b)
         for size, other in sorted(lone, key=lambda pair: -list(self.values).index(pair[0])):
             if self.hint(other) > 0 and size not in rewrite([other]):
                 self._replace(size, other)
@@ -130,6 +131,14 @@ class Context(Sizes):
     def _replace(self, size: Node, value: Index) -> None:
         updated = rewrite(self._replaced.values(), given={size: value})
         self._replaced = {**{old: updated[new] for old, new in self._replaced.items()}, size: value}
+
+
+def _solutions(zero: Index) -> list[tuple[Size, Index]]:
+    """What a size must be, if `zero` relates it to a number or to one other size, as in `x[:, 2:] - x[:, :2]`."""
+    terms = [(atoms, scale) for atoms, scale in zero.terms if atoms]
+    if len(terms) > 2 or any(len(atoms) > 1 or abs(scale) > 1 for atoms, scale in terms):
+        return []
+    return [(size, index(size) - zero * scale) for (size,), scale in terms if isinstance(size, Size)]
 
 
 def size_symbol(slot: int, dim: int) -> Size:
