@@ -2,7 +2,7 @@
 
 from opwright.ir.definitions import Load
 from opwright.ir.expressions import TRUE
-from opwright.ir.index import ONE, Axis, volume
+from opwright.ir.index import ONE, Axis, Index, volume
 from opwright.ir.sizes import Sizes
 from opwright.schedule.kernel import Kernel
 from opwright.schedule.limits import PARALLEL_WORK
@@ -15,6 +15,7 @@ from opwright.schedule.traits import best_vector_axis, contiguity, cost, crossed
 _MOST_COPIED = 1000  # operations in an unrolled body
 _GATHER = 32  # operations, where a vector is put together lane by lane
 _UNCACHED = 1 << 16  # elements
+_MUCH_WORK = 1 << 19  # elements
 _AHEAD = 4  # steps
 _SHORT_RUN = 32  # elements
 _RUNS = 16
@@ -34,7 +35,9 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
     order = _vectors_last(outer, vector) + _vectors_last(inner, vector) + nested
 
     width = lanes(kernel, target)
-    unroll = {axis: _within_row(_unroll_for(axis, kernel, target), axis, kernel, sizes, width) for axis in vector}
+    unroll = {
+        axis: _within_row(_unroll_for(axis, kernel, sizes, target), axis, kernel, sizes, width) for axis in vector
+    }
     prefetch: dict[Axis, int] = {}
     if len(vector) == 1 and best is not None:
         body, across = cost(kernel.nodes), crossed_axis(kernel, best, even)
@@ -145,16 +148,22 @@ def _vectors_last(axes: list[Axis], vector: set[Axis]) -> list[Axis]:
     return sorted(axes, key=lambda axis: axis in vector)
 
 
+def _elements(kernel: Kernel) -> Index:
+    return volume(axis for axis in kernel.axes if not axis.extent.axes)
+
+
 def _within_row(count: int, axis: Axis, kernel: Kernel, sizes: Sizes, width: int) -> int:
     """A row that is shorter than one unrolled step would be all remainder, which is masked."""
-    if len(kernel.axes) == 1 or not sizes.at_least(volume(a for a in kernel.axes if not a.extent.axes), PARALLEL_WORK):
+    if len(kernel.axes) == 1 or not sizes.at_least(_elements(kernel), PARALLEL_WORK):
         return count
     return next(n for n in (4, 2, 1) if n == 1 or (n <= count and sizes.at_least(axis.extent, n * width)))
 
 
-def _unroll_for(axis: Axis, kernel: Kernel, target: Target) -> int:
-    """Short bodies need several vectors in flight to hide latency. Long ones would only spill and compile slowly."""
+def _unroll_for(axis: Axis, kernel: Kernel, sizes: Sizes, target: Target) -> int:
+    """Several vectors in flight hide latency. A long body needs registers for that, and work to repay compiling."""
     body = cost(kernel.nodes, axis)
     accumulators = sum(axis in reduction.axes or axis in reduction.over for reduction in kernel.reductions)
     most = 4 if body <= 30 else 2 if body <= 120 else 1
+    if 30 < body <= 240 and target.language == "llvm" and target.registers > 16:
+        most = 4 if sizes.at_least(_elements(kernel), _MUCH_WORK) else most
     return next(n for n in (4, 2, 1) if n == 1 or (n <= most and n * accumulators <= target.registers * 5 // 8))
