@@ -10,7 +10,7 @@ import re
 from contextlib import contextmanager
 
 import torch
-from fuzz.cases import GAIN, NAMES
+from fuzz.cases import GAIN, NAMES, operands_of
 from fuzz.noise import Noise, with_unspecified_gradient
 
 _TOLERANCES = {torch.float32: 2e-5, torch.float64: 1e-12}
@@ -110,14 +110,14 @@ class Reference:
         kind, _, text = step.partition(": ")
         eps = torch.finfo(own).eps if kind == "narrows" else _ULPS * torch.finfo(self._precision).eps
         is_exact, is_loose = kind in ("moves", "chooses"), kind in ("chooses", "rounds", "sums")
+        operands = {n: values[n] for n in operands_of(step)}
+        if noise and is_loose:
+            operands = {n: noise.disturbed(x, eps * (kind == "sums")) for n, x in operands.items()}
+            operands = {n: with_unspecified_gradient(x, "prod(" in step) for n, x in operands.items()}
 
         def use(n):
-            """Each use has errors of its own, since one may be fused into a multiply-add, and two may cancel."""
-            if noise is None:
-                return values[n]
-            operand = noise.disturbed(values[n], eps * (kind == "sums"))
-            operand = with_unspecified_gradient(operand, "prod(" in step) if is_loose else operand
-            return noise.with_disturbed_gradient(operand, eps)
+            """Each use has an error of its own in the gradient, since those of two uses may cancel."""
+            return noise.with_disturbed_gradient(operands[n], eps) if noise else operands[n]
 
         text = re.sub(r"\.(half|bfloat16|float|double)\(\)", f".to({dtype})", text)
         text, names = noise.spelled_out(text, eps) if noise else (text, {})
