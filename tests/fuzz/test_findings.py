@@ -66,6 +66,11 @@ FINDINGS = {
         order=2,
         seed=35,
     ),
+    "gathers from a column and from its flattened view": Case(
+        (Argument((70, 1)),),
+        ("moves: v0[:, 0].index_select(0, places(v0, 70)[:, 0])", "moves: v0.index_select(0, places(-v0, 70)[:, 0])"),
+        outputs=(1, 2),
+    ),
 }
 
 

@@ -7,8 +7,8 @@ from functools import cache
 from opwright.autodiff.flows import Flow, differentiable_loads, merge, pull_back
 from opwright.autodiff.reducers import term_flow
 from opwright.ir.definitions import Carry, Define, Definition, GradientRule, Load, RuleResult, Scan, Scatter, defined
-from opwright.ir.expressions import FALSE, TRUE, Expr, NotNegative, const, is_constant
-from opwright.ir.index import ONE, ZERO, Axis, axes_of, index, indices_of, substitute, volume
+from opwright.ir.expressions import FALSE, TRUE, Expr, NotNegative, const
+from opwright.ir.index import ONE, ZERO, Axis, Shape, axes_of, index, indices_of, substitute, volume
 from opwright.ir.inlining import under_mask
 from opwright.ir.inversion import invert
 from opwright.ir.node import Node, postorder, rewrite
@@ -82,7 +82,7 @@ class _Sweep:
                 self._apply_rule(node)
             elif isinstance(node, Definition) and node in self.arrivals:
                 arrivals = self.arrivals.pop(node)
-                flow = merge(_chained([_transposed(*access, merge(flows)) for access, flows in arrivals.items()]))
+                flow = merge(_chained(node.shape, [_transposed(*key, merge(flows)) for key, flows in arrivals.items()]))
                 # Naming each cotangent keeps bodies small, and lets the planner store it if that pays.
                 flow = self.totals[node] = Flow(defined(node.shape, flow.value).element, flow.live, flow.zeroed)
                 self._pass_on(node, flow)
@@ -133,12 +133,12 @@ class _Sweep:
                 self.send_whole(argument, known[gradient])
 
 
-def _chained(flows: list[Flow]) -> list[Flow]:
+def _chained(shape: Shape, flows: list[Flow]) -> list[Flow]:
     """Each scatter adds to the one before it, so that several gathers from a table need one table for the gradient."""
     others, chain, live = [], None, FALSE
     for flow in flows:
         scatter = flow.value.source if isinstance(flow.value, Load) and flow.zeroed else None
-        if isinstance(scatter, Scatter) and flow.value is scatter.element and _starts_at_zero(scatter):
+        if isinstance(scatter, Scatter) and flow.value is scatter.element and _adds_to_zeros(scatter, shape):
             chain = scatter if chain is None else scatter.rebuilt({scatter.initial: chain})
             live |= flow.live
         else:
@@ -146,8 +146,8 @@ def _chained(flows: list[Flow]) -> list[Flow]:
     return others if chain is None else [*others, Flow(chain.element, live, True)]
 
 
-def _starts_at_zero(scatter: Scatter) -> bool:
-    return scatter.reducer is SUM and isinstance(scatter.initial, Define) and is_constant(scatter.initial.body, 0)
+def _adds_to_zeros(scatter: Scatter, shape: Shape) -> bool:
+    return scatter.reducer is SUM and scatter.initial is Define(shape, const(0, scatter.dtype))
 
 
 def _transposed(domain: Domain, load: Load, flow: Flow) -> Flow:
