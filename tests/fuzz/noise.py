@@ -22,6 +22,11 @@ class Noise:
     def with_disturbed_gradient(self, tensor, eps):
         return _with_gradient(tensor, lambda gradient: self.disturbed(gradient, eps))
 
+    def with_biased_gradient(self, tensor, eps):
+        """The gradient of a gather is a running sum, as in PyTorch, which can lose the same low bits of every term."""
+        bias = (self._chance().item() * 2 - 1) * eps
+        return _with_gradient(tensor, lambda gradient: gradient + bias * gradient.detach().abs().nan_to_num(0, 0))
+
     def cancelled(self, tensor, exact):
         """What noise has moved by its whole size may also cancel to exactly zero, which noise alone never does."""
         if not tensor.is_floating_point():

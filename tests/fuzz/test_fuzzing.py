@@ -60,6 +60,14 @@ def test_the_oracle_accepts_pytorch_and_refuses_a_small_fault(values, step, wron
     assert judged(case, wrong)
 
 
+def test_the_oracle_refuses_a_small_fault_in_a_second_derivative():
+    steps = "computes: v0.sin()", "moves: v1.abs()", "moves: v2.roll(1, 0)", "sums: v3.log_softmax(0)"
+    case = Case((Argument((20, 20)),), steps, order=2)
+    assert judged(case, lambda x: case.body()(x, GAIN)[0]) == []
+    (fault,) = judged(case, lambda x: case.body()(x, GAIN)[0] + 1e-3 * (x - x.detach()) ** 2)
+    assert fault.startswith("derivative 2")
+
+
 def test_the_oracle_excuses_only_the_elements_that_rounding_decides():
     steps = "computes: v0.exp()", "computes: v1.log()", "moves: v2.floor()"
     case = Case((Argument((200,), values="grid"),), steps)
