@@ -38,7 +38,7 @@ def _opencl() -> str:
         handle, name = one.handle, f"ocl:{visible.index(one)}" if one in visible else "unused"
         lines.append(
             f"{number}  {name:6}  {one}: {one.kind}, {handle.max_compute_units} compute units, "
-            f"{handle.global_mem_size / 2**30:.1f} GiB, {'with' if handle.double_fp_config else 'no'} float64"
+            f"{handle.global_mem_size / 2**30:.1f} GiB, {'with' if drivers.has_float64(handle) else 'no'} float64"
         )
     return "\n".join(lines)
 

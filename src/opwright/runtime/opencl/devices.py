@@ -32,7 +32,7 @@ class Device:
 
     @property
     def has_float64(self) -> bool:
-        return bool(self.handle.double_fp_config)
+        return drivers.has_float64(self.handle)
 
     def synchronize(self) -> None:
         """Wait for all queued work, and raise the error of any check that failed in it."""

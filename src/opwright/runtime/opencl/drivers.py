@@ -63,6 +63,11 @@ def visible() -> tuple[Found, ...]:
     return tuple(one for one in devices if one.handle.platform == best.handle.platform and one.kind == best.kind)
 
 
+def has_float64(handle: Any) -> bool:
+    """Kernels enable doubles by this extension's name."""
+    return "cl_khr_fp64" in handle.extensions
+
+
 def is_loaded() -> bool:
     """Whether the drivers have been started in this process, or in the one that it was forked from."""
     return found.cache_info().currsize > 0

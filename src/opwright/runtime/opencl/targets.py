@@ -21,7 +21,7 @@ def target_of(device: Any) -> Target:
     kind = os.environ.get("OPWRIGHT_SCHEDULES") or ("cpu" if is_cpu else "gpu")
     if kind not in ("cpu", "gpu"):
         raise OpwrightError(f"OPWRIGHT_SCHEDULES={kind!r}: the settings are 'cpu' and 'gpu'. Unset it.")
-    name, cores, has_float64 = device.name.strip(), device.max_compute_units, "cl_khr_fp64" in device.extensions
+    name, cores, has_float64 = device.name.strip(), device.max_compute_units, drivers.has_float64(device)
     if kind == "cpu":
         is_x86 = platform.machine().lower() in ("x86_64", "amd64")
         features = frozenset(_FEATURES.get(device.native_vector_width_float, ()) if is_x86 else ())
