@@ -27,6 +27,10 @@ class Noise:
         bias = (self._chance().item() * 2 - 1) * eps
         return _with_gradient(tensor, lambda gradient: gradient + bias * gradient.detach().abs().nan_to_num(0, 0))
 
+    def with_error(self, tensor, error):
+        """Up to twice it, either way. A long sum or product errs by many units, and in one direction."""
+        return tensor + ((self._chance() * 4 - 2) * error).to(tensor.dtype)
+
     def cancelled(self, tensor, exact):
         """What noise has moved by its whole size may also cancel to exactly zero, which noise alone never does."""
         if not tensor.is_floating_point():

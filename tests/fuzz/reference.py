@@ -2,12 +2,13 @@
 
 A fixed tolerance would raise false alarms at near-ties and after cancellation, and a wide one would hide bugs. So an
 element that is not close is judged against many more runs, in which every step that may round is disturbed by a few
-units in the last place. A third of them are in the case's own precision, and so show what eager PyTorch itself loses
-inside a step. An element passes only if those runs move that very element about as far.
+units in the last place, and a sum by what eager PyTorch itself loses in it. A third of them are in the case's own
+precision. An element passes only if those runs move that very element about as far.
 """
 
 import re
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 from fuzz.cases import GAIN, NAMES, operands_of
@@ -44,11 +45,12 @@ def derivatives(case, function, tensors, place=lambda tensor: tensor):
 
 @contextmanager
 def _default_dtype(dtype):
+    before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
         yield
     finally:
-        torch.set_default_dtype(torch.float32)
+        torch.set_default_dtype(before)
 
 
 def _where_positive(function, x):
@@ -99,12 +101,28 @@ class Reference:
             values = list(arguments)
             for step, own in zip(self._case.steps, self._dtypes[len(arguments) :], strict=True):
                 value = self._step(step, own, values, dtype, noise)
+                if noise and len(values) in self._own_errors:
+                    value = noise.with_error(value, self._own_errors[len(values)])
                 values.append(noise.cancelled(value, self._exact_values[len(values)]) if cancels else value)
             self._exact_values = self._exact_values or [value.detach() for value in values]
             return [values[n] for n in self._case.outputs]
 
         with _default_dtype(dtype):
             return derivatives(self._case, function, [_widened(tensor, dtype) for tensor in self._case.tensors()])
+
+    @cached_property
+    def _own_errors(self):
+        """What eager PyTorch loses inside each step that sums floats, by the number of its result."""
+        operands, errors = [_widened(value, self._precision) for value in self._exact_values], {}
+        for n, step in enumerate(self._case.steps, len(self._case.arguments)):
+            if step.startswith("sums") and self._dtypes[n].is_floating_point:
+                results = []
+                for dtype in (self._precision, torch.float64):
+                    with _default_dtype(dtype):
+                        given = [_widened(operand, dtype) for operand in operands[:n]]
+                        results.append(self._step(step, self._dtypes[n], given, dtype, None))
+                errors[n] = torch.sub(*results).nan_to_num(0, 0, 0)
+        return errors
 
     def _step(self, step, own, values, dtype, noise):
         kind, _, text = step.partition(": ")

@@ -73,3 +73,18 @@ def test_the_oracle_excuses_only_the_elements_that_rounding_decides():
     case = Case((Argument((200,), values="grid"),), steps)
     assert judged(case, lambda x: (x - 1e-6 * x.abs()).floor()) == []
     assert judged(case, lambda x: (x + 0.5).floor())
+
+
+def test_the_oracle_allows_an_error_like_eagers_in_a_long_product_and_no_more():
+    steps = "moves: v0.clamp(2, 2)", "sums: (1 + v1.tanh() / 128).cumprod(0)", "computes: v2 * 9", "moves: v3.floor()"
+    case = Case((Argument((600,)),), steps, order=0)
+
+    def with_eagers_error_times(factor):
+        def function(x):
+            eager, exact = ((1 + y.clamp(2, 2).tanh() / 128).cumprod(0) for y in (x, x.double()))
+            return ((exact + factor * (eager - exact)) * 9).floor().float()
+
+        return function
+
+    assert judged(case, with_eagers_error_times(-1.5)) == []
+    assert judged(case, with_eagers_error_times(20))
