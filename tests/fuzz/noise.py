@@ -60,7 +60,8 @@ class Noise:
         # PyTorch's own drop a NaN from the gradient that they are given, unless they are differentiated twice.
         text = re.sub(r"^(.*\])\.cumprod\(-1\)", r"cumprod(\1)", text)
         text = re.sub(r"\.logcumsumexp(\(.*?\))", r".exp().cumsum\1.log()", text)
-        return text, {"softmax": softmax, "log_softmax": log_softmax, "cumprod": _stepwise_cumprod}
+        names = {"softmax": softmax, "log_softmax": log_softmax, "cumprod": _stepwise_cumprod, "mish": _accurate_mish}
+        return text.replace("F.mish", "mish"), names
 
     def _chance(self):
         return torch.rand((), generator=self._generator)
@@ -91,3 +92,9 @@ def _stepwise_cumprod(x):
     if not x.is_floating_point() or not x.numel():
         return x.cumprod(-1)
     return torch.stack(list(accumulate(x.unbind(-1), torch.mul)), -1)
+
+
+def _accurate_mish(x):
+    """PyTorch's derivatives cancel in 1 - tanh^2, even in float64, and by the same amount whatever the noise."""
+    softplus = torch.nn.functional.softplus(x)
+    return x * torch.where(x > 0, 1 - 2 * (-2 * softplus).sigmoid(), softplus.tanh())

@@ -116,3 +116,13 @@ def test_the_second_derivative_of_elu_at_zero_is_pytorchs():
     assert_all_conform(
         table("F.elu(x) ~ F.celu(x, 2.0) ~ F.selu(x)"), torch.tensor([0.0, -1, 1]), order=2, parameters="x"
     )
+
+
+@pytest.mark.parametrize(("text", "reach", "allowed"), [("F.mish(x)", 25, 5e-7), ("x.sinc()", 1, 4e-6)])
+def test_derivatives_do_not_cancel(text, reach, allowed):
+    def derivatives(function, x):
+        (first,) = torch.autograd.grad(function(x.requires_grad_()).sum(), x, create_graph=True)
+        return torch.stack([first, *torch.autograd.grad(first.sum(), x)]).double()
+
+    body, x = formula(text, "x"), torch.linspace(-reach, reach, 1000)
+    assert (derivatives(ow.op(body), x.clone()) - derivatives(body, x.double())).abs().max() < allowed

@@ -92,10 +92,14 @@ def softplus(x: Expr, beta: Operand = 1, threshold: Operand = 20) -> Expr:
 
 @pointwise("mish")
 def mish(x: Expr) -> Expr:
-    """With e = exp(x), tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2). Past 20 it is 1."""
+    """With e = exp(x), tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2). Past 20 it is 1.
+
+    For a large n it is written 1 - 2 / (n + 2), since the derivatives of the first form would cancel.
+    """
     e = el.exp(x)
     n = e * (e + 2)
-    return where(x > 20, x, x * (n / (n + 2)))
+    share = select(x > 0, -2, n) / (n + 2)
+    return where(x > 20, x, x * select(x > 0, 1 + share, share))
 
 
 def log_sigmoid(x: Expr) -> Expr:

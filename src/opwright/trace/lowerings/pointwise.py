@@ -144,8 +144,13 @@ def logit(x: Expr, eps: Operand | None = None) -> Expr:
 
 @pointwise("sinc", floating=True)
 def sinc(x: Expr) -> Expr:
+    """Near zero it is a Taylor series, since the derivatives of the quotient would cancel."""
     angle = x * math.pi
-    return where(eq(x, 0), 1 - angle * angle / 6, el.sin(angle) / angle)
+    square = angle * angle
+    series = 1 - square * (1 / (18 * 19))
+    for k in range(16, 0, -2):
+        series = 1 - series * square * (1 / (k * (k + 1)))
+    return where(square < 1, series, el.sin(angle) / angle)
 
 
 def _times_logarithm(x: Expr, other: Expr, logarithm: Expr, is_singular: Expr) -> Expr:
