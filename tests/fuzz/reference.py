@@ -129,6 +129,9 @@ class Reference:
         eps = torch.finfo(own).eps if kind == "narrows" else _ULPS * torch.finfo(self._precision).eps
         is_exact, is_loose = kind in ("moves", "chooses"), kind in ("chooses", "rounds", "sums")
         operands = {n: values[n] for n in operands_of(step)}
+        if kind == "sums" and self._precision is torch.float64:
+            # Nothing wider measures eager's own error here. A running sum can lose half a unit at each term.
+            eps *= 1 + max((extent for x in operands.values() for extent in x.shape), default=0) / (2 * _ULPS)
         if noise and is_loose:
             operands = {n: noise.disturbed(x, eps * (kind == "sums")) for n, x in operands.items()}
             operands = {n: with_unspecified_gradient(x, "prod(" in step) for n, x in operands.items()}

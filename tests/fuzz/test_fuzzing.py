@@ -88,3 +88,10 @@ def test_the_oracle_allows_an_error_like_eagers_in_a_long_product_and_no_more():
 
     assert judged(case, with_eagers_error_times(-1.5)) == []
     assert judged(case, with_eagers_error_times(20))
+
+
+def test_the_oracle_allows_a_long_float64_sum_to_be_better_than_eagers_but_not_to_be_wrong():
+    case = Case((Argument((70026,), "float64", repeats=0),), ("sums: v0.cumsum(0)",), order=0, seed=7)
+    counts = torch.arange(1, 70027)
+    assert judged(case, lambda x: x * counts) == []
+    assert judged(case, lambda x: x * counts * (1 + 1e-9))
