@@ -71,6 +71,14 @@ FINDINGS = {
         ("moves: v0[:, 0].index_select(0, places(v0, 70)[:, 0])", "moves: v0.index_select(0, places(-v0, 70)[:, 0])"),
         outputs=(1, 2),
     ),
+    "backward finds the maximum of a short row that it normalises again": Case(
+        (Argument((40, 4)),),
+        (
+            "sums: F.layer_norm(v0, (4,), eps=0.01)",
+            "moves: F.pad(v1[None], (1, 3), 'circular')[0]",
+            "sums: torch.linalg.vector_norm(v2, math.inf, -1)",
+        ),
+    ),
 }
 
 

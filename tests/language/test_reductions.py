@@ -60,6 +60,31 @@ def test_ties_zeros_and_nans_follow_pytorchs_rules(odd):
     assert_all_conform(TIED if odd == 0 else TIED[:-2], x, parameters="x")
 
 
+def test_a_maximum_of_short_sums_is_found_again_when_their_terms_are_results_too():
+    products = table("""
+        x * y ~ (x * y).flip(0) ~ torch.stack([x, y], -1).prod(-1) ~ torch.stack([(x * y)[..., 0], x[..., 1] ** 2], -1)
+        torch.where(y[..., :1] > -1, x * y, 0) ~ x * 0.3
+    """)
+    assert_all_conform([f"t = {product}; t, t.sum(-1).amax(-1)" for product in products], *torch.randn(2, 50, 9, 3))
+
+
+@pytest.mark.parametrize("product", ["x * y", "-(x * y)", "x * y * 2", "torch.where(y > -1, x * y, 0)"])
+def test_a_maximum_of_nested_sums_is_found_again_when_their_terms_are_results_too(product):
+    formula = f"t = {product}; t, t[torch.arange(60)[:, None] * torch.arange(90) % 59].sum(-1).amax(-1)"
+    assert_all_conform([formula], *torch.randn(2, 60, 7))
+
+
+def test_a_chain_of_choices_under_a_short_sum_does_not_double_at_each_link():
+    def chain(x, y):
+        t = x * y
+        for _ in range(30):
+            t = torch.where(y > 0, t.flip(0), t[torch.arange(50) * 7 % 50])
+        return t.sum(-1)
+
+    x, y = torch.randn(2, 50, 3)
+    torch.testing.assert_close(ow.op(chain)(x, y), chain(x.double(), y.double()).float())
+
+
 @pytest.mark.parametrize("shape", [(), (0,), (1,), (3, 0), (0, 3)], ids=str)
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_0d_and_empty_tensors(shape):

@@ -19,6 +19,7 @@ from opwright.schedule.products import factors_of
 from opwright.schedule.segments import segment_of
 from opwright.schedule.statements import Inliner, Statement
 from opwright.schedule.storage import choose_stored, continued_scatters
+from opwright.schedule.summands import summed_products
 from opwright.schedule.target import Target
 from opwright.schedule.traits import is_tiny
 from opwright.schedule.turning import operand_to_turn
@@ -122,8 +123,9 @@ class _Planner:
 
     def plan(self, postponed: set[int]) -> Plan:
         program = self.program
-        stored = choose_stored(program, self.sizes, self.target)
-        inliner = Inliner(program.definitions, stored, self.sizes, self.target)
+        never_read = summed_products(program, self.sizes)
+        stored = choose_stored(program, never_read, self.sizes, self.target)
+        inliner = Inliner(program.definitions, set(stored) - never_read, self.sizes, self.target)
         statements = []
         last = continued_scatters(program)
         for tensor in stored:

@@ -21,10 +21,13 @@ _MOST_FOR_BLAS = 1 << 26  # elements
 _MUCH_WORK = 1 << 18  # elements, below which another kernel costs more than it saves
 
 
-def choose_stored(program: Program, sizes: Sizes, target: Target) -> list[Definition]:
-    """In order of computation. Outputs, scans and scatters are stored whatever the program's budget."""
+def choose_stored(program: Program, never_read: set[Definition], sizes: Sizes, target: Target) -> list[Definition]:
+    """In order of computation. Outputs, scans and scatters are stored whatever the program's budget.
+
+    The consumers of what is `never_read` compute it for themselves, so it is stored only as an output.
+    """
     costs = _inlined_costs(program, sizes)
-    outputs, cuts = set(program.outputs), _cuts(program, sizes)
+    outputs, cuts = set(program.outputs), _cuts(program, never_read, sizes)
     # Where each definition would be inlined: the statement, and a fingerprint of the views on the way to it.
     uses: dict[Definition, set[tuple[Definition, int]]] = defaultdict(set)
     evaluations: dict[Definition, Index] = {}  # how often it would be computed, if more than once for each element
@@ -34,7 +37,7 @@ def choose_stored(program: Program, sizes: Sizes, target: Target) -> list[Defini
     for tensor in reversed(program.definitions):
         if tensor in outputs or isinstance(tensor, Scan | Scatter):
             store = not isinstance(tensor, Input)
-        elif isinstance(tensor, Define) and not isinstance(tensor.body, Load):
+        elif isinstance(tensor, Define) and not isinstance(tensor.body, Load) and tensor not in never_read:
             is_long = tensor.is_reduction and not is_tiny_reduction(tensor, sizes)
             cost = COSTLY if tensor in wanted_in_memory and 0 < costs[tensor] < COSTLY else costs[tensor]
             useful = is_long or tensor in cuts or _saves_work(tensor, cost, uses[tensor], evaluations, sizes)
@@ -44,8 +47,10 @@ def choose_stored(program: Program, sizes: Sizes, target: Target) -> list[Defini
             store = False
         if store:
             stored.append(tensor)
-            uses[tensor] = {(tensor, 0)}
-            evaluations.pop(tensor, None)
+            if tensor not in never_read:
+                uses[tensor].clear()
+                evaluations.pop(tensor, None)
+            uses[tensor].add((tensor, 0))
         _pass_to_sources(tensor, uses, evaluations, sizes)
     return stored[::-1]
 
@@ -148,7 +153,7 @@ def _domain(tensor: Definition) -> tuple[Axis, ...]:
     return axes_of(tensor.shape) + over
 
 
-def _cuts(program: Program, sizes: Sizes) -> set[Definition]:
+def _cuts(program: Program, never_read: set[Definition], sizes: Sizes) -> set[Definition]:
     """Where to break a long body, because LLVM's time grows faster than a kernel's length."""
     cuts: set[Definition] = set()
     inlined: dict[Definition, dict[Definition, int]] = {}  # what each would bring with it, and at what cost
@@ -159,7 +164,8 @@ def _cuts(program: Program, sizes: Sizes) -> set[Definition]:
                 below.update(inlined[source])
             if cost := _own_cost(tensor):
                 below[tensor] = cost
-            if cost and sum(below.values()) > LONGEST_KERNEL // 2:
+            can_cut = (cost or tensor.is_reduction) and tensor not in never_read
+            if can_cut and sum(below.values()) > LONGEST_KERNEL // 2:
                 cuts.add(tensor)
                 below.clear()
     return cuts
