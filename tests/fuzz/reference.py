@@ -141,6 +141,8 @@ class Reference:
             return noise.with_disturbed_gradient(operands[n], eps) if noise else operands[n]
 
         text = re.sub(r"\.(half|bfloat16|float|double)\(\)", f".to({dtype})", text)
+        if "scatter" in step:  # PyTorch updates the wrong rows if an expanded index is narrower than the result
+            text = re.sub(r"\.expand_as\(v\d+\)", r"\g<0>.contiguous()", text)
         text, names = noise.spelled_out(text, eps) if noise else (text, {})
         names = NAMES | names | {"use": use, "where_positive": _where_positive, "s": GAIN}
         value = _widened(eval(re.sub(r"\bv(\d+)", r"use(\1)", text), names), dtype)

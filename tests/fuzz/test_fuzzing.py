@@ -95,3 +95,14 @@ def test_the_oracle_allows_a_long_float64_sum_to_be_better_than_eagers_but_not_t
     counts = torch.arange(1, 70027)
     assert judged(case, lambda x: x * counts) == []
     assert judged(case, lambda x: x * counts * (1 + 1e-9))
+
+
+def test_the_oracle_scatters_by_a_narrow_expanded_index_into_the_rows_that_it_names():
+    step = "sums: v0.scatter_add(0, torch.tensor([[2], [0]]).expand_as(v1), v1)"
+    case = Case((Argument((3, 64)), Argument((2, 32))), (step,), order=0)
+
+    def into_rows(*rows):
+        return lambda x, y: x.index_add(0, torch.tensor(rows), torch.nn.functional.pad(y, (0, 32)))
+
+    assert judged(case, into_rows(2, 0)) == []
+    assert judged(case, into_rows(1, 0))
