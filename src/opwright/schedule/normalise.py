@@ -52,7 +52,9 @@ def _find_tiny_axis(kernel: Kernel, sizes: Sizes) -> Axis | None:
         return None
     reduced = {axis for reduction in kernel.reductions for axis in reduction.over}
     for axis in reversed(kernel.axes):
-        if kernel.summed == {axis} or (kernel.scatters and axis not in kernel.outer):
+        if kernel.summed.intersection(kernel.outer) == {axis}:
+            continue  # the only one that can be cut into parts
+        if kernel.scatters and axis not in kernel.outer:
             continue
         terms = volume(other for other in reduced | kernel.summed if not is_sliding(kernel, other))
         if kernel.pairwise and is_sliding(kernel, axis) and sizes.at_least(terms, REUSE):
