@@ -79,6 +79,11 @@ FINDINGS = {
             "sums: torch.linalg.vector_norm(v2, math.inf, -1)",
         ),
     ),
+    "a sum in parts shares a pass with the maxima of three long rows": Case(
+        (Argument((70001,)),),
+        ("moves: v0.tile((3, 1))", "moves: v1.argmax(1, True).tile((2,))", "sums: v1.tanh().sum()"),
+        outputs=(2, 3),
+    ),
 }
 
 
