@@ -44,13 +44,16 @@ def derivatives(case, function, tensors, place=lambda tensor: tensor):
 
 
 @contextmanager
-def _default_dtype(dtype):
-    before = torch.get_default_dtype()
+def _serially_in(dtype):
+    """On several threads PyTorch adds a gather's gradients in any order, so a verdict would change from run to run."""
+    before, threads = torch.get_default_dtype(), torch.get_num_threads()
     torch.set_default_dtype(dtype)
+    torch.set_num_threads(1)
     try:
         yield
     finally:
         torch.set_default_dtype(before)
+        torch.set_num_threads(threads)
 
 
 def _where_positive(function, x):
@@ -107,7 +110,7 @@ class Reference:
             self._exact_values = self._exact_values or [value.detach() for value in values]
             return [values[n] for n in self._case.outputs]
 
-        with _default_dtype(dtype):
+        with _serially_in(dtype):
             return derivatives(self._case, function, [_widened(tensor, dtype) for tensor in self._case.tensors()])
 
     @cached_property
@@ -118,7 +121,7 @@ class Reference:
             if step.startswith("sums") and self._dtypes[n].is_floating_point:
                 results = []
                 for dtype in (self._precision, torch.float64):
-                    with _default_dtype(dtype):
+                    with _serially_in(dtype):
                         given = [_widened(operand, dtype) for operand in operands[:n]]
                         results.append(self._step(step, self._dtypes[n], given, dtype, None))
                 errors[n] = torch.sub(*results).nan_to_num(0, 0, 0)
