@@ -151,6 +151,8 @@ class Reference:
         value = _widened(eval(re.sub(r"\bv(\d+)", r"use(\1)", text), names), dtype)
         if kind == "narrows" and dtype is torch.float32:  # equal elements round alike, which noise does not show
             value = value.to(own).to(dtype)
+        if noise and "prod(" in step:  # it may have overflowed
+            value = with_unspecified_gradient(value, is_multiplied=True)
         if noise and "places(" in step:
             value = noise.with_biased_gradient(value, eps / _ULPS)
         return noise.disturbed(value, 0 if is_exact else eps, is_loose) if noise else value

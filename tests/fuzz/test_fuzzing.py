@@ -106,3 +106,11 @@ def test_the_oracle_scatters_by_a_narrow_expanded_index_into_the_rows_that_it_na
 
     assert judged(case, into_rows(2, 0)) == []
     assert judged(case, into_rows(1, 0))
+
+
+@pytest.mark.parametrize(("offset", "is_allowed"), [(3e4, True), (1, False)])
+def test_the_oracle_allows_an_infinite_gradient_only_where_a_product_overflows(offset, is_allowed):
+    case = Case((Argument((9, 9)),), (f"computes: (v0.abs() + {offset}).tril()", "sums: v1.prod(-1)"))
+    levels = derivatives(case, lambda x: case.body()(x, 0), case.tensors())
+    levels[1][0][-1] = torch.inf
+    assert (Reference(case).faults(levels) == []) == is_allowed
