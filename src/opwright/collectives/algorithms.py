@@ -25,7 +25,8 @@ def all_gather(x: Tensor, replicas: Replicas) -> Tensor:
     """(*shape) -> (R, *shape): every rank's `x`."""
     call = _begin("all_gather", x, replicas)
     if _uses_nccl(x, replicas):
-        return _native(dist.all_gather_single, call, x, (replicas.size, *x.shape), replicas)
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in PyTorch 2.11
+        return _native(gather, call, x, (replicas.size, *x.shape), replicas)
     return _transpose(call, packed(x).expand(replicas.size, *x.shape), replicas)
 
 
@@ -43,7 +44,8 @@ def reduce_scatter(x: Tensor, replicas: Replicas) -> Tensor:
     """(R, *shape) -> (*shape): the sum over ranks of `x[this rank]`."""
     call = _begin("reduce_scatter", x, replicas)
     if _uses_nccl(x, replicas):
-        return _native(dist.reduce_scatter_single, call, x, x.shape[1:], replicas)
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        return _native(scatter, call, x, x.shape[1:], replicas)
     if replicas.size == 2:
         return _swap(call, x[replicas.peer(1)], replicas).add_(x[replicas.rank])
     return _transpose(call, x, replicas).sum(0, dtype=x.dtype)
