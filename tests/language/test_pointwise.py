@@ -126,3 +126,11 @@ def test_derivatives_do_not_cancel(text, reach, allowed):
 
     body, x = formula(text, "x"), torch.linspace(-reach, reach, 1000)
     assert (derivatives(ow.op(body), x.clone()) - derivatives(body, x.double())).abs().max() < allowed
+
+
+def test_clamp_follows_pytorch_for_every_order_of_a_value_and_its_bounds():
+    formulas = table("x.clamp(y, z) ~ x.clamp(0, 0) ~ x.clamp(1, -1) ~ x.clamp_min(y) ~ x.clamp_max(1)")
+    levels = torch.tensor([-1.0, 0.0, 1.0])
+    assert_all_conform(formulas, *torch.cartesian_prod(levels, levels, levels).T, parameters="x, y, z")
+    with pytest.raises(RuntimeError, match="least one of"):
+        ow.op(lambda x: x.clamp(None, None))(levels)

@@ -4,6 +4,7 @@ from opwright.trace.lowerings import (  # noqa: F401
     activation_gradients,
     activations,
     attention,
+    bounds,
     casts,
     constructors,
     contractions,

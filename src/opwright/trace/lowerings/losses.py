@@ -20,10 +20,11 @@ from opwright.ir.primitives import (
     with_gradient_of,
 )
 from opwright.trace.lowerings.activations import log_sigmoid
+from opwright.trace.lowerings.bounds import clamp
 from opwright.trace.lowerings.casts import convert, labelled
 from opwright.trace.lowerings.gathers import checked, gather_unchecked, select_along
 from opwright.trace.lowerings.normalisations import pairwise_distance
-from opwright.trace.lowerings.pointwise import clamp, minimum, xlogy
+from opwright.trace.lowerings.pointwise import minimum, xlogy
 from opwright.trace.lowerings.reductions import mean, sum_over
 from opwright.trace.lowerings.softmaxes import log_softmax
 from opwright.trace.lowerings.views import at_least, reshape, unsqueeze

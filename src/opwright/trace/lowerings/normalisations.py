@@ -10,8 +10,8 @@ from opwright.ir.index import IndexLike
 from opwright.ir.primitives import sqrt, where
 from opwright.ir.reductions import SUM
 from opwright.trace.context import Unsupported
+from opwright.trace.lowerings.bounds import clamp
 from opwright.trace.lowerings.casts import contiguous, labelled
-from opwright.trace.lowerings.pointwise import clamp
 from opwright.trace.lowerings.reductions import mean, reduce, require_float, vector_norm
 from opwright.trace.lowerings.views import broadcast_tensors, reshape, unflatten
 from opwright.trace.table import lowers

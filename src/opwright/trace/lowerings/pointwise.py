@@ -55,8 +55,6 @@ pointwise("heaviside")(lambda x, values: select(eq(x, 0), values, cast(x > 0, x.
 absolute = pointwise("abs absolute")(_unary(p.absolute))
 maximum = pointwise("maximum")(_binary(p.maximum))
 minimum = pointwise("minimum")(_binary(p.minimum))
-pointwise("fmax")(lambda x, other: select((x >= other) | is_nan(other), x, other))
-pointwise("fmin")(lambda x, other: select((x <= other) | is_nan(other), x, other))
 
 
 @pointwise("add")
@@ -96,26 +94,6 @@ def round_to(x: Expr, decimals: int = 0) -> Expr:
         return x
     scale = 10.0 ** abs(decimals)
     return p.round_even(x * scale) / scale if decimals >= 0 else p.round_even(x / scale) * scale
-
-
-@pointwise("clamp clip", operands=3)
-def clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
-    value = x if min is None else p.maximum(x, min)
-    value = value if max is None else p.minimum(value, max)
-    if not x.dtype.is_float:
-        return value
-    # At a bound the gradient is all `x`'s, and at a NaN it is nobody's.
-    if min is not None and max is not None:
-        bound = select((x > max) | (max < min), max, select((x < min) & (min < max), min, 0))
-        return p.with_gradient_of(value, select((x >= min) & (x <= max), x, bound))
-    if min is not None:
-        return p.with_gradient_of(value, select(x >= min, x, select(x < min, min, 0)))
-    assert max is not None
-    return p.with_gradient_of(value, select(x <= max, x, select(x > max, max, 0)))
-
-
-lowers("clamp_min", is_pointwise=True)(lambda x, min: clamp(x, min, None))
-lowers("clamp_max", is_pointwise=True)(lambda x, max: clamp(x, None, max))
 
 
 @lowers("nan_to_num", is_pointwise=True)
