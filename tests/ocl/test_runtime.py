@@ -212,3 +212,15 @@ def test_without_float64_the_remedy_that_the_error_gives_works():
     """
     printed = run_script(script, RUSTICL_ENABLE="llvmpipe", OPWRIGHT_DEVICE="rusticl", OPWRIGHT_FALLBACK="silent")
     assert printed == "[1.0, 2.0, 3.0, 4.0] [0.0, 2.0] {'aten::copy_': 1}\n"
+
+
+def test_under_gpu_schedules_conditions_outlive_a_barrier():
+    script = """
+        import torch, opwright as ow, opwright.ocl
+        def body(x):
+            y = (x + x).erfc()
+            return (x.abs() * y).sum(0), y.masked_fill(x > 0.5, 2)
+        x = torch.randn(8, 51, generator=torch.Generator().manual_seed(0))
+        torch.testing.assert_close([y.cpu() for y in ow.op(body)(x.to("ocl"))], [y.float() for y in body(x.double())])
+    """
+    run_script(script, OPWRIGHT_SCHEDULES="gpu")

@@ -60,9 +60,6 @@ class _Process:
     seed: int = torch.default_generator.initial_seed()  # for devices that are opened later
 
 
-# PoCL compiles a kernel once for its binary, and unless told otherwise once more for the shape of its first launch.
-_SPECIALISATION = "POCL_WORK_GROUP_SPECIALIZATION"
-
 OPENED: dict[int, Device] = {}
 _PROCESS = _Process()
 _OPENING = threading.Lock()
@@ -107,12 +104,22 @@ def _open(index: int) -> Device:
             "`opwright devices` lists them, and OPWRIGHT_DEVICE chooses."
         )
     handle = visible[index].handle
-    if _SPECIALISATION not in os.environ:
-        os.putenv(_SPECIALISATION, "0")
+    _configure_pocl()
     context = cl.Context([handle])
     status = cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.int32))
     generator = torch.Generator().manual_seed(_PROCESS.seed)
     return Device(index, handle, context, cl.CommandQueue(context), status, generator)
+
+
+def _configure_pocl() -> None:
+    # It compiles a kernel once for its binary, and unless told otherwise once more for the shape of its first launch.
+    settings = {"POCL_WORK_GROUP_SPECIALIZATION": "0"}
+    if os.environ.get("OPWRIGHT_SCHEDULES") == "gpu":
+        # With its vectoriser, PoCL 3.1 mixes up conditions that are kept across a barrier. CPU schedules have none.
+        settings["POCL_WORK_GROUP_METHOD"] = "loops"
+    for name, value in settings.items():
+        if name not in os.environ:
+            os.putenv(name, value)
 
 
 def _drain() -> None:
