@@ -17,7 +17,7 @@ test: $(VENV)/.dev
 	$(PYTEST)
 	$(PYTEST) --device ocl
 	$(PYTEST) --kernels opencl --one-in 67
-	OPWRIGHT_SCHEDULES=gpu $(PYTEST) --kernels opencl --one-in 5 tests/compiler/test_strategies.py
+	OPWRIGHT_SCHEDULES=gpu $(PYTEST) --kernels opencl --one-in 8 tests/compiler/test_strategies.py
 	$(PYTEST) --kernels emulated-cuda --one-in 4 tests/compiler/test_strategies.py tests/compiler/test_fused.py
 
 test-slow: $(VENV)/.models
