@@ -48,3 +48,14 @@ def test_initialised_variables_start_as_the_first_replicas(size):
         return factories.init().w, collectives.replicated_all_reduce(popxl.variable(1.0 + dist.get_rank()))
 
     assert_all_close(evaluate(function, np.zeros(1)), [10, 3])
+
+
+@on_ranks(2, 3)
+def test_unsigned_integers_are_summed(size):
+    def function(*tensors):
+        reductions = collectives.replicated_all_reduce, collectives.replicated_reduce_scatter
+        return [reduce(t) for t in tensors for reduce in reductions]
+
+    arrays = [np.full(size, np.iinfo(kind).max // 3, kind) for kind in (np.uint16, np.uint32, np.uint64)]
+    expected = [part.tolist() for array in arrays for part in (array * size, array[:1] * size)]
+    assert [result.tolist() for result in evaluate(function, *arrays)] == expected

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opwright.collectives.agreement import check_if_asked, describe
-from opwright.collectives.buffers import packed
+from opwright.collectives.buffers import packed, summable
 from opwright.collectives.replicas import Replicas
 from opwright.collectives.transport import direct_backend, exchange, in_flight, reporting_failure
 
@@ -42,7 +42,10 @@ def all_to_all(x: Tensor, replicas: Replicas) -> Tensor:
 
 def reduce_scatter(x: Tensor, replicas: Replicas) -> Tensor:
     """(R, *shape) -> (*shape): the sum over ranks of `x[this rank]`."""
-    call = _begin("reduce_scatter", x, replicas)
+    return _reduce_scatter(_begin("reduce_scatter", x, replicas), summable(x), replicas).view(x.dtype)
+
+
+def _reduce_scatter(call: str, x: Tensor, replicas: Replicas) -> Tensor:
     if _uses_nccl(x, replicas):
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         return _native(scatter, call, x, x.shape[1:], replicas)
@@ -61,9 +64,9 @@ def all_reduce_in_place(x: Tensor, replicas: Replicas) -> Tensor:
     call = _begin("all_reduce", x, replicas)
     if _uses_nccl(x, replicas):
         with reporting_failure(call, replicas):
-            dist.all_reduce(x, group=replicas.group)
+            dist.all_reduce(summable(x), group=replicas.group)
         return x
-    for segment in x.view(-1).split(replicas.size * (_MESSAGE_BYTES // x.element_size())):
+    for segment in summable(x).view(-1).split(replicas.size * (_MESSAGE_BYTES // x.element_size())):
         if replicas.size == 2:
             segment += _swap(call, segment, replicas)
         elif replicas.size > 2:

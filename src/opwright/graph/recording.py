@@ -88,7 +88,8 @@ def _record(name: str, traced: Callable[[Any], tuple[Trace, list[Any], Any]], ar
             found, inputs, floats = traced(examples)
         except (RuntimeError, IndexError, ValueError) as error:
             operands = " and ".join(str(tensor.spec) for tensor in stood_for.values())
-            raise mistake(f"{name} of {operands}: {error}") from None
+            remedy = ". Use ops.cast to give it another dtype." if isinstance(error, NotImplementedError) else ""
+            raise mistake(f"{name} of {operands}: {error}{remedy}") from None
         sizes = {size: index(value) for size, value in (found.sizes_for(inputs, floats) or {}).items()}
         fixed = rewrite([*found.program.inputs, *found.program.outputs], given=sizes)
         static = program([fixed[t] for t in found.program.inputs], [fixed[t] for t in found.program.outputs])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from opwright.graph import dtypes
 from opwright.graph.errors import mistake
 from opwright.graph.graphs import get_current_graph, get_ir
 from opwright.graph.nodes import Collective
@@ -17,13 +18,15 @@ _GATHERED: dict[str, Callable[..., Tensor]] = {
     "max": reductions.max,
     "min": reductions.min,
     "mul": reductions.prod,
-    "logical_and": reductions.min,
-    "logical_or": reductions.max,
+    "logical_and": lambda t, axis: pointwise.cast(reductions.min(pointwise.cast(t, dtypes.bool), axis), t.dtype),
+    "logical_or": lambda t, axis: pointwise.cast(reductions.max(pointwise.cast(t, dtypes.bool), axis), t.dtype),
 }
 
 
 def _exchange(name: Any, t: Tensor, shape: tuple[int, ...]) -> Tensor:
     graph = get_current_graph()
+    if name != "all_gather" and t.dtype == dtypes.bool:
+        raise mistake(f'{t.name} is bool, which cannot hold a sum. Use ops.cast, or the op "logical_or".')
     if graph.ir.replication_factor == 1:
         return shapes.reshape(t, shape)
     result = Tensor(graph, TensorSpec(shape, t.dtype), name)

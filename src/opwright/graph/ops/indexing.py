@@ -34,7 +34,7 @@ def gather(
     def or_zero(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
         inside = (indices.long() >= 0) & (indices.long() < x.shape[axis])
         taken = _take(x, torch.where(inside, indices.long(), 0), axis)
-        return taken.masked_fill(~inside[(..., *[None] * (x.ndim - 1 - axis % x.ndim))], 0)
+        return torch.where(inside[(..., *[None] * (x.ndim - 1 - axis % x.ndim))], taken, taken.new_zeros(()))
 
     return compute("gather", or_zero if zero_OOR else _take, value_of(t), as_indices(indices), axis)
 

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,9 @@ import torch.nn.functional as F
 
 from opwright.graph import dtypes
 from opwright.graph.errors import mistake
+from opwright.graph.ops.unsigned import is_float, ordered, quotient, remainder, widened
 from opwright.graph.recording import assign, compute, value_of
 from opwright.graph.tensor import Tensor, constant
-
-_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # PyTorch has no arithmetic for these
-_MODULAR = ("add", "sub", "mul", "equal")  # which give the same bits in int64 as in uint64
 
 
 def operands(*items: Any) -> list[Any]:
@@ -27,26 +26,21 @@ def operands(*items: Any) -> list[Any]:
     return [item if isinstance(item, Tensor | int | float) else constant(item, like) for item in plain]
 
 
+def factor(value: Any, like: Tensor) -> Any:
+    """A whole number is an int beside an integer tensor, which arithmetic in floats would round."""
+    return int(value) if like.dtype.is_int and isinstance(value, float) and value.is_integer() else value
+
+
 def _unary(name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Tensor], Tensor]:
     return lambda t: compute(name, function, value_of(t))
 
 
 def _binary(name: str, function: Callable[..., torch.Tensor]) -> Callable[[Any, Any], Tensor]:
-    def traced(*pair: Any) -> torch.Tensor:
-        kinds = [x.dtype for x in pair if isinstance(x, torch.Tensor)]
-        if not any(kind in _UNSIGNED for kind in kinds):
-            return function(*pair)
-        if torch.uint64 in kinds and (name not in _MODULAR or any(map(_is_float, pair))):
-            raise ValueError(f"uint64 has only {', '.join(_MODULAR)}, with integers. Use ops.cast.")
-        result = function(*(x.long() if getattr(x, "dtype", None) in _UNSIGNED else x for x in pair))
-        is_unsigned = result.dtype is torch.int64 and not any(kind.is_signed for kind in kinds)
-        return result.to(max(kinds, key=lambda kind: kind.itemsize)) if is_unsigned else result
-
     def op(lhs: Any, rhs: Any) -> Tensor:
         if name in ("add", "sub", "mul", "div") and (isinstance(lhs, bool) or isinstance(rhs, bool)):
             raise mistake(f"{name} got a bool. `==` is identity: compare values with ops.equal, or write 0 or 1.")
         has_tensor = isinstance(lhs, Tensor) or isinstance(rhs, Tensor)
-        return compute(name, traced, *operands(lhs if has_tensor else constant(lhs), rhs))
+        return compute(name, function, *operands(lhs if has_tensor else constant(lhs), rhs))
 
     return op
 
@@ -62,30 +56,30 @@ def _on_tensors(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Te
     )
 
 
-def _is_float(x: Any) -> bool:
-    return x.is_floating_point() if isinstance(x, torch.Tensor) else isinstance(x, float)
-
-
 def _divide(a: Any, b: Any) -> torch.Tensor:
-    return a / b if _is_float(a) or _is_float(b) else torch.div(a, b, rounding_mode="trunc")
+    return a / b if is_float(a) or is_float(b) else torch.div(a, b, rounding_mode="trunc")
 
 
-abs, negate, sign = _unary("abs", torch.abs), _unary("negate", torch.neg), _unary("sign", torch.sign)
+abs, negate = _unary("abs", widened(torch.abs, torch.clone)), _unary("negate", widened(torch.neg))
+sign = _unary("sign", widened(torch.sign, lambda x: (x != 0).long()))
 ceil, floor, sqrt = _unary("ceil", torch.ceil), _unary("floor", torch.floor), _unary("sqrt", torch.sqrt)
 exp, log = _unary("exp", torch.exp), _unary("log", torch.log)
 sin, cos, tanh = _unary("sin", torch.sin), _unary("cos", torch.cos), _unary("tanh", torch.tanh)
-relu, sigmoid, swish = _unary("relu", torch.relu), _unary("sigmoid", torch.sigmoid), _unary("swish", F.silu)
+relu = _unary("relu", widened(torch.relu, torch.clone))
+sigmoid, swish = _unary("sigmoid", torch.sigmoid), _unary("swish", F.silu)
 gelu, geluerf = _unary("gelu", lambda x: F.gelu(x, approximate="tanh")), _unary("geluerf", F.gelu)
 isnan, isinf, isfinite = _unary("isnan", torch.isnan), _unary("isinf", torch.isinf), _unary("isfinite", torch.isfinite)
-logical_not, identity = _unary("logical_not", torch.logical_not), _unary("identity", torch.clone)
+logical_not, identity = _unary("logical_not", widened(torch.logical_not)), _unary("identity", torch.clone)
 
-add, sub, mul = _binary("add", operator.add), _binary("sub", operator.sub), _binary("mul", operator.mul)
-div, pow, fmod = _binary("div", _divide), _binary("pow", torch.pow), _binary("fmod", _on_tensors(torch.fmod))
-equal, greater = _binary("equal", operator.eq), _binary("greater", operator.gt)
-greater_equal = _binary("greater_equal", operator.ge)
-logical_and = _binary("logical_and", _on_tensors(torch.logical_and))
-logical_or = _binary("logical_or", _on_tensors(torch.logical_or))
-_larger, _smaller = _binary("maximum", _on_tensors(torch.maximum)), _binary("minimum", _on_tensors(torch.minimum))
+add, sub = _binary("add", widened(operator.add)), _binary("sub", widened(operator.sub))
+mul, pow = _binary("mul", widened(operator.mul)), _binary("pow", widened(torch.pow))
+div, fmod = _binary("div", widened(_divide, quotient)), _binary("fmod", widened(_on_tensors(torch.fmod), remainder))
+equal, greater = _binary("equal", widened(operator.eq)), _binary("greater", ordered(operator.gt))
+greater_equal = _binary("greater_equal", ordered(operator.ge))
+logical_and = _binary("logical_and", widened(_on_tensors(torch.logical_and)))
+logical_or = _binary("logical_or", widened(_on_tensors(torch.logical_or)))
+_larger = _binary("maximum", ordered(_on_tensors(torch.maximum)))
+_smaller = _binary("minimum", ordered(_on_tensors(torch.minimum)))
 
 
 def maximum(*ts: Any) -> Tensor:
@@ -97,12 +91,15 @@ def minimum(*ts: Any) -> Tensor:
 
 
 def where(condition: Tensor, lhs: Any, rhs: Any) -> Tensor:
-    return compute("where", torch.where, value_of(condition), *operands(lhs, rhs))
+    def select(condition: torch.Tensor, *choices: Any) -> torch.Tensor:
+        return widened(partial(torch.where, condition.bool()))(*choices)
+
+    return compute("where", select, value_of(condition), *operands(lhs, rhs))
 
 
 def clip(t: Tensor, min: float = -math.inf, max: float = math.inf) -> Tensor:
     low, high = None if min == -math.inf else min, None if max == math.inf else max
-    return identity(t) if low is high is None else compute("clip", torch.clamp, value_of(t), low, high)
+    return identity(t) if low is high is None else compute("clip", ordered(torch.clamp), value_of(t), low, high)
 
 
 def cast(t: Tensor, data_type: Any) -> Tensor:
@@ -111,13 +108,15 @@ def cast(t: Tensor, data_type: Any) -> Tensor:
 
 def scaled_add(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor = 1.0) -> Tensor:
     """`a * X + b * Y`, in the dtype of `X`."""
-    return compute("scaled_add", lambda x, y, a, b: (a * x + b * y).to(x.dtype), value_of(X), value_of(Y), a, b)
+    combine, tensors = widened(lambda x, y, a, b: a * x + b * y), (value_of(X), value_of(Y))
+    return compute("scaled_add", lambda x, *rest: combine(x, *rest).to(x.dtype), *tensors, factor(a, X), factor(b, X))
 
 
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
     """`(t + increment) % modulus`, in the dtype of `t`."""
-    wide = cast(t, dtypes.int64) if value_of(t).dtype.is_int else t  # the sum may not fit
-    return cast(fmod(add(wide, increment), modulus), t.dtype)
+    is_narrow = value_of(t).dtype.is_int and t.dtype != dtypes.uint64  # so the sum may not fit
+    total = add(cast(t, dtypes.int64) if is_narrow else t, factor(increment, t))
+    return cast(fmod(total, factor(modulus, t)), t.dtype)
 
 
 add_, sub_, mul_, div_ = map(in_place, (add, sub, mul, div))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from opwright.graph.ops.unsigned import widened
 from opwright.graph.recording import compute, value_of
 from opwright.graph.tensor import Tensor
 
@@ -33,9 +34,9 @@ def _product(x: torch.Tensor, axes: list[int], keepdim: bool) -> torch.Tensor:
 sum, mean, prod = _reduction("sum", torch.sum), _reduction("mean", torch.mean), _reduction("prod", _product)
 max, min = _reduction("max", torch.amax), _reduction("min", torch.amin)
 logsumexp = _reduction("logsumexp", torch.logsumexp)
-logsum = _reduction("logsum", lambda x, *how: x.sum(*how).log())
-sumsquare = _reduction("sumsquare", lambda x, *how: x.square().sum(*how))
-l1 = _reduction("l1", lambda x, *how: x.abs().sum(*how))
+logsum = _reduction("logsum", lambda x, *how: (x if x.is_floating_point() else x.float()).sum(*how).log())
+sumsquare = _reduction("sumsquare", lambda x, *how: widened(torch.square)(x).sum(*how))
+l1 = _reduction("l1", lambda x, *how: widened(torch.abs, torch.clone)(x).sum(*how))
 l2 = _reduction("l2", lambda x, *how: torch.linalg.vector_norm(x, 2, *how))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from opwright.graph.errors import mistake
+from opwright.graph.ops.unsigned import widened
 from opwright.graph.recording import alias, compute, value_of
 from opwright.graph.tensor import Tensor, spec_of
 
@@ -78,7 +79,7 @@ def squeeze(t: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
-    return compute("concat", torch.cat, list(map(value_of, ts)), axis)
+    return compute("concat", widened(lambda *parts: torch.cat(parts, axis)), *map(value_of, ts))
 
 
 def split(t: Tensor, splits: int | Sequence[int], axis: int = 0) -> list[Tensor]:

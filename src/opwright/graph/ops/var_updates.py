@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from opwright.graph.errors import mistake
+from opwright.graph.ops.pointwise import factor
+from opwright.graph.ops.unsigned import widened
 from opwright.graph.recording import assign, compute, value_of
 from opwright.graph.tensor import Tensor
 
@@ -21,9 +23,9 @@ def _update(name: str, function: Callable[..., torch.Tensor], t: Tensor, X: Tens
         raise mistake(f"{name} takes tensors of one shape, but {t.name} is {t.shape} and {X.name} is {X.shape}.")
 
     def traced(old: torch.Tensor, new: torch.Tensor, *factors: Any) -> torch.Tensor:
-        return function(old, new.float() if new.dtype is torch.float16 else new, *factors)
+        return widened(function)(old, new.float() if new.dtype is torch.float16 else new, *factors)
 
-    return assign(t, compute(name, traced, t, X, *factors))
+    return assign(t, compute(name, traced, t, X, *(factor(f, t) for f in factors)))
 
 
 def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:
@@ -45,6 +47,7 @@ def accumulate_mean_(t: Tensor, X: Tensor, step: Factor) -> Tensor:
     """Adds `X` to a mean of `step` values. At step 0 the old value is forgotten, even if it is NaN."""
 
     def mean(t: torch.Tensor, x: torch.Tensor, step: Any) -> torch.Tensor:
+        x = x if x.is_floating_point() else x.float()
         step = step.to(x.dtype) if isinstance(step, torch.Tensor) else x.new_full((), step)
         return torch.where(step == 0, x, t.to(x.dtype) * (step / (step + 1)) + x * (1 / (step + 1)))
 
@@ -65,7 +68,7 @@ def accumulator_scale_(t: Tensor, f: Factor) -> Tensor:
     """`t *= f`. The number 0 clears it, even if it is NaN."""
     if not isinstance(f, Tensor) and f == 0:
         return accumulator_zero_(t)
-    return assign(t, compute("scale", torch.mul, value_of(t), f))
+    return assign(t, compute("scale", widened(torch.mul), value_of(t), factor(f, t)))
 
 
 def accumulator_zero_(t: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from opwright.graph.errors import mistake
+from opwright.graph.ops.unsigned import widened
 from opwright.graph.recording import compute, value_of
 from opwright.graph.tensor import Tensor
 
@@ -104,7 +105,7 @@ def max_pool(
     _refuse(out_pads=(out_pads, 0), in_dilations=(in_dilations, 1))
     windows = _Windows.of(t, kernel_size, stride, padding, dilation, auto_pad)
     pool, settings = getattr(F, f"max_pool{t.rank - 2}d"), (windows.size, windows.stride, 0, windows.dilation)
-    lowest = -math.inf if t.dtype.is_floating_point else torch.iinfo(t.dtype.as_pytorch()).min
+    lowest = -math.inf if t.dtype.is_floating_point else np.iinfo(t.dtype.name).min if t.dtype.is_int else 0
     return compute("max_pool", lambda x: pool(windows.padded(x, lowest, ceil_mode), *settings), t)
 
 
@@ -131,4 +132,4 @@ def average_pool(
             return means
         return means / pool(windows.padded(torch.ones_like(x[:1, :1]), 0, ceil_mode), windows.size, windows.stride)
 
-    return compute("average_pool", traced, t)
+    return compute("average_pool", widened(traced), t)
