@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 JOBS ?= 2
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n $(JOBS)
 
-.PHONY: demo test test-slow test-cuda fuzz operators lint docs bench bench-cuda
+.PHONY: demo test test-slow test-cuda fuzz compare operators lint docs bench bench-cuda
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/quickstart.py
@@ -34,6 +34,11 @@ test-cuda: $(VENV)/.dev
 # As in: make fuzz FUZZ="--device ocl --programs 500"
 fuzz: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz.campaign $(FUZZ)
+
+# What the working tree changes in the generated code, as in: make compare BASE=main~3
+BASE ?= HEAD
+compare: $(VENV)/.dev
+	$(BIN)/python tools/compare_code.py $(BASE)
 
 # Writes docs/operators.md. It carries on from build/opinfo-*.jsonl, so delete that to start afresh.
 operators: $(VENV)/.dev
