@@ -22,6 +22,7 @@ class Target:
     groups: Groups | None = None  # None asks for CPU schedules
     has_float64: bool = True
     is_aligned: bool = True  # every buffer starts at a multiple of 16 bytes, as CUDA's wide accesses need
+    has_ieee_division: bool = True  # float32 quotients and square roots are correctly rounded
 
     @property
     def is_x86(self) -> bool:
@@ -62,5 +63,5 @@ class Target:
 
 
 # What source is generated for when there is no device to ask.
-ANY_OPENCL_GPU = Target("", "an OpenCL GPU", frozenset(), 32, "opencl", Groups(256, 32 << 10))
+ANY_OPENCL_GPU = Target("", "an OpenCL GPU", frozenset(), 32, "opencl", Groups(256, 32 << 10), has_ieee_division=False)
 ANY_CUDA_GPU = Target("", "a CUDA GPU", frozenset(), 132, "cuda", Groups(1024, 48 << 10, 32))

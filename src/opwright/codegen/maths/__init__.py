@@ -18,6 +18,7 @@ from opwright.codegen.maths import (
 )
 from opwright.codegen.maths.on_cuda import expand_on_cuda
 from opwright.codegen.maths.oscillating_bessel import oscillating
+from opwright.codegen.maths.refinement import refined
 from opwright.ir import elementary, primitives, special
 from opwright.ir.expressions import Apply, Expr, Primitive
 from opwright.schedule.target import Target
@@ -80,4 +81,5 @@ def expand(node: Apply, target: Target, is_rough: bool = False) -> Expr:
     if target.language == "cuda" and (own := expand_on_cuda(node, is_rough)) is not None:
         return own
     expansion = EXPANSIONS.get(node.primitive)
-    return expansion(*node.operands, target) if expansion else node
+    expanded = expansion(*node.operands, target) if expansion else node
+    return refined(expanded, node.operands, target) if target.language == "opencl" else expanded

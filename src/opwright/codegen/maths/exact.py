@@ -16,6 +16,8 @@ def fmod(x: Expr, y: Expr, target: Target) -> Expr:
     quotient = floor(a / b)
     rest = fma(-quotient, b, a)
     usual = (quotient < 2.0 ** FRACTION_BITS[x.dtype]) & (b < math.inf)
+    if target.language == "opencl":  # at the ends of the range, even a refined quotient may be further off
+        usual &= abs(rest) < b
     return lazy_select(~usual, from_library(elementary.fmod)(x, y), copysign(select(rest < 0, rest + b, rest), x))
 
 

@@ -63,6 +63,10 @@ def visible() -> tuple[Found, ...]:
     return tuple(one for one in devices if one.handle.platform == best.handle.platform and one.kind == best.kind)
 
 
+def has_ieee_division(device: Any) -> bool:
+    return bool(device.single_fp_config & bindings().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
+
+
 def has_float64(handle: Any) -> bool:
     """Kernels enable doubles by this extension's name."""
     return "cl_khr_fp64" in handle.extensions

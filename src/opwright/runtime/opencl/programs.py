@@ -35,7 +35,7 @@ def kernels(device: Device, sources: Mapping[str, str], together: Callable[[list
     """Generated kernels by name. Those that are not on disk are built as the one program that `together` gives."""
     cl = drivers.bindings()
     options = ["-w", "-cl-std=CL1.2"]
-    if device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+    if drivers.has_ieee_division(device.handle):
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     keys = {name: _key(device, source, options) for name, source in sources.items()}
     found = {name: _from_disk(device, key, options) for name, key in keys.items()}
