@@ -7,7 +7,8 @@ from graph.programs import assert_all_close, normal, session_of
 
 import opwright as ow
 import opwright.graph as popxl
-from opwright.graph import ops, routines
+from opwright.graph import ops
+from opwright.graph.running import routines
 
 
 class Block(popxl.Module):

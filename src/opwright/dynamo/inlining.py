@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
+from opwright.ir.apply import apply, input_shapes
 from opwright.ir.definitions import defined
 from opwright.ir.dtypes import FLOAT64
-from opwright.ir.expressions import Scalar
 from opwright.ir.index import index
-from opwright.ir.node import rewrite
 from opwright.ir.primitives import cast
 from opwright.ops.execution import instance_of
 from opwright.trace.context import Unsupported
@@ -35,15 +34,16 @@ def inline_program(text: str, sizes: Sequence[Any], floats: Sequence[Any], tenso
     if any(d.numel.evaluate(instance.values) > program.budget.evaluate(instance.values) for d in program.definitions):
         raise Unsupported("the op keeps to a memory budget of its own")
 
-    given: dict[Any, Any] = dict(zip(instance.values, extents, strict=True))
-    shapes = rewrite([extent for declared in program.inputs for extent in declared.shape], given=given)
-    for declared, value in zip(program.inputs, values, strict=True):
-        if not context.same_shape(value.shape, [shapes[extent] for extent in declared.shape]):
-            raise Unsupported("the op was traced for other shapes")
-        given[declared] = defined(value.definition.shape, cast(value.definition.element, declared.dtype))
-    given.update((Scalar(slot), scalar(_symbol(number), FLOAT64)) for slot, number in enumerate(floats))
-    outputs = rewrite(program.outputs, given=given)
-    return [Symbolic.of(Cell(Value(context, outputs[o], o.dtype)), tensors[0].device) for o in program.outputs]
+    given = dict(zip(instance.values, extents, strict=True))
+    if not all(map(context.same_shape, (value.shape for value in values), input_shapes(program, given))):
+        raise Unsupported("the op was traced for other shapes")
+    inputs = [
+        defined(value.definition.shape, cast(value.definition.element, declared.dtype))
+        for declared, value in zip(program.inputs, values, strict=True)
+    ]
+    outputs = apply(program, inputs, given, [scalar(_symbol(number), FLOAT64) for number in floats])
+    pairs = zip(outputs, program.outputs, strict=True)
+    return [Symbolic.of(Cell(Value(context, output, own.dtype)), tensors[0].device) for output, own in pairs]
 
 
 def _symbol(number: Any) -> Any:

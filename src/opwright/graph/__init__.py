@@ -1,9 +1,14 @@
 """Programs as explicit graphs, each compiled once however often it is called. It stands for PopXL and its addons."""
 
 from opwright.graph import layers, ops, transforms
-from opwright.graph.binding import BoundGraph, GraphWithNamedArgs
-from opwright.graph.cache import GraphCache
-from opwright.graph.checkpoints import load_checkpoint, save_checkpoint
+from opwright.graph.building.ir import Ir, get_ir
+from opwright.graph.building.recording import graph_output
+from opwright.graph.core.context import get_current_graph, get_main_graph, in_sequence, ipu, name_scope
+from opwright.graph.core.graphs import Graph, Tensor
+from opwright.graph.core.names import NamedTensors
+from opwright.graph.core.specs import TensorSpec
+from opwright.graph.core.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
+from opwright.graph.core.tensors import Constant, TensorByRef, Variable, constant, graph_input, variable
 from opwright.graph.dtypes import (
     bool,
     double,
@@ -23,19 +28,16 @@ from opwright.graph.dtypes import (
     uint64,
 )
 from opwright.graph.errors import GraphError
-from opwright.graph.factories import NamedVariableFactories, VariableFactory
-from opwright.graph.graphs import Graph, get_current_graph, get_ir, get_main_graph, in_sequence, ipu, name_scope
-from opwright.graph.ir import Ir
 from opwright.graph.layers import Conv2d, Embedding, LayerNorm, Linear
-from opwright.graph.module import Module
-from opwright.graph.names import NamedTensors
+from opwright.graph.modules.binding import BoundGraph, GraphWithNamedArgs
+from opwright.graph.modules.cache import GraphCache
+from opwright.graph.modules.factories import NamedVariableFactories, VariableFactory
+from opwright.graph.modules.module import Module
 from opwright.graph.ops.random import create_seeds
+from opwright.graph.ops.shortcuts import host_load, host_store
 from opwright.graph.optimisers import SGD, Adam
-from opwright.graph.recording import graph_output
-from opwright.graph.session import Session
-from opwright.graph.shortcuts import host_load, host_store
-from opwright.graph.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
-from opwright.graph.tensor import Constant, Tensor, TensorByRef, TensorSpec, Variable, constant, graph_input, variable
+from opwright.graph.running.checkpoints import load_checkpoint, save_checkpoint
+from opwright.graph.running.session import Session
 from opwright.graph.transforms import autodiff, autodiff_with_accumulation, recompute_graph
 
 gcg, gmg, gir = get_current_graph, get_main_graph, get_ir

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from opwright.graph import dtypes, ops
+from opwright.graph.core.graphs import Tensor
 from opwright.graph.errors import mistake
-from opwright.graph.module import Module
-from opwright.graph.tensor import Tensor
+from opwright.graph.modules.module import Module
 
 __all__ = ["Conv2D", "Conv2d", "Embedding", "LayerNorm", "Linear"]
 

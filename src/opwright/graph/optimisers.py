@@ -9,14 +9,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from opwright.graph import dtypes, ops
+from opwright.graph.building.recording import value_of
+from opwright.graph.core.context import get_current_graph
+from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.names import NamedTensors, named_tensors
+from opwright.graph.core.nodes import Call
+from opwright.graph.core.tensors import TensorByRef
 from opwright.graph.errors import mistake
-from opwright.graph.graphs import get_current_graph
-from opwright.graph.module import Module
-from opwright.graph.names import NamedTensors, named_tensors
-from opwright.graph.nodes import Call
+from opwright.graph.modules.module import Module
 from opwright.graph.ops import var_updates
-from opwright.graph.recording import value_of
-from opwright.graph.tensor import Tensor, TensorByRef
 
 
 class _Optimiser(Module):

@@ -1,7 +1,9 @@
 """The ops of a graph, with the names and the arguments of PopXL's. Each adds itself to the current graph."""
 
-from opwright.graph.call_sites import CallSiteInfo
-from opwright.graph.calls import call, call_with_info, conditional, repeat, repeat_with_info
+from opwright.graph.building.call_sites import CallSiteInfo
+from opwright.graph.building.calls import call, call_with_info, conditional, repeat, repeat_with_info
+from opwright.graph.building.recording import assign, record_call
+from opwright.graph.core.operators import METHODS
 from opwright.graph.ops import collectives, var_updates
 from opwright.graph.ops.indexing import (
     dynamic_slice,
@@ -229,3 +231,5 @@ __all__ = [
     "var_updates",
     "where",
 ]
+
+METHODS.update({name: globals()[name] for name in __all__}, assign=assign, torch_function=record_call)

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from opwright.graph import dtypes
+from opwright.graph.building.ir import get_ir
+from opwright.graph.building.recording import value_of
+from opwright.graph.core.context import get_current_graph
+from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.nodes import Collective
+from opwright.graph.core.specs import TensorSpec
 from opwright.graph.errors import mistake
-from opwright.graph.graphs import get_current_graph, get_ir
-from opwright.graph.nodes import Collective
 from opwright.graph.ops import pointwise, reductions, shapes
-from opwright.graph.recording import value_of
-from opwright.graph.tensor import Tensor, TensorSpec
 
 __all__ = "replicated_all_gather replicated_all_reduce replicated_all_reduce_ replicated_reduce_scatter".split()
 

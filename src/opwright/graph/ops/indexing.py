@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from opwright.graph.building.recording import compute, value_of
+from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.tensors import Constant, constant
 from opwright.graph.errors import mistake
 from opwright.graph.ops.pointwise import in_place
-from opwright.graph.recording import compute, value_of
-from opwright.graph.tensor import Constant, Tensor, constant
 from opwright.trace.trees import leaves_of
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
+from opwright.graph.building.recording import compute, value_of
+from opwright.graph.core.graphs import Tensor
 from opwright.graph.errors import mistake
 from opwright.graph.ops.indexing import as_indices
-from opwright.graph.recording import compute, value_of
-from opwright.graph.tensor import Tensor
 
 
 class _Labels:

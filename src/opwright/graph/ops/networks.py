@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from opwright.graph.building.recording import compute, value_of
+from opwright.graph.core.graphs import Tensor
 from opwright.graph.ops.pointwise import operands
-from opwright.graph.recording import compute, value_of
-from opwright.graph.tensor import Tensor
 
 
 def matmul(lhs: Any, rhs: Any, available_memory_proportion: Any = None, *, partials_type: Any = None) -> Tensor:

@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,11 @@ import torch
 import torch.nn.functional as F
 
 from opwright.graph import dtypes
+from opwright.graph.building.recording import assign, compute, value_of
+from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.tensors import constant
 from opwright.graph.errors import mistake
 from opwright.graph.ops.unsigned import is_float, ordered, quotient, remainder, widened
-from opwright.graph.recording import assign, compute, value_of
-from opwright.graph.tensor import Tensor, constant
 
 
 def operands(*items: Any) -> list[Any]:
@@ -92,7 +92,7 @@ def minimum(*ts: Any) -> Tensor:
 
 def where(condition: Tensor, lhs: Any, rhs: Any) -> Tensor:
     def select(condition: torch.Tensor, *choices: Any) -> torch.Tensor:
-        return widened(partial(torch.where, condition.bool()))(*choices)
+        return widened(lambda a, b: torch.where(condition.bool(), a, b))(*choices)
 
     return compute("where", select, value_of(condition), *operands(lhs, rhs))
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from opwright.graph import dtypes
+from opwright.graph.building.recording import compute, value_of
+from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.specs import TensorSpec, spec_of
 from opwright.graph.errors import mistake
-from opwright.graph.recording import compute, value_of
-from opwright.graph.tensor import Tensor, TensorSpec, spec_of
 
 
 def create_seeds(

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from opwright.graph.building.recording import compute, value_of
+from opwright.graph.core.graphs import Tensor
 from opwright.graph.ops.unsigned import widened
-from opwright.graph.recording import compute, value_of
-from opwright.graph.tensor import Tensor
 
 
 def _reduction(name: str, function: Callable[..., torch.Tensor]) -> Callable[..., Tensor]:

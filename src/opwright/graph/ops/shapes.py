@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from opwright.graph.building.recording import alias, compute, value_of
+from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.specs import spec_of
 from opwright.graph.errors import mistake
 from opwright.graph.ops.unsigned import widened
-from opwright.graph.recording import alias, compute, value_of
-from opwright.graph.tensor import Tensor, spec_of
 
 Bounds = int | Sequence[int | None] | None
 

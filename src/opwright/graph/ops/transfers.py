@@ -1,12 +1,13 @@
 """Ops that move tensors to and from the host."""
 
+from opwright.graph.building.ir import get_ir
+from opwright.graph.building.recording import value_of
+from opwright.graph.core.context import get_current_graph
+from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.nodes import Transfer
+from opwright.graph.core.streams import DeviceToHostStream, HostToDeviceStream
 from opwright.graph.errors import mistake
-from opwright.graph.graphs import get_current_graph, get_ir
-from opwright.graph.nodes import Transfer
 from opwright.graph.ops.pointwise import identity
-from opwright.graph.recording import value_of
-from opwright.graph.streams import DeviceToHostStream, HostToDeviceStream
-from opwright.graph.tensor import Tensor
 
 
 def host_load(h2d_stream: HostToDeviceStream, name: str | None = None) -> Tensor:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from opwright.graph.building.recording import assign, compute, value_of
+from opwright.graph.core.graphs import Tensor
 from opwright.graph.errors import mistake
 from opwright.graph.ops.pointwise import factor
 from opwright.graph.ops.unsigned import widened
-from opwright.graph.recording import assign, compute, value_of
-from opwright.graph.tensor import Tensor
 
 __all__ = """accumulate_ accumulate_mean_ accumulate_moving_average_ accumulate_moving_average_square_
 accumulate_square_ accumulator_scale_ accumulator_zero_ adam_updater copy_var_update_""".split()

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from opwright.graph.building.recording import compute, value_of
+from opwright.graph.core.graphs import Tensor
 from opwright.graph.errors import mistake
 from opwright.graph.ops.unsigned import widened
-from opwright.graph.recording import compute, value_of
-from opwright.graph.tensor import Tensor
 
 Setting = int | Sequence[int] | None
 

@@ -1,0 +1,1 @@
+"""Adding steps to graphs: traced arithmetic, and calls of other graphs."""

@@ -1,0 +1,1 @@
+"""Gradient graphs: derived, written by hand, or with their activations recomputed."""

@@ -1,0 +1,1 @@
+"""Graphs whose variables have names, and the modules that build them."""

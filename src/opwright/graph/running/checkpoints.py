@@ -1,0 +1,113 @@
+"""Named variables in a safetensors file.
+
+Version 1 has an array under each dotted name. Its metadata has `format`, `version`, the user's `notes` as JSON, and the
+`sha256` of the notes and of each name, dtype, shape and array, in order of name.
+"""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.names import NamedTensors, differences, named_tensors
+from opwright.graph.core.specs import spec_of
+from opwright.graph.errors import mistake
+from opwright.graph.running.session import Session
+
+FORMAT, VERSION = "opwright.graph", "1"
+Variables = NamedTensors | Mapping[str, Any]
+
+
+def save_checkpoint(path: str | os.PathLike[str], session: Session, variables: Variables, notes: Any = None) -> None:
+    """Writes the variables' values, and `notes`, which is anything that JSON holds. The file is replaced whole."""
+    named = _named(session, variables)
+    data = session.get_tensors_data(named.values())
+    arrays, text = {name: data[tensor] for name, tensor in named.items()}, _as_json(notes)
+    metadata = {"format": FORMAT, "version": VERSION, "notes": text, "sha256": _digest(arrays, text)}
+    _replace(Path(path).resolve(), safetensors.numpy.save(arrays, metadata))
+
+
+def load_checkpoint(path: str | os.PathLike[str], session: Session, variables: Variables) -> Any:
+    """Sets the variables and returns the notes. If the file does not match them exactly, nothing is changed."""
+    named = _named(session, variables)
+    arrays, notes = _read(Path(path))
+    found = {name: spec_of(array.shape, array.dtype) for name, array in arrays.items()}
+    if problems := differences({name: tensor.spec for name, tensor in named.items()}, found):
+        raise mistake(f"the checkpoint {path} does not match these variables, so nothing was loaded. {problems}.")
+    data = {tensor: arrays[name] for name, tensor in named.items()}
+    for name, tensor in named.items():
+        if data[tensor] is not arrays[name] and data[tensor].tobytes() != arrays[name].tobytes():
+            tied = [other for other in named if named[other] is tensor]
+            raise mistake(f"{tied} are one variable, but differ in {path}, so nothing was loaded. Untie them.")
+    session.write_variables_data(data)
+    return json.loads(notes)
+
+
+def _as_json(notes: Any) -> str:
+    def plain(value: Any) -> Any:
+        if not isinstance(value, np.ndarray | np.generic):
+            raise TypeError(f"it has no {type(value).__name__}")
+        return value.tolist()
+
+    try:
+        return json.dumps(notes, default=plain)
+    except (TypeError, ValueError) as error:
+        raise mistake(f"notes are saved as JSON, which cannot hold these ({error}). Use numbers or strings.") from None
+
+
+def _named(session: Session, variables: Variables) -> dict[str, Tensor]:
+    if not isinstance(session, Session):
+        raise mistake(f"a checkpoint takes a path, a session and then variables, but got {session!r} as the session.")
+    tree = named_tensors(variables, "a checkpoint")
+    if "__metadata__" in tree:
+        raise mistake("safetensors reserves the name __metadata__. Give that variable another.")
+    return tree.to_dict()
+
+
+def _read(path: Path) -> tuple[dict[str, np.ndarray], str]:
+    path.open("rb").close()  # for Python's own errors about a missing file or a folder
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise mistake(f"{path} was not written by save_checkpoint. Give its arrays to write_variables_data.")
+            if (version := metadata.get("version")) != VERSION:
+                raise mistake(f"{path} has version {version}, but this Opwright reads {VERSION}. Upgrade Opwright.")
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (it is not a dictionary)
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise mistake(f"{path} is damaged, or is not a checkpoint ({error}). Use an earlier one.") from None
+    if metadata.get("sha256") != _digest(arrays, metadata.get("notes", "")):
+        raise mistake(f"{path} is damaged: its checksum is wrong. Use an earlier checkpoint.")
+    return arrays, metadata["notes"]
+
+
+def _digest(arrays: Mapping[str, np.ndarray], notes: str) -> str:
+    digest = hashlib.sha256(notes.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """The new file is whole on the disk before it takes the old one's name."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".unfinished-checkpoint-{secrets.token_hex(8)}")
+    try:
+        with unfinished.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.is_file():
+            unfinished.chmod(path.stat().st_mode)
+        os.replace(unfinished, path)
+    finally:
+        unfinished.unlink(missing_ok=True)
