@@ -126,6 +126,13 @@ def test_nan_in_one_shard_reaches_the_result(size):
 
 
 @on_ranks(3)
+def test_large_parts_share_the_gradient_of_a_logsumexp(size):
+    x, y = torch.zeros(2, requires_grad=True), torch.full((1,), torch.finfo(torch.float32).min)
+    ring_reduce(torch.add, x, y, combine="logsumexp").sum().backward()
+    torch.testing.assert_close(x.grad, torch.ones(2))
+
+
+@on_ranks(3)
 def test_masked_shards_add_nothing_to_a_logsumexp(size):
     rank = dist.get_rank()
     positions = torch.arange(2 * size).chunk(size)

@@ -229,3 +229,30 @@ def test_a_graph_break_does_not_make_dynamo_compile_the_device_itself(monkeypatc
     assert layer(x).tolist() == [1, 1]
     assert __file__ in files
     assert not [file for file in files if file.startswith((ow.__path__[0], "<opwright>"))]
+
+
+@pytest.mark.parametrize(
+    ("fill", "masked", "dtype"),
+    [
+        (0, torch.finfo(torch.float32).min, torch.float32),
+        (0, -1e9, torch.float32),
+        (0, -1e5, torch.float32),
+        (0, torch.finfo(torch.bfloat16).min, torch.bfloat16),
+        (8192, None, torch.float32),
+    ],
+)
+def test_large_scores_do_not_absorb_the_sum_of_attention_weights(fill, masked, dtype):
+    query, key = (torch.full((1, 1, count, 4), fill, dtype=dtype).to("ocl") for count in (1, 4))
+    value = torch.ones(1, 1, 4, 4, dtype=dtype).to("ocl").requires_grad_()
+    mask = masked and torch.full((1, 4), masked, dtype=dtype).to("ocl")
+    F.scaled_dot_product_attention(query, key, value, mask).sum().backward()
+    assert_close(value.grad.cpu(), torch.full((1, 1, 4, 4), 0.25, dtype=dtype))
+
+
+def test_attention_over_padded_rows_has_the_gradients_of_its_formula():
+    tensors, mask = torch.randn(3, 2, 2, 9, 8), torch.zeros(9, 9)
+    mask[6:] = mask[:, 6:] = torch.finfo(torch.float32).min
+    exact, moved = tensors.double().requires_grad_(), tensors.to("ocl").requires_grad_()
+    ((exact[0] @ exact[1].mT / 8**0.5 + mask).softmax(-1) @ exact[2]).square().sum().backward()
+    F.scaled_dot_product_attention(*moved, mask.to("ocl")).square().sum().backward()
+    assert_close(moved.grad.cpu(), exact.grad.float(), rtol=1e-4, atol=1e-5)

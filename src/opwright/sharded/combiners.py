@@ -21,10 +21,21 @@ class Combiner:
     share_reads_state: bool = True
 
 
-def _logsumexp_share(state: State, part: Tensor, owner: int) -> Tensor:
-    (total,) = state
+def _weight(part: Tensor, total: Tensor) -> Tensor:
     # Where every part is -inf the weight is zero, not exp(-inf + inf).
     return (part - total.masked_fill(total == -math.inf, 0)).exp()
+
+
+def _merge_logsumexp(state: State, part: Tensor, owner: int) -> State:
+    """The state also holds the sum of the weights, which is 1 unless large parts have absorbed the logarithm."""
+    before, weights = state
+    total = torch.logaddexp(before, part)
+    return total, torch.where(total.isfinite(), weights * _weight(before, total) + _weight(part, total), 1)
+
+
+def _logsumexp_share(state: State, part: Tensor, owner: int) -> Tensor:
+    total, weights = state
+    return _weight(part, total) / weights.detach()
 
 
 def _start_extreme(part: Tensor, owner: int) -> State:
@@ -52,9 +63,5 @@ COMBINERS = {
     ),
     "min": Combiner(_start_extreme, partial(_merge_extreme, torch.lt), _extreme_share),
     "max": Combiner(_start_extreme, partial(_merge_extreme, torch.gt), _extreme_share),
-    "logsumexp": Combiner(
-        start=lambda part, owner: (part,),
-        merge=lambda state, part, owner: (torch.logaddexp(state[0], part),),
-        share=_logsumexp_share,
-    ),
+    "logsumexp": Combiner(lambda part, owner: (part, torch.ones_like(part)), _merge_logsumexp, _logsumexp_share),
 }

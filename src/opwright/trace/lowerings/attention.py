@@ -2,7 +2,7 @@
 
 from opwright.ir import elementary as el
 from opwright.ir.dtypes import BOOL
-from opwright.ir.primitives import sqrt
+from opwright.ir.primitives import eq, select, sqrt
 from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.casts import contiguous, labelled, widened
 from opwright.trace.lowerings.constructors import filled
@@ -99,10 +99,12 @@ def flash_attention_backward(
     attn_mask: Value | None = None,
     scale: Number | None = None,
 ) -> tuple[Value, ...]:
+    """A large score absorbs the rest of a log-sum-exp. So that is only a shift, and each row is summed again."""
     _refuse_dropout(query, dropout_p)
     keys, values = _for_each_head(key, query), _for_each_head(value, query)
     shifted = _scores(query, keys, attn_mask, is_causal, scale) - unsqueeze(log_total, -1)
     weights = labelled(shifted.map(el.exp), query.dtype)
+    weights = weights * sum_over(weights, -1, True).map(lambda total: 1 / select(eq(total, 0), 1, total))
     slopes = weights * (matmul(grad, transpose(values, -2, -1)) - sum_over(grad * result, -1, True))
     gradients = (
         matmul(slopes, keys) * _scale(query, scale),
