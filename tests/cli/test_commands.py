@@ -1,3 +1,4 @@
+import importlib.metadata
 import re
 import shlex
 import subprocess
@@ -27,6 +28,12 @@ def branches(x):
 
 def pair(x):
     return x.sum(), x > 0
+
+def typed(x, scale: "float | None" = None, dims: int | tuple[int, ...] = 0):
+    return (x * (scale or 1)).sum(dims)
+
+WEIGHT = torch.ones(1_000, requires_grad=True)
+captures = lambda x: x * WEIGHT
 
 LIMIT = 3
 if __name__ == "__main__":
@@ -122,6 +129,27 @@ def test_shapes_fill_the_parameters_that_settings_leave(cli):
     assert "in1" in cli("explain ops.py:plain --shape 6 --scale 2.0 --shape 6")
 
 
+@pytest.mark.parametrize("arguments", ["cube --shape 1000000,1000000", "ops.py:captures --shape 1_000_000_000,1000"])
+def test_explain_allocates_nothing(cli, arguments):
+    assert "in0 float32[1000000" in cli(f"explain {arguments}")
+
+
+def test_explain_describes_the_kernels_of_the_device(cli, device):
+    x = torch.randn(6, 40, device=device)
+    assert cli(f"explain rms_norm --shape 6,40 --device {device}") == ow.rms_norm.explain(x) + "\n"
+
+
+def test_a_setting_may_be_whatever_its_annotation_allows(cli):
+    assert rows(cli("run ops.py:typed --scale none --dims 0, 1 2"))["output"] == ["3"]
+    assert rows(cli("run ops.py:typed --scale \N{MINUS SIGN}2 1 2"))["output"] == ["-6"]
+
+
+def test_version(cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli("--version")
+    assert capsys.readouterr().out == f"opwright {importlib.metadata.version('opwright')}\n"
+
+
 def test_explain_prints_source(cli):
     assert "define " in cli("explain cube --shape 64 --source cpu")
 
@@ -204,6 +232,31 @@ def test_bench_adds_torch_compile(cli):
         ("explain ops.py:branches --shape 4", 1, "ops.py:14.*torch.where"),
         ("bench ops.py:snake --shape 4 --shape 5", 1, "ops.py:6: RuntimeError"),
         ("bench cube --shape 4 --rounds 0", 2, "positive"),
+        ("--verison", 2, "command comes first.*'--verison'"),
+        ("--device cpu run cube 1", 2, "command comes first"),
+        ("run ~nobody_here/x.py:f 1", 2, "no file .*~nobody_here"),
+        pytest.param(f"run {'x' * 300}.py:f 1", 2, "xxx.py", id="a long name"),
+        ("run .:f 1", 2, "is a folder"),
+        ("run ops.py/x.py:f 1", 2, "no file"),
+        ("run ops.py: 1", 2, "defines no ''"),
+        ("run leaky_relu --alpha abc 1", 2, "--alpha takes a number"),
+        ("run leaky_relu --alpha none 1", 2, "--alpha takes a number"),
+        ("run leaky_relu --alpha [1] 1", 2, "--alpha takes a number"),
+        ("run ops.py:snake --alpha abc 1", 1, "--alpha got the text 'abc'.*must be a number"),
+        ("run ops.py:typed --scale abc 1", 2, "--scale takes a number"),
+        ("run rms_norm --weight abc 1", 2, "--weight takes a number"),
+        ("explain gaussian_kernel_product --shape 4,2 --shape 4,2 --shape 4 --sigma wide", 2, "--sigma takes a number"),
+        ("run ops.py:plain --scale 2 --negate no 1", 2, "--negate takes true or false"),
+        ("run quantise_fpx 1 --exponent_bits 4 --mantissa_bits 3 --bwd off", 2, "--bwd takes true or false"),
+        ("run ops.py:plain --scale 1,000 1", 2, "ambiguous"),
+        ("run leaky_relu -alpha 0.1 1", 2, "written --alpha VALUE"),
+        ("run leaky_relu alpha=0.1 1", 2, "written --alpha VALUE"),
+        ("explain cube \N{EM DASH}shape 4", 2, "written --shape VALUE"),
+        ("explain cube --shape 1,000,000", 2, "ambiguous.*1000000"),
+        ("bench cube --shape 64x1,024:int8", 2, "ambiguous"),
+        ("explain cube --shape 99999999999999999999", 2, "too large"),
+        ("explain cube --shape 0,4294967296,4294967296", 2, "too large"),
+        ("bench cube --shape 100000000,100000000", 2, "GiB do not fit in memory"),
     ],
 )
 def test_a_mistake_gets_one_line_and_a_failing_status(cli, line, status, message):

@@ -42,7 +42,7 @@ def command(options: Namespace) -> str:
     if eager.is_requested():
         raise UsageError("OPWRIGHT_EAGER is set, so there would be no kernels to time. Unset it.")
     named = load(options.op)
-    with named.reporting_errors():
+    with named.reporting_errors(options.settings):
         tensors = random_tensors(options.shape, options.dtype, options.device)
         args, kwargs = named.arguments(tensors, options.settings, "Each --shape makes one tensor")
         contenders = [
@@ -78,15 +78,16 @@ def _with_backward(contenders: Sequence[_Contender], leaves: Sequence[torch.Tens
     """Empty if the op has no gradient."""
     upstream = [torch.randn_like(out) if out.requires_grad else None for out in tensors_of(contenders[0].call())]
 
-    def step(forward: Callable[[], Any]) -> None:
+    def step(forward: Callable[[], Any]) -> Sequence[torch.Tensor | None]:
         pairs = zip(tensors_of(forward()), upstream, strict=True)
         live = {out: grad for out, grad in pairs if out.requires_grad and grad is not None}
-        torch.autograd.grad(list(live), leaves, list(live.values()), allow_unused=True)
+        return torch.autograd.grad(list(live), leaves, list(live.values()), allow_unused=True)
 
     if all(grad is None for grad in upstream):
         return []
     try:
-        step(contenders[0].call)
+        if all(grad is None for grad in step(contenders[0].call)):
+            return []
     except NotImplementedError:
         return []
     return [replace(contender, call=functools.partial(step, contender.call)) for contender in contenders]

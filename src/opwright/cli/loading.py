@@ -3,9 +3,10 @@
 import importlib.machinery
 import importlib.util
 import inspect
+import os
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +16,8 @@ import torch
 
 import opwright
 from opwright.cli.errors import UsageError, reported
+from opwright.cli.settings import check_settings, explain_failure
+from opwright.errors import OpwrightError
 from opwright.ops.op import Op, op
 
 
@@ -24,22 +27,33 @@ class NamedOp:
     op: Op[..., Any]
     file: str | None  # the user's
 
-    def reporting_errors(self) -> AbstractContextManager[None]:
-        return reported(self.name, self.file)
+    @contextmanager
+    def reporting_errors(self, settings: Mapping[str, Any]) -> Iterator[None]:
+        try:
+            with reported(self.name, self.file):
+                yield
+        except UsageError:
+            raise
+        except OpwrightError as error:
+            signature = self._signature()
+            raise explain_failure(error, settings, signature.parameters if signature else {}) from None
+
+    def _signature(self) -> inspect.Signature | None:
+        try:
+            return inspect.signature(self.op.reference)
+        except ValueError:  # a builtin such as torch.relu
+            return None
 
     def arguments(
         self, tensors: Sequence[torch.Tensor], settings: Mapping[str, Any], advice: str
     ) -> tuple[list[Any], dict[str, Any]]:
         """The tensors fill, in order, the parameters that `settings` does not name."""
-        try:
-            signature = inspect.signature(self.op.reference)
-        except ValueError:  # a builtin such as torch.relu
+        if (signature := self._signature()) is None:
             return list(tensors), dict(settings)
         parameters = signature.parameters
+        check_settings(settings, parameters)
         args, kwargs, waiting = [], dict(settings), list(tensors)
         for name, parameter in parameters.items():
-            if isinstance(settings.get(name), str | tuple) and _takes_number(parameter):
-                raise UsageError(f"--{name} takes a number, but got {settings[name]!r}.")
             if waiting and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
                 args.append(kwargs.pop(name) if name in kwargs else waiting.pop(0))
         args += waiting
@@ -63,8 +77,7 @@ def load(text: str) -> NamedOp:
         if text not in library:
             raise UsageError(f"the library has no op {text!r}. Use file.py:name, or one of {', '.join(library)}.")
         return NamedOp(text, library[text], None)
-    path = Path(file).expanduser().absolute()
-    module = _imported(path)
+    module = _imported(path := _existing(file))
     found = getattr(module, name, None)
     if found is None:
         own = ", ".join(_ops_of(module))
@@ -74,18 +87,22 @@ def load(text: str) -> NamedOp:
     return NamedOp(name, op(found), str(path))
 
 
-def _takes_number(parameter: inspect.Parameter) -> bool:
-    return type(parameter.default) in (int, float) or parameter.annotation in (int, float, "int", "float")
-
-
 def _ops_of(module: ModuleType) -> dict[str, Op[..., Any]]:
     return {name: value for name, value in sorted(vars(module).items()) if isinstance(value, Op)}
 
 
+def _existing(file: str) -> Path:
+    try:
+        path = Path(os.path.expanduser(file)).absolute()  # which, as a shell does, leaves an unknown ~user as it is
+        if path.is_file():
+            return path
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}.") from None
+    raise UsageError(f"{path} is a folder, not a file." if path.is_dir() else f"there is no file {path}.")
+
+
 def _imported(path: Path) -> ModuleType:
     """As a script would, the file sees its neighbours. Its name is our own, so that it hides no other module."""
-    if not path.is_file():
-        raise UsageError(f"there is no file {path}.")
     loader = importlib.machinery.SourceFileLoader("_opwright_user_file", str(path))
     spec = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
     assert spec is not None

@@ -3,16 +3,23 @@
 import argparse
 import ast
 import contextlib
+import importlib.metadata
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from opwright.cli import bench, cache, devices, explain, run, tune
 from opwright.cli.errors import UsageError
-from opwright.cli.tensors import parse_dtype, parse_shape
+from opwright.cli.tensors import THOUSANDS, parse_dtype, parse_shape
 
 _OP_HELP = (
     "OP is a library op, such as leaky_relu, or file.py:name. "
     "--NAME VALUE sets any other argument of the op, as in --alpha 0.1."
+)
+_OWN_OPTIONS = ("-h", "--help", "-V", "--version")
+# As in -alpha, alpha=, or the dash that a word processor makes of two hyphens.
+_MISSPELT_OPTION = re.compile(
+    r"[-\N{EN DASH}\N{EM DASH}]+(?!(?i:inf|infinity|nan),?$)([a-zA-Z][\w-]*)(?:=.*)?|(\w+)=[^:]*"
 )
 _WORDS = {"true": True, "false": False, "none": None}
 
@@ -27,6 +34,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     argparse sees none of the last three: it cannot know an op's arguments, and takes -1e3 and -inf for options.
     """
+    if argv and argv[0].startswith("-") and argv[0] not in _OWN_OPTIONS:
+        raise UsageError(f"a command comes first, and then its options, but got {argv[0]!r}. See `opwright --help`.")
     options, rest = _parser().parse_known_args(argv)
     words, options.settings = _words_and_settings(rest)
     if options.command in (devices.command, cache.command):
@@ -45,6 +54,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="opwright", description="Run, inspect and time fused PyTorch operators.", allow_abbrev=False)
+    parser.add_argument("-V", "--version", action="version", version=f"opwright {_version()}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def add(name: str, command: Callable[[argparse.Namespace], str], usage: str = "") -> argparse.ArgumentParser:
@@ -79,6 +89,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _version() -> str:
+    try:
+        return importlib.metadata.version("opwright")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def _words_and_settings(tokens: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     words, settings, remaining = [], {}, (token for token in tokens if token != "--")
     for token in remaining:
@@ -87,7 +104,13 @@ def _words_and_settings(tokens: Sequence[str]) -> tuple[list[str], dict[str, Any
             text = attached if equals else next(remaining, None)
             if text is None or text.startswith("--"):
                 raise UsageError(f"--{name} is not an option of this command. If it is the op's, give it a value.")
+            if THOUSANDS.search(text):
+                raise UsageError(f"--{name} {text} is ambiguous: a comma separates values, not thousands.")
             settings[name.replace("-", "_")] = _value(text)
+        elif misspelt := _MISSPELT_OPTION.fullmatch(token):
+            raise UsageError(
+                f"unexpected argument {token!r}. An option is written --{misspelt[1] or misspelt[2]} VALUE."
+            )
         else:
             words.append(token)
     return words, settings
@@ -96,8 +119,8 @@ def _words_and_settings(tokens: Sequence[str]) -> tuple[list[str], dict[str, Any
 def _value(text: str) -> Any:
     """A Python literal, or inf or nan, or else the text itself."""
     for read in ast.literal_eval, float:
-        with contextlib.suppress(ValueError, SyntaxError, TypeError):
-            return read(text)
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return read(text.replace("\N{MINUS SIGN}", "-"))
     return _WORDS.get(text.lower(), text)
 
 

@@ -19,7 +19,7 @@ def command(options: Namespace) -> str:
         raise UsageError(f"give some numbers, as in `opwright run {options.op} 0.3 -2.7`.")
     x = _vector(options.numbers, options.dtype).to(options.device).requires_grad_(options.dtype.is_floating_point)
     args, kwargs = named.arguments([x], options.settings, "The numbers make one tensor")
-    with named.reporting_errors():
+    with named.reporting_errors(options.settings):
         outputs = tensors_of(named.op(*args, **kwargs))
         gradient = _gradient_of_sum(outputs, x)
     labels = ["output"] if len(outputs) == 1 else [f"output {n}" for n in range(len(outputs))]

@@ -20,7 +20,7 @@ def command(options: Namespace) -> str:
     if eager.is_requested():
         raise UsageError("OPWRIGHT_EAGER is set, so there would be no kernels to tune. Unset it.")
     named, rows = load(options.op), [["", "kernels", "tried", "left", "refused", "default", "tuned", "speed-up"]]
-    with named.reporting_errors():
+    with named.reporting_errors(options.settings):
         tensors = random_tensors(options.shape, options.dtype, options.device)
         args, kwargs = named.arguments(tensors, options.settings, "Each --shape makes one tensor")
         op = named.op._with_empty_caches()
