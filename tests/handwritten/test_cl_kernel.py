@@ -271,3 +271,29 @@ def test_a_kernel_that_declares_too_much_local_memory_is_refused():
     source = "kernel void impl(global int* a) { local int b[1 << 26]; b[a[0]] = 1; barrier(1); a[0] = b[a[1]]; }"
     with pytest.raises(ow.OpwrightError, match="local"):
         ow.CLKernel(source).run(torch.zeros(2, dtype=torch.int32), global_shape=(1,))
+
+
+def test_the_only_kernel_is_used_whatever_its_name(device):
+    source = "__kernel void twice(__global float* x) { x[get_global_id(0)] *= 2; }"
+    kernel, x = ow.CLKernel(source), torch.ones(3, device=device)
+    kernel.run(x, global_shape=3)
+    pickle.loads(pickle.dumps(kernel)).run(x, global_shape=3)
+    assert x.tolist() == [4, 4, 4]
+    with pytest.raises(TypeError, match=r"twice\(.*takes 1 arguments"):
+        kernel.run(global_shape=3)
+    with pytest.raises(ow.OpwrightError, match="no kernel named 'thrice'"):
+        ow.CLKernel(source, "thrice").run(x, global_shape=3)
+    with pytest.raises(TypeError, match="shapes to run"):
+        ow.CLKernel(source, (3,))
+
+
+def test_a_build_error_names_the_option_for_float_literals_if_that_would_help(device):
+    source = "__kernel void impl(__global float* I) { size_t i = get_global_id(0); I[i] = max(I[i], 0.0); }"
+    x = torch.tensor([-1.0, 2.0], device=device)
+    with pytest.raises(ow.OpwrightError, match="-cl-single-precision-constant"):
+        ow.CLKernel(source).run(x, global_shape=2)
+    ow.CLKernel(source, options=["-cl-single-precision-constant"]).run(x, global_shape=2)
+    assert x.tolist() == [0, 2]
+    with pytest.raises(ow.OpwrightError) as raised:
+        ow.CLKernel(source.replace("0.0", "zero")).run(x, global_shape=2)
+    assert "precision" not in str(raised.value)

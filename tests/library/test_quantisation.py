@@ -161,12 +161,22 @@ def test_a_stochastic_gradient_is_unbiased_and_independent_of_the_value():
 
 @pytest.mark.parametrize("eager", ["0", "1"])
 @pytest.mark.parametrize("wrap", [lambda f: f, ow.op], ids=["alone", "inside an op"])
-def test_without_bwd_only_backward_is_an_error(wrap, eager, monkeypatch):
+def test_without_bwd_the_gradient_stops(wrap, eager, monkeypatch):
     monkeypatch.setenv("OPWRIGHT_EAGER", eager)
-    y = wrap(lambda x: ow.quantise_fpx(2 * x, 2, 1, "nearest") + x)(torch.ones(6, requires_grad=True))
-    assert y.tolist() == [3] * 6
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        y.sum().backward()
+    x = torch.ones(6, requires_grad=True)
+    y = wrap(lambda x: ow.quantise_fpx(2 * x, 2, 1, "nearest") + x)(x)
+    y.sum().backward()
+    assert y.tolist() == [3] * 6 and x.grad.tolist() == [1] * 6
+
+
+@pytest.mark.parametrize("fwd", [True, False])
+def test_without_bwd_backward_runs_and_leaves_no_gradient(fwd):
+    x = torch.ones(6, requires_grad=True)
+    ow.quantise_fpx(x, 4, 3, fwd=fwd).sum().backward()
+    assert x.grad is None
+    (ow.quantise_fpx(x, 4, 3, fwd=fwd).sum() + x.sum()).backward()
+    assert x.grad.tolist() == [1] * 6
+    ow.check(ow.quantise_fpx, x, 4, 3, "nearest", fwd)
 
 
 def test_without_bwd_other_tensors_of_the_op_still_have_gradients():

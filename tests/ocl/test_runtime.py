@@ -224,3 +224,28 @@ def test_under_gpu_schedules_conditions_outlive_a_barrier():
         torch.testing.assert_close([y.cpu() for y in ow.op(body)(x.to("ocl"))], [y.float() for y in body(x.double())])
     """
     run_script(script, OPWRIGHT_SCHEDULES="gpu")
+
+
+def test_the_package_has_the_functions_of_pytorch_ocl():
+    from opwright.ocl import empty_cache, manual_seed_all, synchronize
+
+    draws = []
+    for seed in 3, 3, 4:
+        manual_seed_all(seed)
+        draws.append(torch.rand(4, device="ocl").tolist())
+    assert draws[0] == draws[1] != draws[2]
+    torch.empty(1 << 20, device="ocl")
+    for device in None, 0, "ocl:0", torch.device("ocl"):
+        synchronize(device)
+    reserved = torch.ocl.memory_reserved()
+    empty_cache()
+    assert torch.ocl.memory_reserved() <= reserved - (4 << 20)
+
+
+def test_safetensors_files_are_loaded_through_the_cpu(tmp_path):
+    from safetensors.torch import load_model, save_model
+
+    saved, loaded = torch.nn.Linear(3, 2).to("ocl"), torch.nn.Linear(3, 2).to("ocl")
+    save_model(saved, tmp_path / "model")
+    load_model(loaded, tmp_path / "model")
+    assert loaded.weight.device.type == "ocl" and loaded.weight.tolist() == saved.weight.tolist()

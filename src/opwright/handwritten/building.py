@@ -13,11 +13,14 @@ from opwright.runtime.opencl.devices import Device, refuse_after_fork
 from opwright.runtime.opencl.programs import BuildError
 
 _LINE = re.compile(r'\s*#\s*line (\d+) "([^"]+)"')
+DEFAULT_NAME = "impl"
+FLOAT_LITERALS = "-cl-single-precision-constant"
 _PROBED = ("float", "char", "uchar", "short", "ushort", "int", "uint", "long", "ulong")
 
 
 @dataclass(frozen=True)
 class Built:
+    name: str
     kernel: Any  # a cl.Kernel
     parameters: tuple[Parameter, ...]
     largest_group: int
@@ -34,12 +37,9 @@ def build(device: Device, source: str, name: str, options: tuple[str, ...]) -> B
     try:
         program = programs.build(device, text, options)
     except BuildError as error:
-        raise BuildError(
-            "the OpenCL driver could not build this kernel:", _with_source_lines(error.log, text)
-        ) from None
-    if name not in (names := list(filter(None, program.kernel_names.split(";")))):
-        remedy = f"It has {', '.join(names)}: pass one as name=." if names else f"Define `__kernel void {name}(...)`."
-        raise OpwrightError(f"the source has no kernel named {name!r}. {remedy}")
+        log = _with_source_lines(error.log, text) + _advice(device, text, options)
+        raise BuildError("the OpenCL driver could not build this kernel:", log) from None
+    name = _chosen(name, list(filter(None, program.kernel_names.split(";"))))
     kernel = described = cl.Kernel(program, name)
     try:
         kernel.num_args and kernel.get_arg_info(0, cl.kernel_arg_info.NAME)
@@ -53,6 +53,7 @@ def build(device: Device, source: str, name: str, options: tuple[str, ...]) -> B
         raise OpwrightError(f"{name} declares {declared} bytes of local memory, and the device has {most}. Use less.")
     required = tuple(limit("COMPILE_WORK_GROUP_SIZE"))
     return Built(
+        name,
         kernel,
         parameters_of(described, source, lambda typedef: _resolved(device, text, options, typedef)),
         limit("WORK_GROUP_SIZE"),
@@ -60,6 +61,27 @@ def build(device: Device, source: str, name: str, options: tuple[str, ...]) -> B
         required if any(required) else None,
         most - declared,
         bool(device.handle.type & cl.device_type.CPU),
+    )
+
+
+def _chosen(name: str, names: list[str]) -> str:
+    if name in names:
+        return name
+    if name == DEFAULT_NAME and len(names) == 1:
+        return names[0]
+    remedy = f"It has {', '.join(names)}: pass one as name=." if names else f"Define `__kernel void {name}(...)`."
+    raise OpwrightError(f"the source has no kernel named {name!r}. {remedy}")
+
+
+def _advice(device: Device, text: str, options: tuple[str, ...]) -> str:
+    """For a source that failed to build. Drivers word this mistake differently, so the remedy itself is tried."""
+    try:
+        programs.build(device, text, (*options, FLOAT_LITERALS))
+    except BuildError:
+        return ""
+    return (
+        "\nA literal such as 0.0 is a double. Write 0.0f, or make them all floats, as litenn does, with "
+        f'CLKernel(source, options=["{FLOAT_LITERALS}"]).'
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from opwright.handwritten.buffers import device_for, with_buffers
-from opwright.handwritten.building import Built, build
+from opwright.handwritten.building import DEFAULT_NAME, Built, build
 from opwright.handwritten.launches import Launch, Shape, grid_of
 from opwright.runtime.opencl import drivers
 from opwright.runtime.opencl.devices import Device
@@ -18,11 +18,16 @@ _MOST_GRIDS = 1024
 
 
 class CLKernel:
-    """A kernel in OpenCL C. It is built, with the compiler's `options`, for each device that it first runs on."""
+    """A kernel in OpenCL C. It is built, with the compiler's `options`, for each device that it first runs on.
 
-    def __init__(self, source: str, name: str = "impl", options: str | Sequence[str] = ()) -> None:
+    `name` chooses among the kernels of `source`, and is not needed if there is only one.
+    """
+
+    def __init__(self, source: str, name: str = DEFAULT_NAME, options: str | Sequence[str] = ()) -> None:
         if not isinstance(source, str):
             raise TypeError(f"CLKernel takes OpenCL C as a str, but got {type(source).__name__}. Read the file first.")
+        if not isinstance(name, str):
+            raise TypeError(f"name is that of a kernel in the source, but got {name!r}. Give the shapes to run().")
         self.source = source
         self.name = name
         self._options = tuple(shlex.split(options) if isinstance(options, str) else options)
@@ -62,8 +67,8 @@ def _run(kernel: CLKernel, args: Sequence[Any], global_shape: Shape, local_shape
         return
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     built = kernel._on(device := device_for(tensors))
-    values = _values(kernel.name, built, args)
-    launch = Launch(kernel.name, device, built, *grid_of(built, global_shape, local_shape))
+    values = _values(built.name, built, args)
+    launch = Launch(built.name, device, built, *grid_of(built, global_shape, local_shape))
     if 0 in launch.items:
         return
     staged = with_buffers(device, built.parameters, values)

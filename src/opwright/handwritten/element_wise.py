@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from opwright.errors import OpwrightError
 from opwright.handwritten.buffers import device_for
+from opwright.handwritten.building import FLOAT_LITERALS
 from opwright.handwritten.cl_kernel import CLKernel
 from opwright.ops.handwritten import invoke
 from opwright.ops.invocation import Invocation
@@ -144,5 +145,5 @@ def _kernel(
         "ow_result[ow_index] = ow_value; }",
     ]
     # Without the option, `2.0` would make the arithmetic double, which most GPUs do slowly or not at all.
-    kernel = CLKernel("\n".join(lines), options=["-cl-single-precision-constant"] * (real == "float"))
+    kernel = CLKernel("\n".join(lines), options=[FLOAT_LITERALS] * (real == "float"))
     return kernel, min(_GROUP, kernel._on(device).largest_group)

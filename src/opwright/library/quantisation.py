@@ -25,7 +25,7 @@ def quantise_fpx(
     below `2 ** -e`. NaN stays NaN. `rounding` is "stochastic", which is unbiased, or "nearest", with ties toward zero.
 
     `fwd` says whether to round the value. `bwd=True` rounds the gradient, `False` passes it through unchanged, and
-    `None` makes backward an error.
+    `None` stops it.
     """
     for name, bits, least, most in ("exponent_bits", exponent_bits, 1, 8), ("mantissa_bits", mantissa_bits, 0, 23):
         if bits not in range(least, most + 1):
@@ -57,11 +57,9 @@ def _quantise(x: Tensor, exponent_bits: int, mantissa_bits: int, rounding: str, 
 @_quantise.register_backward
 def _quantise_backward(
     grad: Tensor, x: Tensor, exponent_bits: int, mantissa_bits: int, rounding: str, fwd: bool, bwd: bool | None
-) -> Tensor:
+) -> Tensor | None:
     if bwd is None:
-        raise NotImplementedError(
-            "quantise_fpx(bwd=None) has no gradient. Use bwd=False to pass it straight through, or True to quantise it."
-        )
+        return None
     return _rounded(grad, exponent_bits, mantissa_bits, rounding) if bwd else grad
 
 

@@ -18,11 +18,12 @@ from opwright.ocl import (  # noqa: F401  (each registers its operators)
     transformer_layers,
 )
 from opwright.ocl.backend import register_backend
+from opwright.ocl.module import empty_cache, manual_seed_all, synchronize
 from opwright.ocl.operators import register_table
 from opwright.ocl.overrides import register
 from opwright.ocl.storages import patch_storages
 
-__all__ = ["register"]
+__all__ = ["empty_cache", "manual_seed_all", "register", "synchronize"]
 
 register_backend()
 patch_storages()

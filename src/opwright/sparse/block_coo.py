@@ -1,8 +1,9 @@
 """Functions of block COO tensors: (block rows, block columns, block height, block width), sparse in the first two."""
 
+import torch
 from torch import Tensor
 
-from opwright.sparse.blocks import blocks_of
+from opwright.sparse.blocks import DTYPES, blocks_of
 from opwright.sparse.matrix import StaticSparseMatrix
 
 
@@ -12,16 +13,30 @@ def block_coo_transpose(sparse: Tensor) -> Tensor:
 
 
 def block_coo_to_dense(sparse: Tensor) -> Tensor:
-    """The dense matrix, of (block rows * block height, block columns * block width)."""
-    return blocks_of(sparse).to_dense()
+    """The dense matrix, of (block rows * block height, block columns * block width).
+
+    Any other number of sparse dimensions, with as many dense ones, gives a tensor of that rank in the same way.
+    """
+    is_coo = isinstance(sparse, Tensor) and sparse.layout is torch.sparse_coo
+    if not is_coo or (rank := sparse.sparse_dim()) != sparse.dense_dim() or rank == 2:
+        return blocks_of(sparse).to_dense()
+    indices = sparse._indices()
+    if ((indices < 0) | (indices >= indices.new_tensor(sparse.shape[:rank])[:, None])).any():
+        raise IndexError(f"An index is out of range for a tensor of {tuple(sparse.shape[:rank])} blocks.")
+    interleaved = [dim + offset for dim in range(rank) for offset in (0, rank)]
+    shape = [sparse.shape[dim] * sparse.shape[rank + dim] for dim in range(rank)]
+    return sparse.to_dense().permute(interleaved).reshape(shape)
 
 
 def block_coo_spmm(sparse: Tensor, dense: Tensor, mode: str) -> Tensor:
     """`sparse @ dense` if `mode` is "sparse_dense", and `dense @ sparse` if it is "dense_sparse".
 
-    Every call checks and arranges the pattern. A `StaticSparseMatrix` does that once.
+    Every call checks and arranges the pattern. A `StaticSparseMatrix` does that once. Integers and complex numbers
+    have no kernel, and go to `block_coo_spmm_gs`.
     """
     _check_arguments(dense, mode)
+    if isinstance(sparse, Tensor) and sparse.dtype not in DTYPES and dense.dtype is sparse.dtype:
+        return block_coo_spmm_gs(sparse, dense, mode)
     matrix = StaticSparseMatrix(sparse)
     return matrix @ dense if mode == "sparse_dense" else dense @ matrix
 

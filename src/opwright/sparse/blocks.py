@@ -48,7 +48,6 @@ def blocks_of(matrix: Tensor) -> Blocks:
             f"Expected a sparse tensor, but got a dense one of shape {tuple(matrix.shape)}. "
             "Make one with magnitude_prune(matrix, block_size, density) or matrix.to_sparse_bsr(block_size)."
         )
-    check_dtype(matrix.dtype)
     return _from_coo(matrix) if matrix.layout is torch.sparse_coo else _from_compressed(matrix)
 
 
@@ -58,7 +57,7 @@ def sorted_blocks(indices: Tensor, values: Tensor, grid: tuple[int, int]) -> Blo
     if is_sorted(indices, grid):
         return Blocks(indices.clone(), values.clone(memory_format=torch.contiguous_format), grid)
     keys, slots = (indices[0] * grid[1] + indices[1]).unique(return_inverse=True)
-    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    wide = values.to(torch.promote_types(values.dtype, torch.float32)) if values.is_floating_point() else values
     sums = wide.new_zeros(len(keys), *values.shape[1:]).index_add(0, slots.to(values.device), wide)
     return Blocks(torch.stack([keys // grid[1], keys % grid[1]]), sums.to(values.dtype), grid)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from opwright.sparse import state_format
-from opwright.sparse.blocks import Blocks, blocks_of
+from opwright.sparse.blocks import Blocks, blocks_of, check_dtype
 from opwright.sparse.matrix import StaticSparseMatrix, matrix_over
 from opwright.sparse.operands import times_transpose
 from opwright.sparse.pattern import Pattern, Segments, pattern_of
@@ -29,6 +29,7 @@ class StaticSparseLinear(nn.Module):
         super().__init__()
         if not isinstance(weight, Blocks):
             weight = blocks_of(weight.matrix if isinstance(weight, StaticSparseMatrix) else weight)
+        check_dtype(weight.values.dtype)
         self.out_features, self.in_features = weight.shape
         if bias is not None and not isinstance(bias, Tensor):
             raise TypeError(f"bias is a tensor of ({self.out_features},) or None, but got {bias!r}.")

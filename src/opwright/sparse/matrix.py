@@ -20,6 +20,7 @@ class StaticSparseMatrix:
 
     def __init__(self, matrix: Tensor) -> None:
         blocks = blocks_of(matrix)
+        check_dtype(matrix.dtype)
         self.values, self._pattern, self._shape = blocks.values, blocks.pattern(), blocks.shape
 
     @property

@@ -25,7 +25,8 @@ def largest_blocks(matrix: Tensor, block_size: BlockSize, density: float, ord: f
         raise TypeError(f"Only a dense tensor can be pruned, but got {getattr(matrix, 'layout', type(matrix))}.")
     if matrix.ndim != 2:
         raise ValueError(f"The matrix to prune must have 2 dimensions, but its shape is {tuple(matrix.shape)}.")
-    check_dtype(matrix.dtype)
+    if matrix.is_floating_point() or matrix.is_complex():
+        check_dtype(matrix.dtype)
     check_density(density)
     height, width = block_shape(block_size)
     grid = grid_of(matrix.shape, (height, width))
