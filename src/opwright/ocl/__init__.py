@@ -1,27 +1,28 @@
 """Importing this package gives PyTorch the device "ocl", and `torch.ocl`."""
 
-from opwright.ocl import (  # noqa: F401  (each registers its operators)
+# ruff: noqa: F401  (importing a module registers its operators)
+
+from opwright.ocl import inductor
+from opwright.ocl.backend.device_module import empty_cache, manual_seed_all, synchronize
+from opwright.ocl.backend.registration import register_backend
+from opwright.ocl.backend.storages import patch_storages
+from opwright.ocl.dispatch import autocast, host_readers
+from opwright.ocl.dispatch.operators import register_table
+from opwright.ocl.dispatch.overrides import register
+from opwright.ocl.kernels import (
     attention,
-    autocast,
     batch_norm,
+    concatenation,
     copies,
     counting,
     embedding_bags,
     geometry,
-    host_readers,
-    inductor,
-    joins,
     optimizers,
     sampling,
     selection,
     sorting,
     transformer_layers,
 )
-from opwright.ocl.backend import register_backend
-from opwright.ocl.module import empty_cache, manual_seed_all, synchronize
-from opwright.ocl.operators import register_table
-from opwright.ocl.overrides import register
-from opwright.ocl.storages import patch_storages
 
 __all__ = ["empty_cache", "manual_seed_all", "register", "synchronize"]
 

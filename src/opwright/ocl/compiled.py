@@ -12,10 +12,10 @@ from torch import Tensor
 
 from opwright.errors import TraceError
 from opwright.ocl import writes
-from opwright.ocl.integers import extracted, restored
-from opwright.ocl.placement import device_of
+from opwright.ocl.arguments.integers import extracted, restored
+from opwright.ocl.arguments.placement import device_of
+from opwright.ocl.arguments.schemas import Place, argument_at
 from opwright.ocl.plans import Args, Kwargs, Plan, by_floats, planned
-from opwright.ocl.schemas import Place, argument_at
 from opwright.ops.fused import Fused, Prepared
 from opwright.runtime.opencl.memory import HANDLE_SHIFT
 from opwright.runtime.opencl.tensors import allocator, is_dense

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from opwright.ocl.placement import device_of
-from opwright.ocl.schemas import Place, argument_at
+from opwright.ocl.arguments.placement import device_of
+from opwright.ocl.arguments.schemas import Place, argument_at
 from opwright.runtime.opencl import devices
 from opwright.trace.trees import tensors_of
 

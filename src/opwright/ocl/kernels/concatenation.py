@@ -6,10 +6,10 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from opwright.ocl.arguments.placement import device_of
 from opwright.ocl.compiled import CHANNELS_LAST, is_channels_last
-from opwright.ocl.operators import kernel_for
-from opwright.ocl.placement import device_of
-from opwright.ocl.registry import implements
+from opwright.ocl.dispatch.operators import kernel_for
+from opwright.ocl.dispatch.registry import implements
 
 _MOST_IN_A_KERNEL = 4
 _CAT, _STACK = kernel_for(torch.ops.aten.cat.default), kernel_for(torch.ops.aten.stack.default)

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from opwright.ocl.registry import implement_composite
-from opwright.ocl.schemas import Operator, decomposition_of, name_of, overload
+from opwright.ocl.arguments.schemas import Operator, decomposition_of, name_of, overload
+from opwright.ocl.dispatch.registry import implement_composite
 
 _ONLY_FOR_THE_CPU = (
     "choose_qparams_optimized fbgemm_linear_fp16_weight fbgemm_linear_fp16_weight_fp32_activation "

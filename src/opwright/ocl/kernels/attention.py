@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from opwright.ocl.registry import implement_composite
+from opwright.ocl.dispatch.registry import implement_composite
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 # Despite its name it is in the operator table, and PyTorch has a derivative for it on every device.

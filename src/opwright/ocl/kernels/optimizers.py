@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opwright.ocl.compiled import Compiled, Layout
-from opwright.ocl.registry import implements
+from opwright.ocl.dispatch.registry import implements
 from opwright.ocl.torch_internals import private, replace
 
 Tensors = Sequence[Tensor]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.ocl.arguments.integers import AsSize
 from opwright.ocl.compiled import Compiled
-from opwright.ocl.integers import AsSize
-from opwright.ocl.operators import kernel_for
-from opwright.ocl.registry import implements
+from opwright.ocl.dispatch.operators import kernel_for
+from opwright.ocl.dispatch.registry import implements
 
 aten = torch.ops.aten
 Indices = Sequence[Tensor | None]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.ocl.arguments.schemas import Operator, overload
 from opwright.ocl.compiled import Compiled
-from opwright.ocl.registry import ATEN, DEVICE_KEY, EVERY_OPERATOR, implements
-from opwright.ocl.schemas import Operator, overload
+from opwright.ocl.dispatch.registry import ATEN, DEVICE_KEY, EVERY_OPERATOR, implements
 from opwright.ocl.torch_internals import entry_point, private
 from opwright.trace.trees import leaves_of, tensors_of, tree_map
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from opwright.ocl.compiled import Compiled, Layout
-from opwright.ocl.fallback import on_host_because
-from opwright.ocl.operators import kernel_for
-from opwright.ocl.registry import implements
+from opwright.ocl.dispatch.fallback import on_host_because
+from opwright.ocl.dispatch.operators import kernel_for
+from opwright.ocl.dispatch.registry import implements
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opwright.ocl.compiled import Compiled
-from opwright.ocl.registry import implements
+from opwright.ocl.dispatch.registry import implements
 
 
 @implements("randperm randperm.generator")

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from opwright.ocl.arguments.schemas import Operator, Place, name_of, parameters
 from opwright.ocl.plans import Args, Kwargs
-from opwright.ocl.schemas import Operator, Place, name_of, parameters
 from opwright.trace.trees import tensors_of, tree_map
 
 _SIZES = frozenset(

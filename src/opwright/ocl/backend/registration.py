@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opwright.errors import OpwrightError
-from opwright.ocl import module
+from opwright.ocl.backend import device_module
 from opwright.ocl.torch_internals import entry_point, private, replace
 from opwright.runtime.opencl import devices, memory
 
@@ -74,18 +74,18 @@ def _wait_for_open_device(index: int) -> None:
 def register_backend() -> None:
     if (taken := private("backend_name")()) != "privateuseone":
         raise OpwrightError(f"PyTorch has room for one added device, and {taken!r} has it. Import only one of the two.")
-    private("set_up_backend")("ocl", module, _Hooks(), _Guard())
-    for name in module.__all__:
-        entry_point(inspect.unwrap(getattr(module, name)))
+    private("set_up_backend")("ocl", device_module, _Hooks(), _Guard())
+    for name in device_module.__all__:
+        entry_point(inspect.unwrap(getattr(device_module, name)))
     replace("run_backward", _run_backward)
     replace("run_backward_in_graph", _run_backward)
     replace("format_values", _format_values)
     replace("accelerator_synchronize", _wait_for_open_device)
-    replace("accelerator_has_allocator", module.is_initialized)
+    replace("accelerator_has_allocator", device_module.is_initialized)
     replace("accelerator_empty_cache", memory.empty_cache)
     if hasattr(torch.accelerator, "empty_host_cache"):
         torch.accelerator.empty_host_cache = torch.accelerator.memory.empty_host_cache = lambda: None
-    replace("accelerator_statistics", module.memory_stats)
-    replace("accelerator_reset_peaks", module.reset_peak_memory_stats)
+    replace("accelerator_statistics", device_module.memory_stats)
+    replace("accelerator_reset_peaks", device_module.reset_peak_memory_stats)
     replace("accelerator_reset_totals", lambda index: None)
-    replace("accelerator_memory", module.mem_get_info)
+    replace("accelerator_memory", device_module.mem_get_info)

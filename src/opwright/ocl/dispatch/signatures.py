@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opwright.ocl.schemas import overload
+from opwright.ocl.arguments.schemas import overload
 from opwright.ocl.torch_internals import private, schema_of
 from opwright.ops.kernel_pair import memory_of
 from opwright.trace.trees import tensors_of

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from opwright.errors import OpwrightError
-from opwright.ocl.fallback import fallbacks, reset_fallbacks
+from opwright.ocl.dispatch.fallback import fallbacks, reset_fallbacks
 from opwright.runtime.opencl import devices, drivers, memory
 from opwright.runtime.opencl.memory import empty_cache
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from opwright.ocl.compiled import Compiled
-from opwright.ocl.merge_sort import ordered_integers, sorted_positions
-from opwright.ocl.registry import implements
+from opwright.ocl.dispatch.registry import implements
+from opwright.ocl.kernels.merge_sort import ordered_integers, sorted_positions
 
 Picked = tuple[Tensor, Tensor]
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opwright.ocl.registry import implements
+from opwright.ocl.dispatch.registry import implements
 
 _PADDING_MASK = 1  # ATen's number for a mask of (batch, key); the others broadcast against the scores as they are
 

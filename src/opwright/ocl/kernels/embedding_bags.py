@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.ocl.arguments.integers import AsSize
 from opwright.ocl.compiled import Compiled
-from opwright.ocl.integers import AsSize
-from opwright.ocl.registry import implements
+from opwright.ocl.dispatch.registry import implements
 
 _SUM, _MEAN, _MAX = range(3)  # ATen's numbers
 

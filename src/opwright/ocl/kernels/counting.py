@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.ocl.arguments.integers import AsSize
 from opwright.ocl.compiled import Compiled
-from opwright.ocl.integers import AsSize
-from opwright.ocl.operators import kernel_for
-from opwright.ocl.registry import implements
-from opwright.ocl.selection import flat_positions
+from opwright.ocl.dispatch.operators import kernel_for
+from opwright.ocl.dispatch.registry import implements
+from opwright.ocl.kernels.selection import flat_positions
 
 Distinct = tuple[Tensor, Tensor, Tensor]  # the values, each element's number among them, and their counts
 

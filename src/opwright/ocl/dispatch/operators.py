@@ -6,14 +6,9 @@ from typing import Any
 
 import torch
 
-from opwright.ocl.compiled import Compiled, Layout
-from opwright.ocl.fallback import on_host, on_host_because
-from opwright.ocl.generators import with_generator
-from opwright.ocl.integers import marker_for
-from opwright.ocl.placement import device_of
-from opwright.ocl.plans import Args, Kwargs, Plan, planned
-from opwright.ocl.registry import ATEN, BY_HAND, DEVICE_KEY, EVERY_OPERATOR
-from opwright.ocl.schemas import (
+from opwright.ocl.arguments.integers import marker_for
+from opwright.ocl.arguments.placement import device_of
+from opwright.ocl.arguments.schemas import (
     Operator,
     argument_at,
     functional_form,
@@ -24,6 +19,11 @@ from opwright.ocl.schemas import (
     place_of,
     written,
 )
+from opwright.ocl.compiled import Compiled, Layout
+from opwright.ocl.dispatch.fallback import on_host, on_host_because
+from opwright.ocl.dispatch.registry import ATEN, BY_HAND, DEVICE_KEY, EVERY_OPERATOR
+from opwright.ocl.generators import with_generator
+from opwright.ocl.plans import Args, Kwargs, Plan, planned
 from opwright.ocl.torch_internals import entry_point
 from opwright.ocl.writes import check_cast, resize_output
 from opwright.trace.aten import is_lowered, lowered_overloads

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from opwright.errors import OpwrightError
+from opwright.ocl.arguments.placement import device_of
+from opwright.ocl.arguments.schemas import Operator, argument_at, is_view, name_of, parameters, place_of, written
 from opwright.ocl.callers import users_level
 from opwright.ocl.generators import standing_in
-from opwright.ocl.placement import device_of
-from opwright.ocl.schemas import Operator, argument_at, is_view, name_of, parameters, place_of, written
 from opwright.ocl.torch_internals import private
 from opwright.ocl.writes import check_distinct_elements
 from opwright.runtime.opencl import devices

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from opwright.ocl.schemas import Operator, overload
+from opwright.ocl.arguments.schemas import Operator, overload
 from opwright.ocl.torch_internals import entry_point
 
 F = TypeVar("F", bound=Callable[..., Any])

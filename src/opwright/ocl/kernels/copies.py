@@ -8,10 +8,10 @@ from torch import Tensor
 
 from opwright.ir.dtypes import DTYPES
 from opwright.ocl import writes
+from opwright.ocl.arguments.placement import device_of
 from opwright.ocl.compiled import Compiled, Layout
-from opwright.ocl.fallback import count_fallback
-from opwright.ocl.placement import device_of
-from opwright.ocl.registry import ATEN, DEVICE_KEY, implements
+from opwright.ocl.dispatch.fallback import count_fallback
+from opwright.ocl.dispatch.registry import ATEN, DEVICE_KEY, implements
 from opwright.ocl.torch_internals import entry_point, private
 from opwright.runtime.opencl import transfers
 from opwright.runtime.opencl.devices import device

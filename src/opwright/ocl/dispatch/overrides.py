@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from opwright.errors import OpwrightError
-from opwright.ocl.registry import AUTOGRAD_KEY, DEVICE_KEY
-from opwright.ocl.schemas import decomposition_of, is_composite
-from opwright.ocl.signatures import Contract, operator_named, python_signature
+from opwright.ocl.arguments.schemas import decomposition_of, is_composite
+from opwright.ocl.dispatch.registry import AUTOGRAD_KEY, DEVICE_KEY
+from opwright.ocl.dispatch.signatures import Contract, operator_named, python_signature
 from opwright.ocl.torch_internals import entry_point, forget_dispatch, private
 from opwright.ops.autograd import Gradients
 from opwright.ops.handwritten import invoke

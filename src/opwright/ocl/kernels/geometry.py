@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.ocl.registry import implement, implement_composite, implements
-from opwright.ocl.schemas import overload
-from opwright.ocl.storages import grown
+from opwright.ocl.arguments.schemas import overload
+from opwright.ocl.backend.storages import grown
+from opwright.ocl.dispatch.registry import implement, implement_composite, implements
 from opwright.runtime.opencl.tensors import allocator, contiguous_strides, new_storage, set_storage, span
 from opwright.runtime.opencl.torch_internals import kernel_at
 

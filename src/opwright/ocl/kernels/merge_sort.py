@@ -7,8 +7,8 @@ another. The length of the runs is a run-time value, so a few kernels serve ever
 import torch
 from torch import Tensor
 
+from opwright.ocl.arguments.integers import AsSize
 from opwright.ocl.compiled import Compiled
-from opwright.ocl.integers import AsSize
 
 _BLOCK = 32
 _SELECTIVE = 8  # blocks for each wanted element, from which it pays to throw most of them away first
