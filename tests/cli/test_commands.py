@@ -32,6 +32,7 @@ def pair(x):
 def typed(x, scale: "float | None" = None, dims: int | tuple[int, ...] = 0):
     return (x * (scale or 1)).sum(dims)
 
+at_least = lambda x, least: x.clamp(least)
 WEIGHT = torch.ones(1_000, requires_grad=True)
 captures = lambda x: x * WEIGHT
 
@@ -240,9 +241,14 @@ def test_bench_adds_torch_compile(cli):
         ("run ops.py/x.py:f 1", 2, "no file"),
         ("run ops.py: 1", 2, "defines no ''"),
         ("run leaky_relu --alpha abc 1", 2, "--alpha takes a number"),
-        ("run leaky_relu --alpha none 1", 2, "--alpha takes a number"),
-        ("run leaky_relu --alpha [1] 1", 2, "--alpha takes a number"),
-        ("run ops.py:snake --alpha abc 1", 1, "--alpha got the text 'abc'.*must be a number"),
+        ("run leaky_relu --alpha none 1", 2, "--alpha must be a number"),
+        ("run leaky_relu --alpha [1] 1", 2, "--alpha must be a number"),
+        ("run ops.py:snake --alpha abc 1", 2, "--alpha must be a number.*'abc'"),
+        ("run ops.py:snake --alpha 0,1 1", 2, "--alpha must be a number"),
+        ("explain ops.py:snake --alpha none --shape 4", 2, "--alpha must be a number"),
+        ("run ops.py:plain --scale 2 --shift abc 1", 2, "--shift must be a number"),
+        ("run ops.py:at_least --least abc 1", 1, "--least got the text 'abc'.*must be a number.*clamp"),
+        ("run leaky_relu --alpha --dtype float64 1", 2, "--alpha.*give it a value"),
         ("run ops.py:typed --scale abc 1", 2, "--scale takes a number"),
         ("run rms_norm --weight abc 1", 2, "--weight takes a number"),
         ("explain gaussian_kernel_product --shape 4,2 --shape 4,2 --shape 4 --sigma wide", 2, "--sigma takes a number"),

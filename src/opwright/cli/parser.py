@@ -4,6 +4,7 @@ import argparse
 import ast
 import contextlib
 import importlib.metadata
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -19,7 +20,7 @@ _OP_HELP = (
 _OWN_OPTIONS = ("-h", "--help", "-V", "--version")
 # As in -alpha, alpha=, or the dash that a word processor makes of two hyphens.
 _MISSPELT_OPTION = re.compile(
-    r"[-\N{EN DASH}\N{EM DASH}]+(?!(?i:inf|infinity|nan),?$)([a-zA-Z][\w-]*)(?:=.*)?|(\w+)=[^:]*"
+    r"[-\N{EN DASH}\N{EM DASH}]+(?!(?i:inf|infinity|nan),?$)([a-zA-Z][a-zA-Z_][\w-]*|[a-zA-Z])(?:=.*)?|(\w+)=[^:]*"
 )
 _WORDS = {"true": True, "false": False, "none": None}
 
@@ -37,6 +38,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if argv and argv[0].startswith("-") and argv[0] not in _OWN_OPTIONS:
         raise UsageError(f"a command comes first, and then its options, but got {argv[0]!r}. See `opwright --help`.")
     options, rest = _parser().parse_known_args(argv)
+    for token, following in itertools.pairwise(argv):  # or argparse would close the gap, and the next word be its value
+        if token in rest and re.fullmatch(r"--[^=]+", token) and re.match(r"--.", following):
+            raise _without_value(token)
     words, options.settings = _words_and_settings(rest)
     if options.command in (devices.command, cache.command):
         extra = rest
@@ -103,7 +107,7 @@ def _words_and_settings(tokens: Sequence[str]) -> tuple[list[str], dict[str, Any
             name, equals, attached = token[2:].partition("=")
             text = attached if equals else next(remaining, None)
             if text is None or text.startswith("--"):
-                raise UsageError(f"--{name} is not an option of this command. If it is the op's, give it a value.")
+                raise _without_value(f"--{name}")
             if THOUSANDS.search(text):
                 raise UsageError(f"--{name} {text} is ambiguous: a comma separates values, not thousands.")
             settings[name.replace("-", "_")] = _value(text)
@@ -114,6 +118,10 @@ def _words_and_settings(tokens: Sequence[str]) -> tuple[list[str], dict[str, Any
         else:
             words.append(token)
     return words, settings
+
+
+def _without_value(option: str) -> UsageError:
+    return UsageError(f"{option} is not an option of this command. If it is the op's, give it a value.")
 
 
 def _value(text: str) -> Any:

@@ -13,7 +13,7 @@ from opwright.cli.errors import UsageError
 from opwright.torch_internals import private
 
 # Nobody writes a number with a leading zero, so that group is one of thousands. 1,500 may well be a shape.
-THOUSANDS = re.compile(r"(?<![\d.])\d{1,3},0\d\d(?![\d.])")
+THOUSANDS = re.compile(r"\d,0\d\d(?![\d.])")
 _MOST_ELEMENTS = 1 << 56  # so that every offset in bytes fits in 64 bits
 _DTYPES = "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()
 
