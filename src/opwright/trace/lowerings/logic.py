@@ -8,7 +8,6 @@ from opwright.ir.dtypes import BOOL, FLOAT32, INT32, INT64
 from opwright.ir.expressions import FALSE, TRUE, Expr
 from opwright.ir.primitives import cast, eq, is_infinite, is_nan, lazy_select, ne, select
 from opwright.trace.context import Unsupported
-from opwright.trace.lowerings.constructors import filled
 from opwright.trace.table import lowers, pointwise
 from opwright.trace.value import Number, Value, elementwise, promote, scalar
 
@@ -102,8 +101,3 @@ def where(condition: Value, input: Value | Number | None = None, other: Value | 
     if input is None or other is None:
         raise Unsupported("the shape of torch.where(condition) depends on data. Use torch.where(condition, a, b).")
     return elementwise(p.where, condition, input, other, conditions=1)
-
-
-@lowers("masked_fill", is_pointwise=True)
-def masked_fill(x: Value, mask: Value, value: Value | Number) -> Value:
-    return where(mask, filled(x.context, (), value, x.dtype), x)

@@ -17,7 +17,7 @@ from opwright.ir.reductions import SUM
 from opwright.trace.context import Unsupported
 from opwright.trace.lowerings import slices, views
 from opwright.trace.lowerings.casts import convert
-from opwright.trace.lowerings.constructors import as_tensor, copy
+from opwright.trace.lowerings.constructors import as_tensor, copy, filled
 from opwright.trace.lowerings.gathers import checked, gathered, looked_up
 from opwright.trace.lowerings.logic import where
 from opwright.trace.lowerings.scatters import Place, combined, overwritten
@@ -180,3 +180,8 @@ def written_through(x: Value, view: Any, new: Value) -> Value:
         raise RuntimeError("more than one element of the written-to tensor refers to a single memory location")
     value = inverse.of(new.at(indices_of(seen.shape)))
     return x if inverse.mask is FALSE else x.new(x.shape, lambda i: select(inverse.mask, value, x.at(i)))
+
+
+@lowers("masked_fill", is_pointwise=True)
+def masked_fill(x: Value, mask: Value, value: Value | Number) -> Value:
+    return where(mask, filled(x.context, (), value, x.dtype), x)
