@@ -31,7 +31,7 @@ test-cuda: $(VENV)/.dev
 	$(PYTEST) --device cuda
 	$(PYTEST) --kernels cuda
 
-# As in: make fuzz FUZZ="--device ocl --programs 500"
+# As in: make fuzz FUZZ="--device ocl --programs 500", or for torch.compile: make fuzz FUZZ="--graphs --programs 2000"
 fuzz: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz.campaign $(FUZZ)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from dynamo.comparison import assert_matches, compiled, randn
+from dynamo.comparison import assert_matches, compiled, randn, watched
 from oracle import formula, table
 from torch import nn
 
@@ -56,3 +56,16 @@ def test_sizes_that_depend_on_data_are_left_to_pytorch():
         fast = compiled(positives)
         for x in (torch.randn(7), -torch.ones(7)):
             torch.testing.assert_close(fast(x), positives(x))
+
+
+@pytest.mark.parametrize("first", [5, -(2**63)])
+def test_an_integer_argument_may_be_any_int64(device, first):
+    def body(x, n):
+        return x.masked_fill(x > 1, n), x + n, x.float().masked_fill(x > 1, n), x < n
+
+    fast, x = compiled(body, dynamic=first != 5 or None), torch.arange(4)
+    for n in (first, 7, -(2**63), 2**63 - 1, 1 - 2**63, 2**32 + 1, -(2**31), 0, 1, -1):
+        with watched() as work:
+            got = fast(x.to(device), n)
+        torch.testing.assert_close([t.cpu() for t in got], list(body(x, n)), rtol=0, atol=0)
+        assert work.launches and not work.left

@@ -32,7 +32,7 @@ def test_the_back_end_needs_no_import_and_no_compiler():
 
 @pytest.mark.parametrize("key", torch_internals.NAMES)
 def test_pytorch_has_the_private_name(key):
-    assert callable(torch_internals.private(key))
+    assert torch_internals.private(key) is not None
 
 
 def test_a_transformer_block_is_all_kernels(blocks):

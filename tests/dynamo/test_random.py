@@ -1,7 +1,10 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from dynamo.comparison import assert_near, compiled, watched
 from torch.utils.checkpoint import checkpoint
+
+import opwright as ow
 
 
 def test_dropout_is_fused_and_backward_uses_its_mask(device):
@@ -40,3 +43,60 @@ def test_checkpointing_draws_the_same_mask_again():
     y.sum().backward()
     assert 0 < y.count_nonzero() < 500
     assert_near(x.grad, 2 * y)
+
+
+def checkpointed(function):
+    return lambda x: checkpoint(function, x, use_reentrant=False)
+
+
+DRAWS = {
+    "dropout": lambda x: F.dropout(x),
+    "op": ow.op(lambda x: F.dropout(x)),
+    "two draws": lambda x: F.dropout(x) * torch.rand(x.shape, device=x.device),
+    "not in the table": lambda x: x * torch.randperm(512, device=x.device),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_checkpoint_draws_the_same_numbers_again(device, draw):
+    fast, results = compiled(checkpointed(DRAWS[draw])), []
+    for _ in range(2):
+        x = torch.ones(512).to(device).requires_grad_()
+        results.append(fast(x))
+        torch.rand(3, device=device)
+        results[-1].sum().backward()
+        assert_near(x.grad, results[-1].cpu())
+    assert not torch.equal(*results)
+
+
+def test_a_checkpoint_saves_a_seed_in_place_of_the_mask_and_stays_fused(device):
+    x, saved = torch.ones(4096).to(device).requires_grad_(), []
+    with watched() as work, torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = compiled(checkpointed(lambda x: F.dropout(x * 3, 0.25)))(x)
+        y.sum().backward()
+    assert [t.nbytes for t in saved if t.data_ptr() != x.data_ptr()] == [8] and not work.left
+    assert abs((y.cpu() == 0).float().mean() - 0.25) < 0.03
+
+
+def test_a_checkpoint_that_draws_runs_without_gradients(device):
+    with torch.no_grad():
+        y = compiled(checkpointed(DRAWS["dropout"]))(torch.ones(512).to(device))
+    assert y.cpu().unique().tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("budget", [0.01, 0.5])
+def test_the_partitioner_never_draws_anew_to_save_memory(device, budget):
+    def noisy(x):
+        return x * torch.rand(x.shape, device=x.device) * torch.full_like(x, 0.5).bernoulli() * DRAWS["op"](x * 0 + 1)
+
+    x = torch.ones(512).to(device).requires_grad_()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        y = compiled(noisy)(x)
+    y.sum().backward()
+    assert_near(x.grad, y.cpu())
+
+
+@pytest.mark.parametrize("draw", [torch.randn_like, lambda x: x.detach().clone().exponential_()])
+def test_two_draws_that_look_alike_differ_in_training(device, draw):
+    difference = compiled(lambda x: x * (draw(x) - draw(x)))(torch.ones(512).to(device).requires_grad_())
+    assert difference.cpu().std() > 1

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from dynamo.comparison import assert_matches, randn
+from fuzz import graphs
 from oracle import formula, table
 
 VALUES = table("""
@@ -38,3 +39,9 @@ def test_a_random_graph_computes_what_pytorch_does(seed):
     print(text)
     torch.manual_seed(seed)
     assert_matches(formula(text, "x, y, z"), *(randn(6, 6, grad=not has_updates) for _ in "xyz"), left=None)
+
+
+@pytest.mark.parametrize("count", [5, pytest.param(150, marks=pytest.mark.slow)])
+def test_a_sample_of_the_campaign_passes(device, count):
+    passed, failure = graphs.search(device, f"sample of {count}", count, shrinks=False)
+    assert passed == count, f"{failure[0].source()}\n{failure[1]}\n{failure[0]}"

@@ -13,6 +13,7 @@ from functools import cache
 
 import hypothesis
 import torch
+from fuzz import graphs
 from fuzz.checker import Checker
 from fuzz.generator import RECIPES, case_of
 
@@ -60,8 +61,11 @@ def search(checker, seed, count, shrinks=True):
 
 def _batch(options, start):
     torch.set_num_threads(1)
+    batch = f"{options.seed}.{start}", min(_BATCH, options.programs - start), not options.no_shrink
+    if options.graphs:
+        return graphs.search(options.device, *batch)
     with Checker(options.device, options.kernels) as checker:
-        return search(checker, f"{options.seed}.{start}", min(_BATCH, options.programs - start), not options.no_shrink)
+        return search(checker, *batch)
 
 
 def _results(options):
@@ -79,12 +83,15 @@ def _results(options):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=10_000, help="how many must pass (default: 10000)")
+    parser.add_argument("--graphs", action="store_true", help="fuzz the torch.compile back end, and not ops")
     parser.add_argument("--device", default="cpu", choices=["cpu", "ocl", "cuda"])
     parser.add_argument("--kernels", help="with the device cpu, as for pytest's option of that name")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one for each core)")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="(default: a new one)")
     parser.add_argument("--no-shrink", action="store_true", help="print a failure as it was found")
     options = parser.parse_args(argv)
+    if options.graphs and options.kernels:
+        parser.error("--kernels is for ops. With --graphs, choose a --device.")
     print(f"Fuzzing on {options.kernels or options.device} with --seed {options.seed}", flush=True)
     total, start = 0, time.monotonic()
     with tempfile.TemporaryDirectory(prefix="opwright-fuzz-") as folder, closing(_results(options)) as results:
@@ -95,7 +102,8 @@ def main(argv=None):
             print(f"{total:,} programs in a row passed, in {time.monotonic() - start:.0f} s", flush=True)
             if failure:
                 case, faults = failure
-                print("This one failed:", case.source(), *faults, "For test_findings.py:", case, sep="\n", flush=True)
+                tests = "test_random_graphs.py" if options.graphs else "test_findings.py"
+                print("This one failed:", case.source(), *faults, f"For {tests}:", case, sep="\n", flush=True)
                 return 1
     return 0
 

@@ -8,14 +8,16 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from opwright.compiler.lock import COMPILING, rare_collections
+from opwright.dynamo.aliasing import checking_overlap, separated
 from opwright.dynamo.decompositions import decompositions
 from opwright.dynamo.grouping import Group, grouped
 from opwright.dynamo.nodes import is_alias, name_of
+from opwright.dynamo.partition import partition
 from opwright.dynamo.preparation import prepare
 from opwright.dynamo.region import LOG
 from opwright.dynamo.rewriting import rewritten
 from opwright.dynamo.roles import roles_of
-from opwright.dynamo.torch_internals import private, taking_a_list
+from opwright.dynamo.torch_internals import allowing_random_checkpoints, private, taking_a_list, updated_inputs
 from opwright.ops import eager
 from opwright.torch_internals import plain_pytorch
 
@@ -26,14 +28,24 @@ def compile_graph(
     """Every `mode` of `torch.compile` gives the same kernels."""
     if options:
         raise ValueError(f"the opwright back end has no options, but got {sorted(options)}. Leave them out.")
+    count, updated = len(inputs), dict[int, bool]()
+
+    def compile_forward(forward: GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        updated.update(updated_inputs(count))
+        return _compile_aten(forward, examples)
+
     compile_both_graphs = private("aot_autograd")(
-        fw_compiler=_compile_aten,
-        partition_fn=private("min_cut"),
+        fw_compiler=compile_forward,
+        bw_compiler=_compile_aten,
+        partition_fn=partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
-    with COMPILING, rare_collections():
-        return compile_both_graphs(module, inputs)
+    with COMPILING, rare_collections(), allowing_random_checkpoints(module.graph):
+        if any(isinstance(x, list | tuple | dict) for x in inputs):  # compiled autograd's, which hold gradients
+            return compile_both_graphs(module, inputs)
+        compiled = compile_both_graphs(module, separated(module, inputs))
+    return checking_overlap(compiled, module, inputs, updated)
 
 
 def _compile_aten(module: GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:

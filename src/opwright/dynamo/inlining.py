@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from opwright.ir.apply import apply, input_shapes
-from opwright.ir.definitions import defined
-from opwright.ir.dtypes import FLOAT64
+from opwright.ir.definitions import Definition, defined
+from opwright.ir.dtypes import FLOAT32, FLOAT64
+from opwright.ir.expressions import Expr, operands_of
 from opwright.ir.index import index
-from opwright.ir.primitives import cast
+from opwright.ir.node import postorder
+from opwright.ir.primitives import cast, mul
 from opwright.ops.execution import instance_of
 from opwright.trace.context import Unsupported
 from opwright.trace.numbers import SymbolicNumber
@@ -38,12 +40,21 @@ def inline_program(text: str, sizes: Sequence[Any], floats: Sequence[Any], tenso
     if not all(map(context.same_shape, (value.shape for value in values), input_shapes(program, given))):
         raise Unsupported("the op was traced for other shapes")
     inputs = [
-        defined(value.definition.shape, cast(value.definition.element, declared.dtype))
+        defined(value.definition.shape, cast(_as_loaded(value.definition), declared.dtype))
         for declared, value in zip(program.inputs, values, strict=True)
     ]
     outputs = apply(program, inputs, given, [scalar(_symbol(number), FLOAT64) for number in floats])
     pairs = zip(outputs, program.outputs, strict=True)
     return [Symbolic.of(Cell(Value(context, output, own.dtype)), tensors[0].device) for output, own in pairs]
+
+
+def _as_loaded(operand: Definition) -> Expr:
+    """The op's backward sums again, perhaps from a saved operand, so no sum may fuse with a product outside it.
+
+    Adding -0.0 changes no number, and hides the product.
+    """
+    is_computed = operand.dtype in (FLOAT32, FLOAT64) and any(operands_of(node, mul) for node in postorder([operand]))
+    return operand.element + -0.0 if is_computed else operand.element
 
 
 def _symbol(number: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from opwright.dynamo.draws import operator_of
 from opwright.dynamo.torch_internals import example_of, formula_of, schema_of
 
 aten = torch.ops.aten
@@ -50,7 +51,7 @@ def results_of(node: Node) -> list[Node]:
 
 def name_of(node: Node) -> str:
     """The operator's name without its namespace and overload, or nothing if the node is not an operator."""
-    schema = schema_of(node.target)
+    schema = schema_of(operator_of(node.target))
     return schema.name.partition("::")[2] if schema else ""
 
 
@@ -77,12 +78,19 @@ def owner_of(node: Node) -> Node:
     return node
 
 
+def arguments_of(node: Node) -> dict[str, Any]:
+    """An operator's arguments by name, with the defaults of those that are left out."""
+    schema = schema_of(node.target)
+    defaults = {argument.name: argument.default_value for argument in (schema.arguments if schema else ())}
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+
+
 def written_by(node: Node) -> list[Node]:
     """The arguments that it updates in place."""
     schema = schema_of(node.target)
     written: list[Node] = []
     if schema and schema.is_mutable:
-        given = {**dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)), **node.kwargs}
+        given = arguments_of(node)
         for argument in schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:
                 torch.fx.map_arg(given.get(argument.name), written.append)

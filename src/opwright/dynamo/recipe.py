@@ -11,6 +11,11 @@ from torch.fx import Node
 from opwright.dynamo.inlining import RUN, inline_program
 from opwright.ops.fused import Fused
 from opwright.trace.context import Unsupported
+from opwright.trace.lowerings.casts import rounded
+from opwright.trace.symbolic import Cell, Symbolic
+from opwright.trace.trees import tree_map
+
+_LONGEST = 2**63 - 1  # of a tensor
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,8 @@ class Recipe:
         values = list(inputs)
         for step in self.steps:
             function, args, kwargs = _replaced(step, _Slot, lambda slot: values[slot.number])
-            values.append((inline_program if is_traced and function is RUN else function)(*args, **kwargs))
+            result = (inline_program if is_traced and function is RUN else function)(*args, **kwargs)
+            values.append(tree_map(_as_stored, result) if is_traced else result)
         return [values[number] for number in self.results]
 
 
@@ -52,7 +58,7 @@ def as_body(recipe: Recipe) -> Callable[..., list[torch.Tensor]]:
     """
 
     def region(tensors: Any, integers: Any, floats: Any, destinations: Any) -> list[torch.Tensor]:
-        numbers = [item if isinstance(item, bool) else item[0] * item[1].shape[0] for item in integers]
+        numbers = [item if isinstance(item, int) else item[0] * item[1].shape[0] for item in integers]
         results = recipe.run([*tensors, *numbers, *floats], is_traced=True)
         for result, destination in zip(results, destinations, strict=True):
             like = tensors[destination] if isinstance(destination, int) else destination
@@ -70,10 +76,17 @@ def fused_for(recipe: Recipe, stores_anything: bool) -> Fused:
 
 
 def carried(integer: int) -> Any:
-    """As a sign and the length of a tensor, which keeps its value out of the kernels."""
-    if isinstance(integer, bool):
+    """As a sign and the length of a tensor, which keeps its value out of the kernels, if a length can be that."""
+    if isinstance(integer, bool) or abs(integer) > _LONGEST:
         return integer
     return -1 if integer < 0 else 1, torch.empty(abs(integer), dtype=torch.uint8, device="meta")
+
+
+def _as_stored(item: Any) -> Any:
+    """Every node's value is rounded to its dtype, so it is the same whether it is fused, saved or computed again."""
+    if not isinstance(item, Symbolic) or (value := rounded(item.cell.read())) is item.cell.read():
+        return item
+    return Symbolic.of(Cell(value), item.device)
 
 
 def _replaced(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

@@ -80,7 +80,7 @@ def _prepared(region: Description, integers: tuple[int, ...], floats: tuple[floa
 
     operands = views(*bases)
     numbers = [carried(integers[position]) for position in region.used]
-    carriers = [number[1] for number in numbers if not isinstance(number, bool)]
+    carriers = [number[1] for number in numbers if not isinstance(number, int)]
     destinations = [empties[k]() if k in empties else place for k, place in enumerate(region.destinations)]
     slots = iter(range(len(operands) + len(carriers), len(operands) + len(carriers) + len(empties)))
     into = [place if isinstance(place, int) else next(slots) for place in destinations]

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from opwright.compiler.back_end import has_back_end
 from opwright.dynamo import nodes
+from opwright.dynamo.draws import operator_of
 from opwright.dynamo.inlining import RUN
 from opwright.dynamo.nodes import Layout, aten, is_alias, is_part, name_of, results_of, value_of
 from opwright.dynamo.recipe import Recipe, carried, fused_for
@@ -49,6 +50,11 @@ def roles_of(graph: Graph) -> tuple[dict[Node, Role], dict[Node, str]]:
     return roles, reasons
 
 
+def is_compiled(node: Node) -> bool:
+    """Whether an operator that updates nothing would go into a kernel."""
+    return _refusal(node, {}, set(nodes.symbol_nodes(node.graph))) is None
+
+
 def is_product(node: Node) -> bool:
     name = name_of(node)
     if name == "bmm" and any(1 in nodes.shape_of(x)[1:] for x in node.all_input_nodes):
@@ -70,7 +76,7 @@ def _role(node: Node) -> Role:
 
 def _refusal(node: Node, roles: dict[Node, Role], symbols: set[Any]) -> str | None:
     is_update = node.target is aten.copy_.default
-    if not (is_update or node.target is RUN or is_lowered(node.target)):
+    if not (is_update or node.target is RUN or is_lowered(operator_of(node.target))):
         return "it is not in the operator table"
     if name_of(node) in _UNINITIALISED or node.target is aten.view.dtype:
         return "it computes nothing"

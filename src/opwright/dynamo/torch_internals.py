@@ -2,18 +2,25 @@
 
 import importlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import torch
+from torch.fx import Graph, Node
 
 from opwright.errors import OpwrightError
 
 NAMES = {
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "cse": "torch._functorch.compile_utils:fx_graph_cse",
+    "fake_mode": "torch._guards:detect_fake_mode",
     "fma": "torch._inductor.inductor_prims:fma",
+    "has_storage": "torch._C:_has_storage",
     "min_cut": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "overload": "torch._ops:OpOverload",
+    "settings": "torch._functorch:config",
+    "tracing_context": "torch._guards:TracingContext",
 }
 
 
@@ -32,6 +39,31 @@ def private(key: str) -> Any:
 def schema_of(target: Any) -> torch.FunctionSchema | None:
     """None for anything but an operator's overload."""
     return target._schema if isinstance(target, private("overload")) else None
+
+
+def captured_example(node: Node) -> torch.Tensor | None:
+    """The fake tensor that Dynamo traced a node with."""
+    return node.meta.get("example_value")
+
+
+def updated_inputs(count: int) -> dict[int, bool]:
+    """Which of the captured graph's `count` inputs it writes to, and whether autograd records that write.
+
+    This is known while the forward graph is being compiled.
+    """
+    context = private("tracing_context").try_get()
+    infos = context.fw_metadata.input_info if context else []
+    updated = {n: info.mutation_type.name == "MUTATED_OUT_GRAPH" for n, info in enumerate(infos) if info.mutates_data}
+    if updated and len(infos) != count:  # a tensor subclass has been taken apart, so the positions do not match
+        return dict.fromkeys(range(count), False)
+    return updated
+
+
+def allowing_random_checkpoints(captured: Graph) -> AbstractContextManager[Any]:
+    """A pass for graphs that hold their own backward refuses a draw in a checkpoint, even in a graph without one."""
+    name, settings = "remat_using_tags_for_fwd_loss_bwd_graph", private("settings")
+    has_backward = any(x.target is torch.autograd.grad or "phase" in x.meta.get("custom", ()) for x in captured.nodes)
+    return settings.patch({name: False} if hasattr(settings, name) and not has_backward else {})
 
 
 def taking_a_list(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

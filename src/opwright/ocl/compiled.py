@@ -16,6 +16,7 @@ from opwright.ocl.arguments.integers import extracted, restored
 from opwright.ocl.arguments.placement import device_of
 from opwright.ocl.arguments.schemas import Place, argument_at
 from opwright.ocl.plans import Args, Kwargs, Plan, by_floats, planned
+from opwright.ops import overlap
 from opwright.ops.fused import Fused, Prepared
 from opwright.runtime.opencl.memory import HANDLE_SHIFT
 from opwright.runtime.opencl.tensors import allocator, is_dense
@@ -69,7 +70,7 @@ class Compiled:
         if not tensors and kwargs.get("device") is not None:
             device = torch.device("ocl", kwargs["device"].index or 0)
         for target in targets:
-            writes.check_distinct_elements(target)
+            overlap.check_distinct_elements(target)
         attempts = [self.mark_integers(args, kwargs)] if self.mark_integers else []
         for attempt in (*attempts, (args, kwargs)):
             try:
@@ -155,11 +156,11 @@ class Compiled:
             if len({tensor.data_ptr() >> HANDLE_SHIFT for tensor in tensors}) == len(tensors):
                 return plan(floats, tensors, args, kwargs)
             sources = [n for n in range(len(tensors)) if n not in targets]
-            pairs = [(j, n) for j in targets for n in sources if writes.may_overlap(tensors[j], tensors[n])]
+            pairs = [(j, n) for j in targets for n in sources if overlap.may_overlap(tensors[j], tensors[n])]
             if not pairs:
                 return plan(floats, tensors, args, kwargs)
             for j, n in pairs:
-                writes.check_no_partial_overlap(tensors[j], tensors[n])
+                overlap.check_no_partial_overlap(tensors[j], tensors[n])
             shared, positions = {n for _, n in pairs}, itertools.count()
             args, kwargs = tree_map(
                 lambda x: x.clone() if isinstance(x, Tensor) and next(positions) in shared else x, (args, kwargs)

@@ -16,7 +16,7 @@ from opwright.ocl.arguments.schemas import Operator, argument_at, is_view, name_
 from opwright.ocl.callers import users_level
 from opwright.ocl.generators import standing_in
 from opwright.ocl.torch_internals import private
-from opwright.ocl.writes import check_distinct_elements
+from opwright.ops.overlap import check_distinct_elements
 from opwright.runtime.opencl import devices
 from opwright.runtime.opencl.tensors import contiguous_strides, is_dense
 from opwright.trace.trees import leaves_of, tensors_of, tree_map

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from opwright.ir.dtypes import DTYPES
-from opwright.ocl import writes
 from opwright.ocl.arguments.placement import device_of
 from opwright.ocl.compiled import Compiled, Layout
 from opwright.ocl.dispatch.fallback import count_fallback
 from opwright.ocl.dispatch.registry import ATEN, DEVICE_KEY, implements
 from opwright.ocl.torch_internals import entry_point, private
+from opwright.ops import overlap
 from opwright.runtime.opencl import transfers
 from opwright.runtime.opencl.devices import device
 from opwright.runtime.opencl.memory import HANDLE_SHIFT
@@ -35,7 +35,7 @@ def copy(source: Any, target: Tensor, non_blocking: bool = False) -> Tensor:
     if source.shape != shape:
         source = source.expand(shape)
     if not is_dense(shape, strides):
-        writes.check_distinct_elements(target)
+        overlap.check_distinct_elements(target)
     elif source.dtype is target.dtype and _lies_alike(source, target):
         _copy_bytes(source, target, target.nbytes)
         return target
@@ -76,7 +76,7 @@ def _copy_bytes(source: Tensor, target: Tensor, nbytes: int) -> None:
         _copy_bytes(source.cpu(), target, nbytes)
     elif source.data_ptr() != target.data_ptr():
         if source.data_ptr() >> HANDLE_SHIFT == target.data_ptr() >> HANDLE_SHIFT:
-            writes.check_no_partial_overlap(target, source)
+            overlap.check_no_partial_overlap(target, source)
         transfers.copy(device(target.get_device()), target.data_ptr(), source.data_ptr(), nbytes)
 
 
@@ -123,7 +123,7 @@ def _copy_with_signs(source: Tensor, target: Tensor) -> Tensor:
         return target.copy_(_downloaded(source))
     if source.device == target.device:
         count_fallback("aten::copy_", "a lazy conjugate or negation")
-    writes.check_distinct_elements(target)
+    overlap.check_distinct_elements(target)
     return _upload(source, target)
 
 
@@ -166,7 +166,7 @@ def _fill_from(target: Tensor, value: Any) -> Tensor:
         return fill(target, value.item() if isinstance(value, Tensor) else value)
     # Unlike other writes, a fill may go to an expanded tensor, and its value may be one of the target's elements.
     distinct = [size if step else min(size, 1) for size, step in zip(target.shape, target.stride(), strict=True)]
-    copy(value.clone() if writes.may_overlap(target, value) else value, target.as_strided(distinct, target.stride()))
+    copy(value.clone() if overlap.may_overlap(target, value) else value, target.as_strided(distinct, target.stride()))
     return target
 
 

@@ -30,6 +30,11 @@ def labelled(x: Value, dtype: DType) -> Value:
     return Value(x.context, convert(x, dtype.compute).definition, dtype)
 
 
+def rounded(x: Value) -> Value:
+    """With no more digits than its dtype holds, as if it had been written to memory."""
+    return x if x.definition.dtype is x.dtype else x.map(lambda a: p.cast(a, x.dtype))
+
+
 def _cast_method(dtype: DType) -> Any:
     return lambda x, memory_format=None: convert(x, dtype)
 

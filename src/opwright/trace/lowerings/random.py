@@ -1,7 +1,8 @@
 """Random numbers as a pure function of a seed and an element's position, so that backward draws the same ones."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from opwright.ir import elementary as el
@@ -48,6 +49,18 @@ def random_words(context: Context, shape: Shape, generator: Any) -> Callable[[Sh
         return threefry(seed + context.random_draws, IndexValue.build(flatten(i, shape)))
 
     return words
+
+
+@contextmanager
+def drawing_from(seed: Value) -> Iterator[None]:
+    """The draws made meanwhile depend on this 0-d int64 alone, and not on what else the trace draws."""
+    context = seed.context
+    outer = context.seed, context.random_draws
+    context.seed, context.random_draws = seed.definition, 0
+    try:
+        yield
+    finally:
+        context.seed, context.random_draws = outer
 
 
 def _drawn(context: Context, size: Sequence[IndexLike], dtype: DType, is_normal: bool, generator: Any) -> Value:
