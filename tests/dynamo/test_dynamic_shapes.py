@@ -61,7 +61,7 @@ def test_sizes_that_depend_on_data_are_left_to_pytorch():
 @pytest.mark.parametrize("first", [5, -(2**63)])
 def test_an_integer_argument_may_be_any_int64(device, first):
     def body(x, n):
-        return x.masked_fill(x > 1, n), x + n, x.float().masked_fill(x > 1, n), x < n
+        return x.masked_fill(x > 1, n), x + n, x.float().masked_fill(x > 1, n), x < n, (x[:, None] * x).tril(n)
 
     fast, x = compiled(body, dynamic=first != 5 or None), torch.arange(4)
     for n in (first, 7, -(2**63), 2**63 - 1, 1 - 2**63, 2**32 + 1, -(2**31), 0, 1, -1):
@@ -69,3 +69,16 @@ def test_an_integer_argument_may_be_any_int64(device, first):
             got = fast(x.to(device), n)
         torch.testing.assert_close([t.cpu() for t in got], list(body(x, n)), rtol=0, atol=0)
         assert work.launches and not work.left
+
+
+def test_a_fill_value_that_the_dtype_cannot_hold_is_refused_at_any_call(device):
+    fast, x = compiled(lambda x, n: x.masked_fill(x > 1, n), dynamic=True), torch.arange(4).to(device, torch.int8)
+    assert fast(x, 5).tolist() == [0, 1, 5, 5]
+    with pytest.raises(RuntimeError, match="without overflow"):
+        fast(x, 300)
+
+
+def test_a_multiplier_may_be_any_uint64(device):
+    fast, x = compiled(lambda x, n: x * n), torch.arange(4)
+    for n in (0x9E3779B97F4A7C15, 5, 2**63):
+        assert torch.equal(fast(x.to(device), n).cpu(), x * n)

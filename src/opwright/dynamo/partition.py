@@ -75,9 +75,9 @@ def _make_repeatable(node: Node) -> None:
     elif is_compiled(node) and not eager.is_requested():
         # Attention counts as random even without dropout, and must then leave the generator alone.
         is_idle = arguments_of(node).get("dropout_p") == 0
-        source = (aten.zeros.default, ([],)) if is_idle else (aten.randint.default, (_SEEDS, []))
+        source, bounds = (aten.zeros.default, []) if is_idle else (aten.randint.default, [_SEEDS])
         with node.graph.inserting_before(node):
-            seed = node.graph.call_function(*source, {"dtype": torch.int64, "device": device})
+            seed = node.graph.call_function(source, (*bounds, []), {"dtype": torch.int64, "device": device})
         seed.meta = {**node.meta, "val": results[0].new_empty((), dtype=torch.int64)}
         seed.meta.pop("tensor_meta", None)
         _save(seed)

@@ -77,8 +77,9 @@ def _elements(tensor: Tensor) -> _Elements:
 
 @lru_cache(maxsize=4096)
 def _share_a_byte(a: _Elements, b: _Elements, distance: int) -> bool:
+    arrays = _array(a, max(-distance, 0)), _array(b, max(distance, 0))
     try:
-        return bool(np.shares_memory(_array(a, max(-distance, 0)), _array(b, max(distance, 0)), max_work=_MOST_WORK))
+        return bool(np.shares_memory(*arrays, max_work=_MOST_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

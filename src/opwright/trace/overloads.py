@@ -40,6 +40,13 @@ def in_schema_order(
 def with_tensors_for_numbers(overload: Overload, args: Sequence[Any]) -> list[Any]:
     """The dispatcher hands over a Python number where a schema says Tensor, but few overloads take one back."""
     return [
-        torch.tensor(value, device="cpu") if isinstance(value, int | float) and str(slot.type) == "Tensor" else value
+        torch.tensor(_within_int64(value), device="cpu")
+        if isinstance(value, int | float) and str(slot.type) == "Tensor"
+        else value
         for value, slot in zip(args, schema_of(overload).arguments, strict=False)
     ]
+
+
+def _within_int64(number: float) -> float:
+    """An operand may be any uint64, such as a hash's multiplier, but `torch.tensor` takes none beyond int64."""
+    return number - 2**64 if isinstance(number, int) and 2**63 <= number < 2**64 else number

@@ -27,6 +27,10 @@ def filled(context: Context, size: Sequence[IndexLike], value: Value | Number, d
                 f"a fill value must be a number or a 0-d tensor, not a tensor of {value.ndim} dimensions"
             )
         return expand(convert(value, dtype), size)
+    if isinstance(value, Index) and dtype.is_integer:  # it changes from call to call, so its range is guarded
+        least, most = map(int, dtype.limits)
+        if not (context.at_least(value, least or -most) and context.at_least(most, value)):  # unsigned types wrap
+            raise RuntimeError(f"value cannot be converted to type {dtype} without overflow")
     return make(context, context.shape(size), lambda _: cast(scalar(value, dtype), dtype), dtype)
 
 

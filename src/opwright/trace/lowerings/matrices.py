@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opwright.ir import primitives as p
 from opwright.ir.expressions import TRUE, Expr, NotNegative, same_index
-from opwright.ir.index import ZERO, IndexLike, Shape, total
+from opwright.ir.index import ZERO, IndexLike, Shape, index, total
 from opwright.ir.primitives import select
 from opwright.trace.lowerings import slices
 from opwright.trace.lowerings.casts import contiguous
@@ -20,6 +20,9 @@ from opwright.trace.value import Number, Value, normalise_dim
 def _triangle(x: Value, sign: int, diagonal: IndexLike) -> Value:
     if x.ndim < 2:
         raise RuntimeError("tril and triu: the input must have at least 2 dimensions")
+    for side in (1, -1):
+        if x.context.at_least(index(diagonal) * side, 2**62):  # the difference below might overflow
+            diagonal = (x.shape[-1] + x.shape[-2]) * side
     return x.new(x.shape, lambda i: select(NotNegative.build((i[-1] - i[-2] - diagonal) * sign), x.at(i), 0))
 
 
