@@ -9,7 +9,7 @@ from oracle import FLOATS, formula
 import opwright as ow
 from opwright.ir.dtypes import INT64
 from opwright.ir.expressions import const
-from opwright.trace.lowerings.random import threefry
+from opwright.trace.lowerings.creation.random import threefry
 
 COUNT = 100_000
 MOMENTS = {  # of the result for an input of ones: the mean and the variance

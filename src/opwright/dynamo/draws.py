@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opwright.ops.fused import Fused
-from opwright.trace.lowerings.random import drawing_from
+from opwright.trace.lowerings.creation.random import drawing_from
 from opwright.trace.symbolic import Symbolic
 
 

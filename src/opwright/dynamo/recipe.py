@@ -11,7 +11,7 @@ from torch.fx import Node
 from opwright.dynamo.inlining import RUN, inline_program
 from opwright.ops.fused import Fused
 from opwright.trace.context import Unsupported
-from opwright.trace.lowerings.casts import rounded
+from opwright.trace.lowerings.elementwise.casts import rounded
 from opwright.trace.symbolic import Cell, Symbolic
 from opwright.trace.trees import tree_map
 

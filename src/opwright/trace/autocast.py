@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opwright.ir.dtypes import FLOAT32, FLOAT64, DType
-from opwright.trace.lowerings.casts import convert
+from opwright.trace.lowerings.elementwise.casts import convert
 from opwright.trace.table import Autocast, Lowering
 from opwright.trace.trees import leaves_of, tree_map
 from opwright.trace.value import Value, from_torch

@@ -15,9 +15,9 @@ from opwright.torch_internals import private, redispatch
 from opwright.trace import lowerings  # noqa: F401  (fills the table)
 from opwright.trace.autocast import autocast
 from opwright.trace.context import Context, Unsupported
-from opwright.trace.lowerings.casts import detach, labelled
-from opwright.trace.lowerings.constructors import filled
-from opwright.trace.lowerings.subscripts import is_basic
+from opwright.trace.lowerings.creation.constructors import filled
+from opwright.trace.lowerings.elementwise.casts import detach, labelled
+from opwright.trace.lowerings.indexing.subscripts import is_basic
 from opwright.trace.numbers import SymbolicNumber, wrap
 from opwright.trace.overloads import in_schema_order, own_lowering, with_tensors_for_numbers
 from opwright.trace.symbolic import Cell, Symbolic

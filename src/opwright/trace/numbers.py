@@ -18,7 +18,7 @@ from opwright.ir.dtypes import FLOAT64
 from opwright.ir.expressions import Expr
 from opwright.ir.index import Index, index, product
 from opwright.trace.context import Context, Unsupported
-from opwright.trace.lowerings.divisions import floored_quotient, floored_remainder
+from opwright.trace.lowerings.elementwise.divisions import floored_quotient, floored_remainder
 from opwright.trace.value import scalar
 
 

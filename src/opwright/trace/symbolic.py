@@ -9,7 +9,7 @@ import torch
 from opwright.errors import TraceError
 from opwright.torch_internals import private
 from opwright.trace.context import Unsupported
-from opwright.trace.lowerings.subscripts import written_through
+from opwright.trace.lowerings.indexing.subscripts import written_through
 from opwright.trace.value import Value, to_torch
 
 View = Callable[[Value], Value]

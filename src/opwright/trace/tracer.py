@@ -22,9 +22,9 @@ from opwright.torch_internals import plain_pytorch, private, size_hint
 from opwright.trace.body import Body
 from opwright.trace.context import Context, Unsupported, float_guards_hold, size_symbol
 from opwright.trace.dispatch import Dispatcher
-from opwright.trace.lowerings.casts import detach
-from opwright.trace.lowerings.reductions import reduce
-from opwright.trace.lowerings.views import reshape
+from opwright.trace.lowerings.elementwise.casts import detach
+from opwright.trace.lowerings.reductions.aggregates import reduce
+from opwright.trace.lowerings.shapes.views import reshape
 from opwright.trace.numbers import SymbolicFloat, SymbolicNumber
 from opwright.trace.state import State
 from opwright.trace.symbolic import Symbolic

@@ -1,46 +1,30 @@
 """Importing this package fills the operator table."""
 
-from opwright.trace.lowerings import (  # noqa: F401
+# ruff: noqa: F401
+
+from opwright.trace.lowerings import copies
+from opwright.trace.lowerings.creation import constructors, distributions, random
+from opwright.trace.lowerings.elementwise import bounds, casts, divisions, logic, pointwise, powers, special
+from opwright.trace.lowerings.indexing import gathers, scatters, subscripts
+from opwright.trace.lowerings.linalg import contractions, distances, matrices
+from opwright.trace.lowerings.nn import (
     activation_gradients,
     activations,
     attention,
-    bounds,
-    casts,
-    constructors,
-    contractions,
-    convolutions,
-    copies,
-    differences,
-    distances,
-    distributions,
-    divisions,
     embeddings,
-    gathers,
-    grid_sampling,
-    joins,
-    logic,
     loss_gradients,
     losses,
-    matrices,
     native_norms,
     normalisations,
-    padding,
-    pointwise,
+    recurrent,
+)
+from opwright.trace.lowerings.reductions import aggregates, differences, scans, searches, softmaxes
+from opwright.trace.lowerings.shapes import joins, padding, rearrangements, slices, views
+from opwright.trace.lowerings.spatial import (
+    convolutions,
+    grid_sampling,
     pooling,
     pooling_gradients,
-    powers,
-    random,
-    rearrangements,
-    recurrent,
-    reductions,
     resampling,
-    scans,
-    scatters,
-    searches,
-    slices,
-    softmaxes,
-    special,
-    subscripts,
-    views,
     windows,
 )

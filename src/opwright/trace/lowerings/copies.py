@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from opwright.ir.index import IndexLike
-from opwright.trace.lowerings import padding, slices, views
-from opwright.trace.lowerings.casts import clone, contiguous
+from opwright.trace.lowerings.elementwise.casts import clone, contiguous
 from opwright.trace.lowerings.pullbacks import backward_of, transpose_of
+from opwright.trace.lowerings.shapes import padding, slices, views
 from opwright.trace.table import OPERATORS, Aliasing, lowers
 from opwright.trace.trees import tree_map
 from opwright.trace.value import Value

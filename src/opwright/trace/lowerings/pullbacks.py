@@ -7,8 +7,8 @@ from opwright.autodiff.reverse import gradients
 from opwright.ir.definitions import Cotangent
 from opwright.ir.index import IndexLike
 from opwright.ir.node import rewrite
-from opwright.trace.lowerings.constructors import filled
-from opwright.trace.lowerings.views import expand
+from opwright.trace.lowerings.creation.constructors import filled
+from opwright.trace.lowerings.shapes.views import expand
 from opwright.trace.value import Value
 
 

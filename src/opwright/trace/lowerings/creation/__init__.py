@@ -1,0 +1,1 @@
+"""New tensors, from numbers or at random."""

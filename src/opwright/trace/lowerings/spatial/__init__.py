@@ -1,0 +1,1 @@
+"""Windows over images and sequences, and resampling."""
