@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from timing import duration, interleaved, show, verdict
 
-from opwright.runtime.opencl import drivers
+from opwright.backends.opencl import drivers
 
 OURS, NATIVE = "Opwright", "native"
 INSTALLED = {

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from opwright.runtime.opencl import drivers
+from opwright.backends.opencl import drivers
 
 SIDE = 1024
 BATCHES = {"cnn": ((64, 1, 28, 28), 10), "resnet": ((8, 3, 224, 224), 1000)}  # the images' shape, and the classes

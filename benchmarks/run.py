@@ -10,7 +10,7 @@ import sparse
 import startup
 import torch
 
-from opwright.runtime.cpu import host_target
+from opwright.backends.cpu.detection import host_target
 
 SECTIONS = {
     "1M": fused.one_million,

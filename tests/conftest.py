@@ -68,6 +68,21 @@ def device(request):
     return request.config.getoption("device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _verified():
+    """Every kernel that a test compiles passes both verifiers."""
+    from opwright.codegen.loop_ir.verifier import verify_function
+    from opwright.compiler import executable
+    from opwright.ir.kernel.verifier import verify_kernel
+
+    def lower(kernel, schedule, target, lower=executable.lower):
+        verify_kernel(kernel, schedule.ambient)
+        verify_function(function := lower(kernel, schedule, target))
+        return function
+
+    executable.lower = lower
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

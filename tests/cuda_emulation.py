@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
+from opwright.backends.cuda import nvrtc
+from opwright.backends.cuda.launch import Cuda
 from opwright.compiler import launcher
-from opwright.compiler.cuda import Cuda
 from opwright.ir.primitives import CHECKS
-from opwright.runtime import nvrtc
 from opwright.runtime.counters import COUNTERS
-from opwright.schedule.target import ANY_CUDA_GPU
+from opwright.target import ANY_CUDA_GPU
 
 HEADER = Path(__file__).with_suffix(".h")
 # A misaligned vector or an overflowing index stops the process, as the first would on a GPU.

@@ -8,7 +8,7 @@ import torch
 from opwright.compiler import launcher
 from opwright.ir.node import postorder
 from opwright.ir.primitives import CHECKS
-from opwright.ops import fused
+from opwright.ops import fused, instance
 
 
 def _span(shape, strides):
@@ -26,7 +26,7 @@ class OnOpenCL:
     device = "ocl"
 
     def __init__(self, shape, strides, dtype):
-        from opwright.runtime.opencl import devices, memory
+        from opwright.backends.opencl import devices, memory
 
         self.layout, self.owner = (shape, strides, dtype), devices.device(0)
         self.pool = memory.Pool(memory.arena_of(self.owner), max(1, _span(shape, strides) * dtype.itemsize))
@@ -51,7 +51,7 @@ class OnOpenCL:
 
     @staticmethod
     def wait():
-        from opwright.runtime.opencl import devices
+        from opwright.backends.opencl import devices
 
         devices.device(0).synchronize()
 
@@ -129,4 +129,4 @@ def stage_through(kernels):
 
         emulate_on_the_host()
     else:
-        launcher.launcher_for = fused.launcher_for = {"opencl": _through_opencl, "cuda": _through_cuda}[kernels]
+        instance.launcher_for = fused.launcher_for = {"opencl": _through_opencl, "cuda": _through_cuda}[kernels]

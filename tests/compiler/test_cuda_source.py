@@ -12,11 +12,11 @@ from language.test_pointwise import CORNERED, SMOOTH
 from oracle import FLOATS, batches, formula
 
 import opwright as ow
+from opwright.backends.cuda import nvrtc
+from opwright.backends.cuda.driver import MOST_PARAMETER_BYTES
+from opwright.backends.cuda.launch import Cuda
 from opwright.compiler import launcher
-from opwright.compiler.cuda import Cuda
 from opwright.ops.fused import Fused
-from opwright.runtime import nvrtc
-from opwright.runtime.cuda import MOST_PARAMETER_BYTES
 
 cases = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "fused_cases.py")["cases"]
 
@@ -95,7 +95,7 @@ def test_arguments_of_every_width_arrive_where_the_kernel_reads_them(gpu):
 
 @pytest.mark.parametrize("limit", ["MOST_PARAMETER_BYTES", "MOST_GROUPS"])
 def test_a_launch_past_a_limit_is_refused(gpu, monkeypatch, limit):
-    monkeypatch.setattr(f"opwright.compiler.cuda.{limit}", 16)
+    monkeypatch.setattr(f"opwright.backends.cuda.launch.{limit}", 16)
     with pytest.raises(ow.OpwrightError, match="CUDA allows"):
         Fused(torch.neg)(torch.ones(1 << 16))
     assert not gpu.launches

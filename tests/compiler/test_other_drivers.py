@@ -71,12 +71,16 @@ def test_oclgrind_finds_no_stray_access_and_no_race(tmp_path):
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
 def test_oclgrind_would_see_a_missing_barrier(tmp_path):
     program = (
-        "import torch, staging, opwright.codegen.builder as b; staging.stage_through('opencl')\n"
+        "import torch, staging, opwright.codegen.loop_ir.builder as b; staging.stage_through('opencl')\n"
         "b.Builder.barrier = lambda self: None\n"
         "import opwright; opwright.op(torch.sum)(torch.ones(500))"
     )
     command = ["oclgrind", "--data-races", "--log", tmp_path / "log", sys.executable, "-c", program]
-    environment = os.environ | {"OPWRIGHT_SCHEDULES": "gpu", "OPWRIGHT_DEVICE": "oclgrind"}
+    environment = os.environ | {
+        "OPWRIGHT_SCHEDULES": "gpu",
+        "OPWRIGHT_DEVICE": "oclgrind",
+        "OPWRIGHT_CACHE_DIR": str(tmp_path),
+    }
     subprocess.run(command, env=environment, cwd=ROOT / "tests", check=True)
     assert "data race" in (tmp_path / "log").read_text()
 

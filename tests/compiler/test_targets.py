@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from llvmlite import binding
 
 import opwright as ow
-from opwright.runtime import cpu
-from opwright.schedule.target import Target
+from opwright.backends.cpu.detection import host_target
+from opwright.target import Target
 
 pytestmark = pytest.mark.cpu_only
 TESTS = Path(__file__).parent.parent
@@ -24,7 +24,7 @@ def run(program, **environment):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-@pytest.mark.skipif(not cpu.host_target().has_avx512, reason="the other tests already run without AVX-512")
+@pytest.mark.skipif(not host_target().has_avx512, reason="the other tests already run without AVX-512")
 def test_random_programs_on_avx2():
     run(
         "from compiler.test_random_programs import compare\nfor seed in range(1000, 1025): compare(seed)",
@@ -48,7 +48,7 @@ def test_kernels_compile_to_vector_code_for(target, dtype, monkeypatch):
         binding.Target.from_triple(target.triple)
     except RuntimeError:
         pytest.skip("this build of LLVM has no such back end")
-    monkeypatch.setattr(cpu, "host_target", lambda: target)
+    monkeypatch.setattr("opwright.ops.explain.host_target", lambda: target)
     f = ow.op(lambda x, w: (F.gelu(x @ w).softmax(-1), x.max(0).values, x.T.sin()))
     text = f.source(torch.randn(40, 50, dtype=dtype), torch.randn(50, 60, dtype=dtype), target="asm")
     assert ("ymm" in text and "zmm" not in text) if target.is_x86 else "fmla\tv" in text
@@ -57,7 +57,7 @@ def test_kernels_compile_to_vector_code_for(target, dtype, monkeypatch):
 _GUARDED = """
 import ctypes, mmap, torch, opwright as ow
 from compiler.random_programs import body_of, random_program
-from opwright.compiler.cpu import Cpu
+from opwright.backends.cpu.launch import Cpu
 
 protect = ctypes.CDLL(None).mprotect
 protect.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int

@@ -12,7 +12,9 @@ from oracle import assert_conforms, formula
 
 import opwright as ow
 from opwright.cli import main
-from opwright.compiler import tuner, tuning, tuning_file
+from opwright.compiler.tuning import requests as tuning
+from opwright.compiler.tuning import search as tuner
+from opwright.compiler.tuning import winners as tuning_file
 from opwright.ops.fused import Fused
 
 FIXTURE = Path(__file__).with_name("fixtures") / "tuning-1.json"
@@ -51,7 +53,7 @@ def test_a_winner_is_kept_and_used_for_like_sizes(path, first_trial_wins, monkey
     default = ow.op(body).source(x)
     assert torch.equal(ow.op(body)(x), body(x))
     assert [len(choices) for choices in choices_in(path)] == [1]
-    monkeypatch.setattr("opwright.compiler.launcher.tune", None)  # it is not tuned again
+    monkeypatch.setattr("opwright.compiler.tuned_launcher.tune", None)  # it is not tuned again
     tuning._stored.clear()
     assert torch.equal(ow.op(body)(x[:4500]), body(x[:4500]))
     assert ow.op(body).source(x[:4500]).split("backward")[0] != default.split("backward")[0]
@@ -68,7 +70,7 @@ def test_tuning_an_update_in_place_applies_it_once(device, path, first_trial_win
 
 @pytest.mark.cpu_only
 def test_a_candidate_with_another_result_never_wins(path, first_trial_wins, monkeypatch):
-    from opwright.codegen import lowering
+    from opwright.codegen.lowering import loops as lowering
 
     lower = lowering.lower
 
@@ -100,7 +102,7 @@ def test_the_command_tunes_the_passes_that_an_op_has(path, tmp_path, capsys, mon
     (file := tmp_path / "table.py").write_text(
         "import torch\nW = torch.ones(9).requires_grad_()\nlook_up = lambda i: W[i]"
     )
-    monkeypatch.setattr(tuner, "_trials", lambda executable: [])
+    monkeypatch.setattr(tuner, "_trials", lambda decisions: [])
     assert not main(["tune", *arguments.format(file).split()])
     assert capsys.readouterr().out.count("1.00x") == passes
 
@@ -109,7 +111,7 @@ def test_the_command_tunes_the_passes_that_an_op_has(path, tmp_path, capsys, mon
 def test_a_search_with_no_time_keeps_the_winners_of_an_earlier_one(path, first_trial_wins):
     ow.op(lambda x: x * 3 - 1)(torch.ones(5000))
     earlier = choices_in(path)
-    with tuner.searching(search := tuner.Search(0, again=True)):
+    with tuning.searching(search := tuning.Search(0, again=True)):
         ow.op(lambda x: x * 3 - 1)(torch.ones(5000))
     assert choices_in(path) == earlier != [{}] and search.outcomes[0].tried == 0
 

@@ -58,6 +58,7 @@ def _serve(pipe, device, kernels, bug):
     if kernels:
         importlib.import_module("staging").stage_through(kernels)
     if bug:
+        importlib.import_module("opwright.runtime.sources").digest = lambda: None  # no plan is read or kept on disk
         importlib.import_module("fuzz.planted").BUGS[bug]()
     while True:
         try:

@@ -8,8 +8,8 @@ from fuzz.guards import guarded, laid_out
 from fuzz.reference import Reference, derivatives
 
 import opwright as ow
-from opwright.compiler.cpu import Cpu
-from opwright.compiler.tuning import random_schedules
+from opwright.backends.cpu.launch import Cpu
+from opwright.compiler.tuning.requests import random_schedules
 
 
 def faults_of(case, device):

@@ -2,12 +2,13 @@
 
 from opwright.autodiff import reverse
 from opwright.autodiff.flows import Flow
-from opwright.compiler import launcher
+from opwright.compiler import plans
 from opwright.ir.definitions import Load
 from opwright.ir.expressions import FALSE, TRUE
 from opwright.ir.primitives import eq, select
 from opwright.ir.reductions import MAX, MIN
 from opwright.ir.sizes import Sizes
+from opwright.plan.layout import Stride
 
 
 def ties_each_get_the_whole_gradient():
@@ -28,13 +29,15 @@ def loads_ignore_their_masks():
 
 
 def gaps_between_rows_are_overlooked():
-    right = launcher.stride_class
+    right = plans.stride_class
 
     def stride_class(shape, strides):
         classes = enumerate(right(shape, strides))
-        return tuple((dim, "dense" if position and kind == "any" else kind) for position, (dim, kind) in classes)
+        return tuple(
+            (dim, Stride.DENSE if position and kind is Stride.ANY else kind) for position, (dim, kind) in classes
+        )
 
-    launcher.stride_class = stride_class
+    plans.stride_class = stride_class
 
 
 def a_maximum_starts_from_zero():

@@ -10,7 +10,7 @@ from opwright.ir.dtypes import DTYPES
 from opwright.ir.expressions import PRIMITIVES, Scalar
 from opwright.ir.interpreter import evaluate
 from opwright.ir.primitives import cast
-from opwright.schedule.target import Target
+from opwright.target import Target
 
 TARGETS = {
     "avx512": Target("x86_64-linux", "", frozenset({"fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"}), 1),

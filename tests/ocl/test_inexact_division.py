@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import opwright as ow
+from opwright.backends.selection import back_end_for
 from opwright.codegen.c import arithmetic, statements
-from opwright.compiler.back_end import back_end_for
 from opwright.ir.dtypes import FLOAT32
 
 _OFF = "({0}) * (1.0f {1} 0x1p-22f)"  # by two to four units in the last place

@@ -9,14 +9,14 @@ import pytest
 import torch
 from ocl.processes import run_script
 
+from opwright.backends.opencl import drivers, memory
 from opwright.cli import main
 from opwright.errors import OpwrightError
-from opwright.runtime.opencl import drivers, memory
 
 MIB = 1 << 20
 
 
-@pytest.mark.parametrize("package", ["opwright.ocl", "opwright.runtime.opencl"])
+@pytest.mark.parametrize("package", ["opwright.ocl", "opwright.backends.opencl"])
 def test_pytorch_still_has_the_private_names(package):
     internals = importlib.import_module(f"{package}.torch_internals")
     for key in internals.NAMES.keys() - ({"swap_memory"} if torch.__version__ < "2.13" else set()):

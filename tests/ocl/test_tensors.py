@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import opwright as ow
-from opwright.runtime.opencl.torch_internals import CAN_SWAP_MEMORY
+from opwright.backends.opencl.torch_internals import CAN_SWAP_MEMORY
 
 resizes_storages = pytest.mark.skipif(not CAN_SWAP_MEMORY, reason="this PyTorch cannot resize the device's storages")
 

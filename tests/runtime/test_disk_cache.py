@@ -11,8 +11,10 @@ import pytest
 import torch
 
 import opwright as ow
+from opwright.backends.cpu import jit
+from opwright.backends.cpu.detection import host_target
 from opwright.cli import main
-from opwright.runtime import cpu, disk_cache
+from opwright.runtime import disk_cache
 
 KEY, OTHER = disk_cache.key_of("one"), disk_cache.key_of("other")
 _PROGRAM = """
@@ -69,7 +71,7 @@ in_processes(1), in_processes(1)
 def test_eight_processes_compile_one_op_at_once(folder):
     *together, after = run(folder, "assert in_processes(8) == {0}; step()")
     assert [line.split()[0] for line in together] == ["6.0"] * 8
-    assert after == "6.0 0 2" and len(list(folder.iterdir())) == 2
+    assert after == "6.0 0 2" and sorted(path.suffix for path in folder.iterdir()) == [".kernel"] * 2 + [".plan"] * 2
 
 
 def test_a_kill_in_mid_write_leaves_no_entry_and_its_remains_go_later(folder):
@@ -86,7 +88,7 @@ step()
     (remains,) = folder.glob("unfinished*")
     os.utime(remains, (0, time.time() - 7200))
     disk_cache.save(KEY, b"code")
-    assert not remains.exists() and len(disk_cache.entries()) == 3
+    assert not remains.exists() and len(disk_cache.entries()) == 5
 
 
 def test_every_truncation_and_every_altered_byte_is_a_miss(folder):
@@ -102,10 +104,10 @@ def test_every_truncation_and_every_altered_byte_is_a_miss(folder):
 
 
 def test_different_cpus_keep_different_entries(folder):
-    source, host = ow.op(lambda x: x * 7919 + 17).source(torch.arange(50)), cpu.host_target()
+    source, host = ow.op(lambda x: x * 7919 + 17).source(torch.arange(50)), host_target()
     before = ow.cache_info().compiles
     for target in host, replace(host, cpu="generic"), replace(host, features=frozenset(sorted(host.features)[:-1])):
-        cpu.load_kernel(source, target)
+        jit.load_kernel(source, target)
     assert ow.cache_info().compiles - before == len(disk_cache.entries()) == 3
 
 

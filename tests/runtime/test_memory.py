@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opwright as ow
-from opwright.runtime import memory
+from opwright.backends.cpu import memory
 
 ONES, TWOS = torch.ones(600, 601), torch.full((600, 601), 2.0)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from opwright.autodiff.reverse import gradients
 from opwright.ir.definitions import (
@@ -18,14 +19,9 @@ from opwright.ir.definitions import (
 )
 from opwright.ir.dtypes import FLOAT64
 from opwright.ir.expressions import Scalar, const
-from opwright.ir.index import ZERO, Axis, Index, axes_of, index, volume
+from opwright.ir.index import ZERO, Dimension, Index, axes_of, index
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import detach
-from opwright.ir.reductions import Reduce
-from opwright.ir.sizes import Sizes
-
-# A reduction of so few terms is cheaper to compute again than to write out and read back.
-_RECOMPUTED_TERMS = 4
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ def backward_program(
 ) -> Derived:
     """The gradients of the `wanted` inputs from the cotangents of the `given` outputs."""
     cotangents = _directions(forward, forward.outputs, given)
-    found = iter(gradients(forward.outputs, cotangents, [t for t in forward.inputs if wanted[t.slot]]))
+    found = iter(_gradients(forward, tuple(wanted), tuple(given)))
     results = [(next(found) or _if_empty(tensor)) if wanted[tensor.slot] else None for tensor in forward.inputs]
     return _derived(forward, results, saved, cotangents, follow_inputs=True)
 
@@ -59,21 +55,10 @@ def tangent_program(forward: Program, given: Sequence[bool]) -> Derived:
     return _derived(forward, [known.get(result) for result in pushed], (), tangents, follow_inputs=False)
 
 
-def worth_saving(forward: Program, wanted: Sequence[bool], sizes: Sizes) -> tuple[Definition, ...]:
-    """The forward results that backward reads and should not compute again: reductions and scans within the budget."""
-    cotangents = _directions(forward, forward.outputs, [output.dtype.is_float for output in forward.outputs])
-    results = gradients(forward.outputs, cotangents, [t for t in forward.inputs if wanted[t.slot]])
-    computed = set(forward.definitions)
-
-    def is_saved(tensor: Definition) -> bool:
-        if isinstance(tensor, Scan):
-            return tensor in computed and sizes.at_least(forward.budget, tensor.numel)
-        if tensor not in computed or not (isinstance(tensor, Define) and isinstance(tensor.body, Reduce)):
-            return False
-        long = tensor.body.reducer.finds_position or not sizes.at_least(_RECOMPUTED_TERMS, volume(tensor.body.over))
-        return long and sizes.at_least(forward.budget, tensor.numel)
-
-    return tuple(filter(is_saved, postorder(filter(None, results), lambda t: () if is_saved(t) else t.sources)))
+def gradient_definitions(forward: Program, wanted: Sequence[bool]) -> list[Definition]:
+    """The gradients of the `wanted` inputs, still in terms of the forward program's own definitions."""
+    given = tuple(output.dtype.is_float for output in forward.outputs)
+    return list(filter(None, _gradients(forward, tuple(wanted), given)))
 
 
 def with_outputs(forward: Program, extra: Sequence[Definition]) -> Program:
@@ -85,6 +70,12 @@ def floats_as_inputs(forward: Program, count: int) -> Program:
     loaded = rewrite(forward.outputs, given={Scalar(slot): detach(tensor.element) for slot, tensor in enumerate(extra)})
     outputs = tuple(loaded[output] for output in forward.outputs)
     return Program((*forward.inputs, *extra), outputs, forward.budget, forward.layouts)
+
+
+@lru_cache(maxsize=16)  # choosing the residuals and building backward ask for the same
+def _gradients(forward: Program, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> list[Definition | None]:
+    cotangents = _directions(forward, forward.outputs, given)
+    return gradients(forward.outputs, cotangents, [tensor for tensor in forward.inputs if wanted[tensor.slot]])
 
 
 def _if_empty(tensor: Input) -> Definition | None:
@@ -125,8 +116,8 @@ def batched_program(single: Program, batched: Sequence[bool], count: Index) -> P
 
     def widen(original: Node, node: Node) -> Node:
         match node:
-            case Axis():
-                return Axis(f"i{int(node.name[1:]) + 1}", node.extent)
+            case Dimension():
+                return Dimension.at(node.position + 1, node.extent)
             case Input():
                 tensor = inputs[node.slot]
                 return tensor if batched[node.slot] else define((count, *node.shape), lambda i: tensor.at(i[1:]))

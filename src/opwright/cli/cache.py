@@ -3,15 +3,16 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
+from opwright import config
 from opwright.errors import OpwrightError
 from opwright.runtime import disk_cache
 
 
 def command(options: Namespace) -> str:
     """Show or clear the compiled kernels that are kept on disk."""
-    folder, entries = disk_cache.directory(), disk_cache.entries()
+    folder, entries = config.cache_directory(), disk_cache.entries()
     if options.action == "show":
-        return f"{_amount(entries)} in {folder}\nThe limit is {disk_cache.limit() >> 20} MiB."
+        return f"{_amount(entries)} in {folder}\nThe limit is {config.cache_bytes() >> 20} MiB."
     for entry in entries:
         try:
             entry.path.unlink(missing_ok=True)
@@ -21,4 +22,6 @@ def command(options: Namespace) -> str:
 
 
 def _amount(entries: Sequence[disk_cache.Entry]) -> str:
-    return f"{len(entries)} kernel{'s' * (len(entries) != 1)} ({sum(entry.size for entry in entries) / 2**20:.1f} MiB)"
+    """The size includes the launch plans that go with the kernels."""
+    count = sum(entry.path.suffix == disk_cache.Content.KERNEL for entry in entries)
+    return f"{count} kernel{'s' * (count != 1)} ({sum(entry.size for entry in entries) / 2**20:.1f} MiB)"

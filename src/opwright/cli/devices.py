@@ -6,20 +6,21 @@ from argparse import ArgumentTypeError, Namespace
 
 import torch
 
-from opwright.compiler.back_end import CUDA_NEEDS, has_back_end
+from opwright import config
+from opwright.backends.cpu.detection import host_target
+from opwright.backends.opencl import devices, drivers
+from opwright.backends.selection import CUDA_NEEDS, has_back_end
 from opwright.errors import OpwrightError
-from opwright.runtime import cpu, disk_cache
-from opwright.runtime.opencl import devices, drivers
 
 
 def command(options: Namespace) -> str:
     """List the devices that ops are compiled for."""
-    target, threads = cpu.host_target(), torch.get_num_threads()
+    target, threads = host_target(), torch.get_num_threads()
     gpus = (f"{_describe_gpu(n)}\n" for n in range(torch.cuda.device_count()))
     return (
         f"cpu  {target.cpu} ({target.triple}), {target.registers} vector registers of {8 * target.vector_bytes} bits, "
         f"{threads} thread{'s' * (threads != 1)}\n{''.join(gpus)}\n{_opencl()}\n\n"
-        f"Compiled kernels are kept in {disk_cache.directory()}"
+        f"Compiled kernels are kept in {config.cache_directory()}"
     )
 
 

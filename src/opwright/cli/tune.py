@@ -5,12 +5,12 @@ from argparse import Namespace
 
 import torch
 
+from opwright import config
 from opwright.cli.columns import aligned, format_time
 from opwright.cli.errors import UsageError
 from opwright.cli.loading import load
 from opwright.cli.tensors import random_tensors
-from opwright.compiler import tuning_file
-from opwright.compiler.tuner import Search, searching
+from opwright.compiler.tuning.requests import Search, searching
 from opwright.ops import eager
 from opwright.trace.trees import tensors_of
 
@@ -44,6 +44,4 @@ def command(options: Namespace) -> str:
         title = "forward" if "forward" not in titles and title == "inference" else title
         rows.append([title, *map(str, counts), *map(format_time, times), f"{times[0] / times[1]:.2f}x"])
     advice = " Give more --seconds to try those that are left." * any(outcome.untried for outcome in search.outcomes)
-    return (
-        f"{named.name} on {options.device}\n\n{aligned(rows)}\n\nThe winners are in {tuning_file.location()}.{advice}"
-    )
+    return f"{named.name} on {options.device}\n\n{aligned(rows)}\n\nThe winners are in {config.tuning_file()}.{advice}"

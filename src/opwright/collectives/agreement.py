@@ -1,11 +1,11 @@
 """Comparing a call across ranks before its tensors are sent."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 
 import torch
 
+from opwright import config
 from opwright.collectives.replicas import Replicas
 from opwright.collectives.transport import CollectiveError, direct_backend, exchange
 
@@ -47,5 +47,5 @@ def require_same(calls: Sequence[str]) -> None:
 
 def check_if_asked(call: str, device: torch.device, replicas: Replicas) -> None:
     """Under OPWRIGHT_CHECK_COLLECTIVES=1, raises on every rank unless all give the same `call`."""
-    if os.environ.get("OPWRIGHT_CHECK_COLLECTIVES", "0") not in ("", "0"):
+    if config.checks_collectives():
         require_same(gather_text(call, device, replicas))

@@ -1,99 +1,113 @@
 """Planning, scheduling and generating the kernels of a program, for a class of calls."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property
 
-from opwright.codegen.c import CKernel, emit_c, program_text
-from opwright.codegen.llvm import emit_llvm
-from opwright.codegen.loop_ir import Function
-from opwright.codegen.lowering import lower
-from opwright.compiler.tuning import Decisions, Policy, current_policy
+from opwright.codegen.c.kernel import emit_c
+from opwright.codegen.llvm.module import emit_llvm
+from opwright.codegen.loop_ir.nodes import Function
+from opwright.codegen.lowering.loops import lower
+from opwright.compiler.tuning.policy import Decisions, Policy
 from opwright.ir.definitions import Program
-from opwright.ir.index import Index, Size
+from opwright.ir.index import Index, Size, total
+from opwright.ir.kernel.library_calls import Gemm
+from opwright.ir.kernel.nodes import Kernel
+from opwright.ir.kernel.traits import work_of
 from opwright.ir.node import rewrite
-from opwright.ir.sizes import Decided, Sizes, SizeValues
+from opwright.ir.sizes import Sizes
 from opwright.ir.verifier import verify
-from opwright.schedule.kernel import Kernel
-from opwright.schedule.normalise import normalise
-from opwright.schedule.planner import Allocation, Call, plan
-from opwright.schedule.products import Product, as_product
+from opwright.plan.buffers import Allocation
+from opwright.plan.layout import CallLayout
+from opwright.plan.library_calls import as_gemm
+from opwright.plan.planner import plan
+from opwright.runtime.launch_plan import BufferUse, KernelLaunch, LaunchPlan, TensorLayout
+from opwright.schedule.context import ScheduleContext
+from opwright.schedule.passes.normalise import normalise
+from opwright.schedule.pipeline import schedule_kernel
 from opwright.schedule.record import Schedule
-from opwright.schedule.strategies import schedule_kernel, work_of
-from opwright.schedule.target import Target
-
-_THREAD_WORK = 1 << 18  # operations on single elements that repay waking a thread
+from opwright.target import Language, Target
 
 
 @dataclass(eq=False)
 class CompiledKernel:
     kernel: Kernel
     schedule: Schedule
-    function: Function
-    target: Target
-    work: Index  # roughly, in operations on one element
-    on_host: frozenset[int]
     decisions: Decisions
-    loaded: Any = None  # what the CPU's runtime made of the source
-
-    @property
-    def slots(self) -> list[int]:
-        return list(self.function.buffers)
+    target: Target
+    on_host: frozenset[int]
+    split_counts: Mapping[Size, Index]
 
     @cached_property
-    def source(self) -> str:
-        return emit_llvm(self.function) if self.target.language == "llvm" else program_text([self.c], self.target)
+    def function(self) -> Function:
+        return lower(self.kernel, self.schedule, self.target)
 
     @cached_property
-    def c(self) -> CKernel:
-        return emit_c(self.function, self.target, self.on_host)
-
-    def grain(self, values: SizeValues) -> int:
-        """The fewest tasks that are worth a thread of a CPU."""
-        tasks = self.function.tasks.evaluate(values)
-        grain = min(tasks, -(-_THREAD_WORK * tasks // max(1, self.work.evaluate(values))))
-        return tasks if tasks < 2 * grain else grain
-
-
-Step = CompiledKernel | Product
+    def launch(self) -> KernelLaunch:
+        function, kernel = self.function, self.kernel
+        layouts = {buffer.slot: buffer.layout for buffer in (*kernel.sources, *(w.buffer for w in kernel.writes))}
+        spans = {slot: total((extent - 1) * stride for extent, stride in layouts[slot]) + 1 for slot in layouts}
+        known = rewrite(spans.values(), given=self.split_counts)
+        scratch = (size for size, register in function.integers.items() if register is function.scratch_bytes)
+        return KernelLaunch(
+            emit_llvm(function)
+            if self.target.language is Language.LLVM
+            else emit_c(function, self.target, self.on_host),
+            {slot: BufferUse(use.dtype, known[spans[slot]], use.is_written) for slot, use in function.buffers.items()},
+            tuple(function.scalars),
+            tuple(function.integers),
+            function.tasks,
+            work_of(kernel),
+            function.items,
+            next(scratch, None),
+            bool(self.schedule.aligned),
+        )
 
 
 @dataclass(frozen=True)
 class Executable:
+    """Every stage of a compiled program, for `explain` and the tuner. A call needs only its launch plan."""
+
     program: Program
-    call: Call
     outputs: tuple[Allocation, ...]
     temporaries: tuple[Allocation, ...]
-    kernels: tuple[Step, ...]
+    steps: tuple[CompiledKernel | Gemm, ...]
+
+    @property
+    def kernels(self) -> list[CompiledKernel]:
+        return [step for step in self.steps if isinstance(step, CompiledKernel)]
+
+    @property
+    def launch_plan(self) -> LaunchPlan:
+        inputs, allocations = len(self.program.inputs), (*self.outputs, *self.temporaries)
+        return LaunchPlan(
+            inputs,
+            {
+                a.buffer.slot: TensorLayout(a.buffer.dtype, a.shape, a.strides)
+                for a in allocations
+                if a.buffer.slot >= inputs
+            },
+            tuple(step.launch if isinstance(step, CompiledKernel) else step for step in self.steps),
+            tuple(output.buffer.slot for output in self.outputs),
+        )
 
 
-def executable_for(
-    program: Program, call: Call, values: SizeValues, target: Target, policy: Policy | None = None
-) -> Executable:
-    return _executables(program, call, target, policy or current_policy()).get(values)
-
-
-@lru_cache(maxsize=2048)
-def _executables(program: Program, call: Call, target: Target, policy: Policy) -> Decided[Executable]:
-    return Decided(lambda sizes: _build(program, call, sizes, target, policy))
-
-
-def _build(program: Program, call: Call, sizes: Sizes, target: Target, policy: Policy) -> Executable:
+def compile_program(program: Program, layout: CallLayout, sizes: Sizes, target: Target, policy: Policy) -> Executable:
+    """The result holds for every call that gives the same answers to `sizes`."""
     verify(program)
-    planned = plan(program, call, sizes, target)
-    parts: dict[Size, Index] = {}
-    kernels: list[Step] = []
+    planned = plan(program, layout, sizes, target)
+    splits: dict[Size, Index] = {}
+    steps: list[CompiledKernel | Gemm] = []
     for kernel, count in planned.kernels:
-        kernel = normalise(kernel.rewritten(parts) if parts else kernel, sizes, target)
-        if target.has_blas and (product := as_product(kernel, sizes)):
-            kernels.append(product)
+        kernel = normalise(kernel.rewritten(splits) if splits else kernel, sizes, target)
+        if target.calls_blas and (gemm := as_gemm(kernel, sizes)):
+            steps.append(gemm)
             continue
         decisions = policy.decisions(kernel, sizes, target)
-        kernel, schedule = schedule_kernel(kernel, program.budget, sizes, target, decisions)
+        kernel, schedule = schedule_kernel(kernel, ScheduleContext(sizes, target, program.budget, decisions))
         if kernel.summed:
-            parts[count] = schedule.parts
-        function = lower(kernel, schedule, target)
-        kernels.append(CompiledKernel(kernel, schedule, function, target, work_of(kernel), call.on_host, decisions))
-    shapes = rewrite([extent for temporary in planned.temporaries for extent in temporary.shape], given=parts)
+            splits[count] = schedule.splits
+        steps.append(CompiledKernel(kernel, schedule, decisions, target, layout.on_host, splits))
+    shapes = rewrite([extent for temporary in planned.temporaries for extent in temporary.shape], given=splits)
     temporaries = tuple(replace(t, shape=tuple(shapes[extent] for extent in t.shape)) for t in planned.temporaries)
-    return Executable(program, call, planned.outputs, temporaries, tuple(kernels))
+    return Executable(program, planned.outputs, temporaries, tuple(steps))

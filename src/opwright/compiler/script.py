@@ -1,8 +1,14 @@
 """A generated Python function. Values reach it through its globals, so no text of the user's is ever part of it."""
 
+import itertools
+import linecache
+import weakref
 from collections.abc import Callable
 from functools import lru_cache
+from types import CodeType
 from typing import Any
+
+_NUMBERS = itertools.count()
 
 
 class Script:
@@ -25,5 +31,11 @@ class Script:
 
 
 @lru_cache(maxsize=2048)
-def _code(source: str) -> Any:
-    return compile(source, "<opwright>", "exec")
+def _code(source: str) -> CodeType:
+    """Its lines show in tracebacks for as long as the function's code lives."""
+    path = f"<opwright {next(_NUMBERS)}>"
+    module = compile(source, path, "exec")
+    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+    function = next(constant for constant in module.co_consts if isinstance(constant, CodeType))
+    weakref.finalize(function, linecache.cache.pop, path, None).atexit = False
+    return module

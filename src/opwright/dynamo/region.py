@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from opwright.compiler.back_end import back_end_for
+from opwright.backends.selection import back_end_for
 from opwright.compiler.script import Script
 from opwright.dynamo.nodes import Layout
 from opwright.dynamo.recipe import Recipe, carried, fused_for

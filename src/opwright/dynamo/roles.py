@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from opwright.compiler.back_end import has_back_end
+from opwright.backends.selection import has_back_end
 from opwright.dynamo import nodes
 from opwright.dynamo.draws import operator_of
 from opwright.dynamo.inlining import RUN

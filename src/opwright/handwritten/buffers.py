@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
+from opwright.backends.opencl import drivers
+from opwright.backends.opencl.devices import Device, device
+from opwright.backends.opencl.memory import BUFFERS, HANDLE_SHIFT, OFFSET_MASK, allocate
+from opwright.backends.opencl.tensors import span
 from opwright.errors import FREED_STORAGE, OpwrightError
 from opwright.handwritten.parameters import Parameter
 from opwright.ops.kernel_pair import memory_of
 from opwright.ops.tensor_kinds import is_plain
-from opwright.runtime.opencl import drivers
-from opwright.runtime.opencl.devices import Device, device
-from opwright.runtime.opencl.memory import BUFFERS, HANDLE_SHIFT, OFFSET_MASK, allocate
-from opwright.runtime.opencl.tensors import span
 from opwright.torch_internals import private
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from opwright.backends.opencl import drivers, programs
+from opwright.backends.opencl.devices import Device, refuse_after_fork
+from opwright.backends.opencl.programs import BuildError
 from opwright.errors import OpwrightError
 from opwright.handwritten.parameters import Parameter, parameters_of
-from opwright.runtime.opencl import drivers, programs
-from opwright.runtime.opencl.devices import Device, refuse_after_fork
-from opwright.runtime.opencl.programs import BuildError
 
 _LINE = re.compile(r'\s*#\s*line (\d+) "([^"]+)"')
 DEFAULT_NAME = "impl"

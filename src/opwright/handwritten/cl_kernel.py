@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from opwright.backends.opencl import drivers
+from opwright.backends.opencl.devices import Device
 from opwright.handwritten.buffers import device_for, with_buffers
 from opwright.handwritten.building import DEFAULT_NAME, Built, build
 from opwright.handwritten.launches import Launch, Shape, grid_of
-from opwright.runtime.opencl import drivers
-from opwright.runtime.opencl.devices import Device
 from opwright.torch_internals import hide_from_dynamo
 
 _MOST_GRIDS = 1024

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from opwright.backends.opencl import drivers
+from opwright.backends.opencl.devices import Device
+from opwright.backends.opencl.memory import BUFFERS, HANDLE_SHIFT, OFFSET_MASK
+from opwright.backends.opencl.programs import argument_setters
 from opwright.errors import OpwrightError
 from opwright.handwritten.building import Built
 from opwright.runtime.counters import COUNTERS
-from opwright.runtime.opencl import drivers
-from opwright.runtime.opencl.devices import Device
-from opwright.runtime.opencl.memory import BUFFERS, HANDLE_SHIFT, OFFSET_MASK
-from opwright.runtime.opencl.programs import argument_setters
 from opwright.torch_internals import exact_check
 
 Shape = int | Sequence[int]

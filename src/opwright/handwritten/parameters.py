@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opwright.runtime.opencl import drivers
+from opwright.backends.opencl import drivers
 
 # For each C type, its `struct` code and the dtypes whose memory it may point to.
 _TYPES: dict[str, tuple[str, tuple[torch.dtype, ...]]] = {

@@ -7,7 +7,7 @@ makes empty dimensions constants.
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from opwright.ir.node import Node, rewrite
 
@@ -96,6 +96,24 @@ class Axis(Node):
 
     def free_axes(self) -> "frozenset[Axis]":
         return self.extent.axes | {self}
+
+    def stored_form(self) -> tuple[Any, ...]:
+        return "Axis", self.name, self.extent
+
+    def with_extent(self, extent: Index) -> Self:
+        return type(self)(self.name, extent, *self.fields[2:])
+
+
+class Dimension(Axis):
+    """An axis of a definition, known by its position. Those of a reduction are numbered on from the result's."""
+
+    name: str
+    extent: Index
+    position: int
+
+    @staticmethod
+    def at(position: int, extent: Index) -> "Dimension":
+        return Dimension(f"i{position}", extent, position)
 
 
 class Quotient(Node):
@@ -192,7 +210,7 @@ def ceil_div(dividend: IndexLike, divisor: IndexLike) -> Index:
 
 def axes_of(shape: Iterable[Index], first: int = 0) -> tuple[Axis, ...]:
     """The axes that a definition of this shape is written in."""
-    return tuple(Axis(f"i{position}", extent) for position, extent in enumerate(shape, first))
+    return tuple(Dimension.at(position, extent) for position, extent in enumerate(shape, first))
 
 
 def indices_of(shape: Iterable[Index]) -> Shape:
@@ -201,6 +219,11 @@ def indices_of(shape: Iterable[Index]) -> Shape:
 
 def volume(axes: Iterable[Axis]) -> Index:
     return product(axis.extent for axis in axes)
+
+
+def capacity(axis: Axis) -> Index:
+    """The greatest extent that an axis has anywhere in a kernel."""
+    return axis.extent.atom.limit if isinstance(axis.extent.atom, Least) else axis.extent
 
 
 def in_order(axes: Iterable[Axis]) -> list[Axis]:

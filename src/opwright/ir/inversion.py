@@ -11,6 +11,7 @@ from opwright.ir.expressions import TRUE, Expr, same_index, within
 from opwright.ir.index import (
     ZERO,
     Axis,
+    Dimension,
     Index,
     Shape,
     flatten,
@@ -76,7 +77,7 @@ class _Solver:
         self.mask: Expr = TRUE
 
     def leave_free(self, unknown: Axis) -> Index:
-        self.over.append(Axis(f"i{self.rank + len(self.over)}", unknown.extent))
+        self.over.append(Dimension.at(self.rank + len(self.over), unknown.extent))
         self.point[unknown] = index(self.over[-1])
         return self.point[unknown]
 

@@ -33,7 +33,7 @@ class Node(_Derived):
     field_names: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
-        cls.field_names = tuple(inspect.get_annotations(cls))
+        cls.field_names = tuple(inspect.get_annotations(cls)) or cls.field_names
 
     def __new__(cls, *fields: Any) -> Self:
         key = (cls, *fields)
@@ -43,12 +43,16 @@ class Node(_Derived):
             node.__dict__.update(zip(cls.field_names, fields, strict=True))
             children: list[Node] = []
             node.fields = fields
-            node.digest = _scan((cls.__name__, *fields), children)
+            node.digest = _scan(node.stored_form(), children)
             node.children = tuple(children)
             node.axes = node.free_axes()
             getattr(node, "dtype", None)  # found now from its children's, or a long chain would recurse later
             _interned[key] = node
         return node
+
+    def stored_form(self) -> tuple[Any, ...]:
+        """A class's name, then fields. Exported programs hold it and tuning files its digest, so it never changes."""
+        return type(self).__name__, *self.fields
 
     def free_axes(self) -> "frozenset[Axis]":
         axes = NO_AXES

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from opwright.ir.definitions import Carry, Define, Definition, Input, Load, Program, Scan, Scatter, local_nodes
+from opwright.ir.definitions import Carry, Define, Definition, Input, Load, Program, Scan, Scatter, is_local
 from opwright.ir.expressions import TRUE, Apply, Const, IndexValue, Lookup, NotNegative, Scalar
 from opwright.ir.index import Axis, Index, Least, Quotient, Size, axes_of
-from opwright.ir.node import Node
+from opwright.ir.node import Node, postorder
 from opwright.ir.reductions import Reduce
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "and": "&", "or": "|"}
@@ -36,14 +36,25 @@ def format_program(program: Program) -> str:
     return "\n".join([*lines, f"return {', '.join(names[output] for output in program.outputs)}"])
 
 
-def format_node(root: Node, name_of: Callable[[Definition], str] = lambda definition: "t") -> str:
-    """An expression or an index. Shared and long parts are named, so the text grows no faster than the graph."""
-    nodes = local_nodes([root])
+def format_node(
+    root: Node,
+    name_of: Callable[[Definition], str] = lambda definition: "t",
+    own_text: Callable[[Node], str | None] = lambda node: None,
+) -> str:
+    """An expression or an index. Shared and long parts are named, so the text grows no faster than the graph.
+
+    `own_text` prints the nodes that are not of the index IR.
+    """
+    nodes = postorder([root], lambda node: () if own_text(node) else filter(is_local, node.children))
     uses = Counter(child for node in nodes for child in node.children)
     texts: dict[Node, str] = {}
     named: list[str] = []
+
+    def text_of(child: Node) -> str:
+        return child.name if isinstance(child, Axis) else texts[child]
+
     for node in nodes:
-        text = _format(node, lambda child: child.name if isinstance(child, Axis) else texts[child], name_of)
+        text = own_text(node) or _format(node, text_of, name_of)
         if isinstance(node, Apply | Reduce) and node is not root and (uses[node] > 1 or len(text) > _LONGEST_INLINE):
             named.append(f"v{len(named)} = {text}")
             text = f"v{len(named) - 1}"

@@ -7,6 +7,7 @@ from opwright.ir.index import Index, IndexLike, Size, index
 
 T = TypeVar("T")
 SizeValues = Mapping[Size, Any]
+Guards = dict[tuple[bool, Index], bool]  # (equality?, index) -> whether it is 0, or at least 0
 
 
 class Sizes:
@@ -14,7 +15,7 @@ class Sizes:
 
     def __init__(self, values: SizeValues) -> None:
         self.values = dict(values)
-        self.guards: dict[tuple[bool, Index], bool] = {}  # (equality?, index) -> whether it is 0, or at least 0
+        self.guards: Guards = {}
 
     def hint(self, size: IndexLike) -> int:
         """The value in this call, unguarded: for messages, and for choices that any answer leaves correct."""
@@ -33,7 +34,7 @@ class Sizes:
         return value
 
     def hold_for(self, values: SizeValues) -> bool:
-        return all(_answer(*question, values) == answer for question, answer in self.guards.items())
+        return guards_hold(self.guards, values)
 
     def _ask(self, equality: bool, difference: Index) -> bool:
         answer = _answer(equality, difference, self.values)
@@ -42,7 +43,7 @@ class Sizes:
         return answer
 
 
-class Decided(Generic[T]):
+class Specialisations(Generic[T]):
     """The results of one computation that asks about sizes, each kept for all the calls that it holds for."""
 
     def __init__(self, compute: Callable[[Sizes], T]) -> None:
@@ -57,6 +58,10 @@ class Decided(Generic[T]):
         result = self._compute(sizes)
         self._results.append((sizes, result))
         return result
+
+
+def guards_hold(guards: Guards, values: SizeValues) -> bool:
+    return all(_answer(*question, values) == answer for question, answer in guards.items())
 
 
 def _answer(equality: bool, difference: Index, values: SizeValues) -> bool:

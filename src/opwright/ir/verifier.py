@@ -56,15 +56,25 @@ def _verify_body(definition: Definition) -> None:
         _require(not isinstance(node, Carry) or isinstance(definition, Scan), "a carry is used outside a scan")
         if isinstance(node, Load):
             _require(len(node.indices) == len(node.source.shape), "a load has the wrong number of indices")
-            _require(node.mask.dtype is BOOL, "a mask is not boolean")
-        elif isinstance(node, Lookup):
-            _require(node.value.dtype is INT64, "an index is not int64")
-        elif isinstance(node, Apply) and node.primitive not in (CAST, BITCAST):
-            count = node.primitive.conditions
-            types = {operand.dtype for operand in node.operands[count:]}
-            _require(all(operand.dtype is BOOL for operand in node.operands[:count]), "a condition is not boolean")
-            _require(len(types) == 1, f"{node.primitive} mixes the types {types}")
-            _require(all(dtype.compute is dtype for dtype in types), f"{node.primitive} computes in 16 bits")
+        if breach := type_error(node):
+            _require(False, breach)
+
+
+def type_error(node: Node) -> str | None:
+    """What is wrong with the types of a node's operands, in a program or in a kernel."""
+    if isinstance(node, Load) and node.mask.dtype is not BOOL:
+        return "a mask is not boolean"
+    if isinstance(node, Lookup) and node.value.dtype is not INT64:
+        return "an index is not int64"
+    if not isinstance(node, Apply) or node.primitive in (CAST, BITCAST):
+        return None
+    count = node.primitive.conditions
+    types = {operand.dtype for operand in node.operands[count:]}
+    if any(operand.dtype is not BOOL for operand in node.operands[:count]):
+        return "a condition is not boolean"
+    if len(types) > 1:
+        return f"{node.primitive} mixes the types {types}"
+    return f"{node.primitive} computes in 16 bits" if any(dtype.compute is not dtype for dtype in types) else None
 
 
 def _require(holds: bool, breach: str) -> None:

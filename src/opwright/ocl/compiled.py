@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.backends.opencl.memory import HANDLE_SHIFT
+from opwright.backends.opencl.tensors import allocator, is_dense
 from opwright.errors import TraceError
 from opwright.ocl import writes
 from opwright.ocl.arguments.integers import extracted, restored
@@ -18,8 +20,6 @@ from opwright.ocl.arguments.schemas import Place, argument_at
 from opwright.ocl.plans import Args, Kwargs, Plan, by_floats, planned
 from opwright.ops import overlap
 from opwright.ops.fused import Fused, Prepared
-from opwright.runtime.opencl.memory import HANDLE_SHIFT
-from opwright.runtime.opencl.tensors import allocator, is_dense
 from opwright.trace.trees import TENSOR, leaves_of, tensors_of, tree_map, unflatten
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

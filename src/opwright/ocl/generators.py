@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from opwright.backends.opencl import devices
 from opwright.ocl.arguments.placement import device_of
 from opwright.ocl.arguments.schemas import Place, argument_at
-from opwright.runtime.opencl import devices
 from opwright.trace.trees import tensors_of
 
 _BORROWING = threading.RLock()

@@ -1,6 +1,5 @@
 """Running a body in PyTorch itself: for a debugger, for a reference, and on devices that have no back end."""
 
-import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from opwright import config
 from opwright.trace.body import Body
 from opwright.trace.trees import tensors_of, tree_map
 
@@ -20,7 +20,7 @@ FORCED = _Forced()
 
 
 def is_requested() -> bool:
-    return FORCED.is_on or os.environ.get("OPWRIGHT_EAGER", "0") not in ("", "0")
+    return FORCED.is_on or config.runs_eagerly()
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opwright.compiler.back_end import has_back_end
+from opwright.backends.selection import has_back_end
 from opwright.compiler.lock import COMPILING
 from opwright.errors import FREED_STORAGE
 from opwright.ir import serialise

@@ -6,22 +6,24 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from opwright.codegen.c import program_text
-from opwright.compiler.back_end import back_end_for
-from opwright.compiler.executable import CompiledKernel, Executable, Step, executable_for
-from opwright.compiler.launcher import describe_call
+from opwright.backends.cpu import jit
+from opwright.backends.cpu.detection import host_target
+from opwright.backends.numbers import c_kernel
+from opwright.backends.selection import back_end_for
+from opwright.codegen.c.abi import program_text
+from opwright.compiler.executable import CompiledKernel, Executable
 from opwright.compiler.lock import COMPILING
+from opwright.compiler.plans import Request
 from opwright.errors import OpwrightError
 from opwright.ir.definitions import Define, Definition
+from opwright.ir.index import capacity
+from opwright.ir.kernel.library_calls import Gemm
+from opwright.ir.kernel.nodes import SharedTile, Stage
 from opwright.ir.printer import format_program
 from opwright.ir.reductions import Reduce
-from opwright.ir.sizes import SizeValues
+from opwright.ir.sizes import Sizes, SizeValues
 from opwright.ops.instance import Instance
-from opwright.runtime import cpu
-from opwright.schedule.kernel import Panel, Stage
-from opwright.schedule.products import Product
-from opwright.schedule.staging import capacity
-from opwright.schedule.target import ANY_CUDA_GPU, ANY_OPENCL_GPU, Target
+from opwright.target import ANY_CUDA_GPU, ANY_OPENCL_GPU, Language, Target
 
 if TYPE_CHECKING:
     from opwright.ops.op import Call
@@ -39,23 +41,23 @@ class _Pass:
 
 def explain(name: str, call: "Call") -> str:
     device = call.settings.device
-    target = cpu.host_target() if device.type in ("cpu", "meta") else back_end_for(device).target
+    target = host_target() if device.type in ("cpu", "meta") else back_end_for(device).target
     passes, saved = _passes(call, target)
     traits = (
-        f"up to {target.groups.items} work-items a group"
-        if target.groups
+        f"up to {target.work_groups.items} work-items a group"
+        if target.work_groups
         else f"vectors of {8 * target.vector_bytes} bits"
     )
     lines = [f"{name}, for {target.cpu} with {traits}"]
     for step in passes:
-        count = len(step.executable.kernels)
+        count = len(step.executable.steps)
         lines += ["", f"{step.title}: {count} kernel{'s' * (count != 1)}"]
         names = [*step.inputs, *(f"out{n}" for n in range(len(step.executable.outputs)))]
         for temporary in step.executable.temporaries:
             names.append(f"tmp{temporary.buffer.slot - len(step.inputs) - len(step.executable.outputs)}")
             shape = [extent.evaluate(step.values) for extent in temporary.shape]
             lines.append(f"  {names[-1]} is a temporary {temporary.buffer.dtype}{shape}")
-        for number, kernel in enumerate(step.executable.kernels, 1):
+        for number, kernel in enumerate(step.executable.steps, 1):
             lines += _describe_kernel(number, kernel, step.values, names)
         if step is passes[0] and len(passes) > 1:
             lines += ["", f"saved for backward: {', '.join(saved) or 'nothing'}"]
@@ -68,7 +70,7 @@ def explain(name: str, call: "Call") -> str:
 
 def source(call: "Call", language: str) -> str:
     """For the tensors' own device if it speaks that language, and otherwise for a typical one."""
-    targets = {"cpu": cpu.host_target(), "asm": cpu.host_target(), "opencl": ANY_OPENCL_GPU, "cuda": ANY_CUDA_GPU}
+    targets = {"cpu": host_target(), "asm": host_target(), "opencl": ANY_OPENCL_GPU, "cuda": ANY_CUDA_GPU}
     if language not in targets:
         raise OpwrightError(
             f"there is no target {language!r}. Use 'cpu' for LLVM IR, 'asm' for this CPU's assembly, "
@@ -79,15 +81,16 @@ def source(call: "Call", language: str) -> str:
         target = back_end_for(device).target
     with COMPILING:
         titled = {
-            f"{step.title}, kernel {number}": kernel
+            f"{step.title}, kernel {number}": kernel.launch
             for step in _passes(call, target)[0]
-            for number, kernel in enumerate(step.executable.kernels, 1)
+            for number, kernel in enumerate(step.executable.steps, 1)
             if isinstance(kernel, CompiledKernel)
         }
-        if target.language != "llvm":
-            contents = [f"// {title}: {kernel.c.name}" for title, kernel in titled.items()]
-            return "\n".join([*contents, program_text([kernel.c for kernel in titled.values()], target)])
-        texts = (k.source if language == "cpu" else cpu.assembly(k.source, target) for k in titled.values())
+        if target.language is not Language.LLVM:
+            contents = [f"// {title}: {c_kernel(kernel).name}" for title, kernel in titled.items()]
+            return "\n".join([*contents, program_text(list(map(c_kernel, titled.values())), target)])
+        codes = [str(kernel.code) for kernel in titled.values()]
+        texts = codes if language == "cpu" else [jit.assembly(code, target) for code in codes]
         return "\n".join(f"; {title}\n{text}" for title, text in zip(titled, texts, strict=True))
 
 
@@ -115,8 +118,8 @@ def _passes(call: "Call", target: Target) -> tuple[list[_Pass], list[str]]:
 
 def _pass(title: str, instance: Instance, tensors: Sequence[torch.Tensor], names: list[str], target: Target) -> _Pass:
     with COMPILING:
-        call, values = describe_call(instance.values, tensors, target)
-        return _Pass(title, executable_for(instance.program, call, values, target), values, names)
+        request, values = Request.of(instance.program, instance.values, tensors, target)
+        return _Pass(title, request.compile(Sizes(values)), values, names)
 
 
 def _describe(name: str, tensor: torch.Tensor) -> str:
@@ -128,12 +131,12 @@ def _origin(saved: Definition) -> str:
     return f"the result of a {body.reducer if isinstance(body, Reduce) else 'scan'}"
 
 
-def _describe_kernel(number: int, compiled: Step, values: SizeValues, names: list[str]) -> list[str]:
-    if isinstance(compiled, Product):
-        return [f"  {number}. PyTorch's BLAS: {{}}, {{}} -> {{}}".format(*(names[m.buffer.slot] for m in compiled))]
+def _describe_kernel(number: int, compiled: CompiledKernel | Gemm, values: SizeValues, names: list[str]) -> list[str]:
+    if isinstance(compiled, Gemm):
+        return [f"  {number}. PyTorch's BLAS: {{}}, {{}} -> {{}}".format(*(names[m.slot] for m in compiled))]
     kernel, schedule = compiled.kernel, compiled.schedule
     written = dict.fromkeys(write.buffer.slot for write in kernel.writes)
-    read = [names[slot] for slot in sorted(compiled.function.buffers) if slot not in written]
+    read = [names[slot] for slot in sorted({buffer.slot for buffer in kernel.sources}) if slot not in written]
     lines = [
         f"  {number}. {schedule.strategy}: {', '.join(read) or 'nothing'} -> {', '.join(names[s] for s in written)}"
     ]
@@ -141,7 +144,7 @@ def _describe_kernel(number: int, compiled: Step, values: SizeValues, names: lis
     for axis in (axis for axis in schedule.order if axis in kernel.axes):
         count = schedule.unroll.get(axis, 1)
         traits = {
-            "work-groups" if schedule.on_gpu else "shared between threads": axis in schedule.grid,
+            "work-groups" if schedule.grid_is_launched else "shared between threads": axis in schedule.grid,
             "work-items": axis in schedule.items,
             "reduced": axis in reduced,
             f"{count} x {schedule.lanes} lanes": axis in schedule.vector,
@@ -152,7 +155,7 @@ def _describe_kernel(number: int, compiled: Step, values: SizeValues, names: lis
         extent = "a length read from data" if capacity(axis).axes else capacity(axis).evaluate(values)
         lines.append(f"       loop of {extent}: {described}")
     for stage in (node for node in kernel.nodes if isinstance(node, Stage)):
-        if isinstance(stage, Panel):
+        if isinstance(stage, SharedTile):
             lines.append(f"       staged for each work-group: {stage.body.dtype}[{stage.size}]")
             continue
         extents = [capacity(axis).evaluate(values) for axis in stage.over]

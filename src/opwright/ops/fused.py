@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opwright.compiler.back_end import Allocator
+from opwright.backends.interface import Allocator
 from opwright.compiler.launcher import Launcher, launcher_for
 from opwright.compiler.lock import COMPILING, rare_collections
 from opwright.ir.definitions import Program

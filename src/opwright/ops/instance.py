@@ -3,23 +3,23 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from opwright.autodiff import transforms
 from opwright.autodiff.reverse import depend_on
+from opwright.backends.interface import Launcher
+from opwright.compiler.launcher import launcher_for
 from opwright.compiler.lock import COMPILING, rare_collections
 from opwright.ir.definitions import Definition, Program
 from opwright.ir.index import Size, index
-from opwright.ir.sizes import Decided, SizeValues
+from opwright.ir.sizes import SizeValues, Specialisations
 from opwright.ops.tensor_kinds import shared_device
-from opwright.schedule.layout import Orders, stride_class
+from opwright.plan.layout import Orders, stride_class
+from opwright.plan.residuals import choose_residuals
 from opwright.torch_internals import exact_check, size_hint
 from opwright.trace.value import to_torch
-
-if TYPE_CHECKING:
-    from opwright.compiler.launcher import Launcher
 
 Tensors = Sequence[torch.Tensor]
 Flags = tuple[bool, ...]
@@ -33,8 +33,8 @@ _batched_program = lru_cache(maxsize=256)(transforms.batched_program)
 
 
 @lru_cache(maxsize=2048)
-def _saved(program: Program, wanted: Flags) -> Decided[tuple[Definition, ...]]:
-    return Decided(lambda sizes: transforms.worth_saving(program, wanted, sizes))
+def _saved(program: Program, wanted: Flags) -> Specialisations[tuple[Definition, ...]]:
+    return Specialisations(lambda sizes: choose_residuals(program, wanted, sizes))
 
 
 @lru_cache(maxsize=2048)
@@ -75,13 +75,11 @@ class Instance:
         self._launchers: dict[Any, Launcher] = {}
         self._derived: dict[Any, Any] = {}
 
-    def launcher(self, tensors: Tensors) -> "Launcher":
+    def launcher(self, tensors: Tensors) -> Launcher:
         """For plain tensors, which later calls can find again in `recent`."""
         key = tuple([(tensor.dtype, tensor.device, tensor.shape, tensor.stride()) for tensor in tensors])
         with COMPILING, rare_collections():
             if key not in self._launchers:
-                from opwright.compiler.launcher import launcher_for  # it would double the time to import Opwright
-
                 self._require_declared(tensors)
                 if len(self._launchers) >= _MOST_LAYOUTS:
                     self._launchers.clear()

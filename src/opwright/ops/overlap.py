@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 from torch import Tensor
 
-from opwright.runtime.opencl.tensors import is_dense, span
+from opwright.backends.opencl.tensors import is_dense, span
 
 _MOST_WORK = 100_000  # candidates that NumPy's exact test may try, which takes about a millisecond
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from opwright.compiler.back_end import CUDA_NEEDS, has_back_end
+from opwright.backends.selection import CUDA_NEEDS, has_back_end
 from opwright.errors import OpwrightError
 from opwright.torch_internals import private
 
@@ -65,7 +65,7 @@ def draw_seed(device: torch.device) -> torch.Tensor:
     """From the device's own generator. An OpenCL kernel takes it from the host, by value."""
     if device.type != "ocl":
         return torch.randint(-(2**63), 2**63 - 1, (), device=device)
-    from opwright.runtime.opencl import devices
+    from opwright.backends.opencl import devices
 
     return torch.randint(-(2**63), 2**63 - 1, (), device="cpu", generator=devices.device(device.index or 0).generator)
 

@@ -1,1 +1,1 @@
-"""Turning generated code into something that runs, and keeping it on disk."""
+"""What every back end needs while a program runs: launch plans, the disk cache and the counters."""

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. Any entry may vanish, and a cache that cannot be used only costs time."""
+"""Compiled kernels and launch plans on disk. Any entry may vanish, and a cache that cannot be used only costs time."""
 
 import contextlib
 import hashlib
@@ -9,14 +9,22 @@ import tempfile
 import time
 import warnings
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 
-from opwright.errors import OpwrightError
+from opwright import config
 
-_SUFFIX = ".kernel"
+
+class Content(StrEnum):
+    """The value is a file's suffix."""
+
+    KERNEL = ".kernel"
+    PLAN = ".plan"
+
+
 _UNFINISHED = "unfinished-"
-_OWN_NAME = re.compile(rf"(?:[0-9a-f]{{64}}|{_UNFINISHED}\w+)\{_SUFFIX}")  # the folder may hold other files too
-_DEFAULT_MEBIBYTES = 512
+# The folder may hold other files too.
+_OWN_NAME = re.compile(rf"(?:[0-9a-f]{{64}}|{_UNFINISHED}\w+)(?:{'|'.join(map(re.escape, Content))})")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _BLOCK_BYTES = 4096  # a file takes whole blocks
 _SLACK = 16  # a process counts the folder again after it has written this fraction of the limit
@@ -33,29 +41,13 @@ class Entry:
     used: float
 
 
-def directory() -> Path:
-    if chosen := os.environ.get("OPWRIGHT_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    import platformdirs
-
-    return platformdirs.user_cache_path("opwright")
-
-
-def limit() -> int:
-    """In bytes."""
-    text = os.environ.get("OPWRIGHT_CACHE_MIB") or str(_DEFAULT_MEBIBYTES)
-    if not text.strip().isdecimal():
-        raise OpwrightError(f"OPWRIGHT_CACHE_MIB={text!r} is not a whole number. Give a size in MiB, such as 512.")
-    return int(text) << 20
-
-
 def key_of(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()
 
 
-def load(key: str) -> bytes | None:
+def load(key: str, content: Content = Content.KERNEL) -> bytes | None:
     """None for an entry that is missing, damaged, filed under another key, or that another user could have written."""
-    path = directory() / (key + _SUFFIX)
+    path = config.cache_directory() / (key + content)
     try:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             status = os.fstat(file.fileno())
@@ -73,12 +65,12 @@ def load(key: str) -> bytes | None:
     return code
 
 
-def save(key: str, code: bytes) -> None:
+def save(key: str, code: bytes, content: Content = Content.KERNEL) -> None:
     """The entry appears whole or not at all, however many processes write it."""
-    folder, entry = directory(), _checksum(key, code) + code
+    folder, entry = config.cache_directory(), _checksum(key, code) + code
     try:
         if _make_room(folder, _on_disk(len(entry))):
-            _write(folder / (key + _SUFFIX), entry)
+            _write(folder / (key + content), entry)
     except OSError as error:
         if folder not in _warned:
             _warned.add(folder)
@@ -92,7 +84,7 @@ def save(key: str, code: bytes) -> None:
 def entries() -> list[Entry]:
     """This user's entries, finished or not, with the most recently used first."""
     found = []
-    with contextlib.suppress(OSError), os.scandir(directory()) as listing:
+    with contextlib.suppress(OSError), os.scandir(config.cache_directory()) as listing:
         for item in listing:
             with contextlib.suppress(OSError):  # another process has removed it
                 if _OWN_NAME.fullmatch(item.name) and _is_own(status := item.stat(follow_symlinks=False)):
@@ -102,7 +94,7 @@ def entries() -> list[Entry]:
 
 def _make_room(folder: Path, size: int) -> bool:
     """Remove the entries used least recently, and what killed processes left, until there is room to spare."""
-    most = limit()
+    most = config.cache_bytes()
     if size > most:
         return False
     if _room.get((folder, most), 0) < size:
@@ -118,7 +110,7 @@ def _make_room(folder: Path, size: int) -> bool:
 
 def _write(path: Path, entry: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    handle, unfinished = tempfile.mkstemp(_SUFFIX, _UNFINISHED, path.parent)
+    handle, unfinished = tempfile.mkstemp(path.suffix, _UNFINISHED, path.parent)
     try:
         with open(handle, "wb") as file:
             file.write(entry)

@@ -1,1 +1,1 @@
-"""From a program to scheduled kernels: the planner, the strategies and the targets."""
+"""From a kernel to its schedule. `pipeline.py` lists the passes."""

@@ -2,10 +2,28 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
 
 from opwright.ir.dtypes import INT64, DType
 from opwright.ir.index import ONE, Axis, Index
+from opwright.ir.kernel.nodes import Kernel
+
+
+class Strategy(Enum):
+    MAP = auto()  # no reduction
+    ROW = auto()  # reductions that read each element about once
+    TILE = auto()  # reductions that read their operands many times
+    SCATTER = auto()  # updates that are made in order
+
+    def __str__(self) -> str:
+        return self.name.title()
+
+    @staticmethod
+    def untiled(kernel: Kernel) -> "Strategy":
+        if kernel.scatters:
+            return Strategy.SCATTER
+        return Strategy.ROW if kernel.reductions or kernel.summed else Strategy.MAP
 
 
 @dataclass(frozen=True)
@@ -18,7 +36,7 @@ class SumBlock:
 
 @dataclass(frozen=True)
 class Schedule:
-    strategy: str  # "Map", "Row", "Tile" or "Scatter"
+    strategy: Strategy
     order: tuple[Axis, ...]  # every axis, outermost first
     grid: tuple[Axis, ...]  # the leading loops, whose iterations the threads share
     vector: frozenset[Axis]  # a loop over one of these is vectorised unless one around it is
@@ -28,18 +46,24 @@ class Schedule:
     prefetch: Mapping[Axis, int] = field(default_factory=dict)  # how many elements ahead
     even: frozenset[Axis] = frozenset()  # loops that are known to leave no remainder
     short: frozenset[Axis] = frozenset()  # and those that are all remainder
-    parts: Index = ONE  # of a reduction that is summed in parts
+    splits: Index = ONE  # of a split reduction
     wide_positions: bool = False  # an arg-max may pass 2**31
-    # On a GPU the axes of `grid` number the work-groups, and these three kinds are not loops.
-    on_gpu: bool = False
+    grid_is_launched: bool = False  # its axes number work-groups, and are no more loops than the next two kinds
     items: tuple[Axis, ...] = ()  # they number a group's work-items
     held: tuple[Axis, ...] = ()  # each work-item has all their points in registers
     aligned: frozenset[Index] = frozenset()  # the offsets of vectors that can be moved whole
     index_type: DType = INT64
+    loads_early: bool = False  # before any branch or barrier, across which the driver's compiler moves none
+    serial_unroll: int = 1  # asked of the driver's compiler, for short innermost loops
+
+    @staticmethod
+    def serial(kernel: Kernel) -> "Schedule":
+        """Plain loops on one thread, which is where the passes start."""
+        return Schedule(Strategy.untiled(kernel), tuple(kernel.axes), (), frozenset(), 1)
 
     @cached_property
     def ambient(self) -> tuple[Axis, ...]:
-        return (*self.grid, *self.items, *self.held) if self.on_gpu else ()
+        return (*self.grid, *self.items, *self.held) if self.grid_is_launched else ()
 
     def loops(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
         return self.sorted(axis for axis in axes if axis not in self.ambient)

@@ -1,7 +1,7 @@
 """Primitives as C expressions, on scalars or on OpenCL vectors."""
 
-from opwright.codegen.c.text import Writer, signed, unsigned
-from opwright.codegen.loop_ir import Compute, Literal
+from opwright.codegen.c.text import CWriter, signed, unsigned
+from opwright.codegen.loop_ir.nodes import Arithmetic, Literal
 from opwright.codegen.maths.machine import LibraryFunction
 from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT16, UINT32, UINT64, DType
 
@@ -20,7 +20,7 @@ _LOGIC = {  # {n} is the operator for "not"
 }
 
 
-def compute(out: Writer, statement: Compute, width: int, *x: str) -> str:
+def compute(out: CWriter, statement: Arithmetic, width: int, *x: str) -> str:
     primitive, last = statement.primitive, statement.operands[-1]
     name, dtype = primitive.name.removesuffix("_either_zero"), last.dtype
     if dtype is BOOL and name in _LOGIC:
@@ -60,7 +60,7 @@ def compute(out: Writer, statement: Compute, width: int, *x: str) -> str:
     raise NotImplementedError(f"the C emitter has no {name} for {dtype}")
 
 
-def _fused(out: Writer, dtype: DType, width: int) -> str:
+def _fused(out: CWriter, dtype: DType, width: int) -> str:
     """Clang always contracts this where the processor can, and sooner than it inlines the library's `fma`."""
     kind = out.type(dtype, width)
     contracted = "#pragma OPENCL FP_CONTRACT ON\n  return a * b + c;"
@@ -68,7 +68,7 @@ def _fused(out: Writer, dtype: DType, width: int) -> str:
     return out.helper(f"fused_{kind}", kind, f"{kind} a, {kind} b, {kind} c", body)
 
 
-def _out_of_line(out: Writer, symbol: str, dtype: DType, width: int, count: int) -> str:
+def _out_of_line(out: CWriter, symbol: str, dtype: DType, width: int, count: int) -> str:
     """These are on rare paths, and are long."""
     scalar, kind, name = out.type(dtype), out.type(dtype, width), f"each_{symbol}_{out.type(dtype, width)}"
     lanes = [f"(({scalar} *)&x{n})[n]" for n in range(count)]
@@ -81,7 +81,7 @@ def _out_of_line(out: Writer, symbol: str, dtype: DType, width: int, count: int)
     return name
 
 
-def choose(out: Writer, dtype: DType, width: int, condition: str, a: str, b: str) -> str:
+def choose(out: CWriter, dtype: DType, width: int, condition: str, a: str, b: str) -> str:
     if width > 1 and signed(dtype) is not INT32:
         condition = f"convert_{out.type(signed(dtype), width)}({condition})"
     return f"{condition} ? {a} : {b}"
@@ -91,7 +91,7 @@ def _as_mask(comparison: str, dtype: DType, width: int) -> str:
     return comparison if width == 1 or dtype.size == 4 else f"convert_int{width}({comparison})"
 
 
-def _wrapped(out: Writer, dtype: DType, width: int, operator: str, a: str, b: str) -> str:
+def _wrapped(out: CWriter, dtype: DType, width: int, operator: str, a: str, b: str) -> str:
     """Signed overflow is undefined in C, and small scalars are promoted to signed ints."""
     if width > 1:
         a, b = (out.bitcast(operand, unsigned(dtype), width) for operand in (a, b))
@@ -100,7 +100,7 @@ def _wrapped(out: Writer, dtype: DType, width: int, operator: str, a: str, b: st
     return f"({out.type(dtype)})(({wide}){a} {operator} ({wide}){b})"
 
 
-def _divide(out: Writer, operator: str, dtype: DType, width: int, is_safe: bool, a: str, b: str) -> str:
+def _divide(out: CWriter, operator: str, dtype: DType, width: int, is_safe: bool, a: str, b: str) -> str:
     """The machine may trap on a zero divisor, and on the least integer divided by -1."""
     if is_safe:
         return f"{a} {operator} {b}"
@@ -112,7 +112,7 @@ def _divide(out: Writer, operator: str, dtype: DType, width: int, is_safe: bool,
     return f"{a} {operator} ({traps} ? {one} : {b})"
 
 
-def convert(out: Writer, x: str, source: DType, target: DType, width: int) -> str:
+def convert(out: CWriter, x: str, source: DType, target: DType, width: int) -> str:
     def plainly(text: str, dtype: DType) -> str:
         return f"({out.type(dtype)})({text})" if width == 1 else f"convert_{out.type(dtype, width)}({text})"
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from opwright.ir import dtypes as t
 from opwright.ir.dtypes import DType
+from opwright.target import Language
 
 
 @dataclass(frozen=True)
@@ -124,4 +125,4 @@ FUNCTION unsigned short round_bfloat(float x) {
     exchange="__shfl_xor_sync(0xffffffffu, {x}, {distance})",
 )
 
-DIALECTS = {"opencl": OPENCL, "cuda": CUDA}
+DIALECTS = {Language.OPENCL: OPENCL, Language.CUDA: CUDA}

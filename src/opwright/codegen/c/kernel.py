@@ -1,52 +1,41 @@
-"""A kernel as a C function.
-
-Its parameters are the buffers, then `status` and `scratch` where it has them, and last one structure of numbers. Each
-number takes eight bytes: the buffers' byte offsets if the dialect has no pointers, the inputs that come by value, the
-host's scalars, the integers, and the number of tasks.
-"""
+"""A kernel as a C function. `abi.py` says how it is called."""
 
 import hashlib
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
 
-from opwright.codegen import loop_ir as ir
-from opwright.codegen.c.dialects import DIALECTS
 from opwright.codegen.c.memory import stored_type
 from opwright.codegen.c.statements import print_block
-from opwright.codegen.c.text import Writer
+from opwright.codegen.c.text import CWriter
+from opwright.codegen.loop_ir import nodes as ir
 from opwright.ir.dtypes import INT64, UINT8, DType
-from opwright.schedule.target import Target
+from opwright.runtime.launch_plan import CKernel
+from opwright.target import Target
 
 _RESIDENT_ITEMS = 512  # asked of a compute unit, which leaves each of them 128 registers
 _NAME = "@"  # until the text, whose digest names it, is complete
 
 
-@dataclass(frozen=True)
-class CKernel:
-    name: str
-    text: str
-    helpers: tuple[str, ...]
-    buffers: tuple[int, ...]  # slots
-    by_value: tuple[int, ...]
-    has_status: bool
-
-
 def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ()) -> CKernel:
-    out = Writer(target)
+    out = CWriter(target)
     dialect, names = out.dialect, out.names
     fields: list[str] = []
     parameters: list[str] = []
 
+    by_value = tuple(slot for slot in function.buffers if slot in on_host)
+    has_status = function.can_fail and "status" in dialect.fail
+    buffers, packed, has_numbers_in_buffer = _within_limit(function, by_value, has_status, target)
+
     def field(dtype: DType, name: str, suffix: str = "") -> str:
         padding = f" {out.type(UINT8)} after_{name}[{8 - dtype.size}];" if dtype.size < 8 else ""
         fields.append(f"{out.type(stored_type(dtype))} {name}{suffix};{padding}")
-        return f"numbers.{name}"
+        return f"numbers{'->' if has_numbers_in_buffer else '.'}{name}"
 
-    buffers = tuple(slot for slot in function.buffers if slot not in on_host)
-    by_value = tuple(slot for slot in function.buffers if slot in on_host)
-    for n, memory in enumerate(function.buffers[slot] for slot in buffers):
+    for n, memory in enumerate(function.buffers[slot] for slot in (*buffers, *packed)):
         kind = "const " * (not memory.is_written) + out.type(stored_type(memory.dtype))
         names[memory] = (f"b{n}",)
+        if n >= len(buffers):
+            out.line(f"__global {kind} *b{n} = (__global {kind} *)(packed + {field(INT64, f'offset{n}')});")
+            continue
         parameters.append(dialect.buffer.format(type=kind, name=f"b{n}"))
         if not dialect.has_pointers:
             out.line(f"b{n} = (__global {kind} *)((__global uchar *)b{n} + {field(INT64, f'offset{n}')});")
@@ -58,9 +47,8 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
         names[value] = (out.define(out.type(value.dtype), field(INT64, f"size{n}")),)
     tasks = field(INT64, "tasks")
 
-    has_status = function.can_fail and "status" in dialect.fail
     parameters += [dialect.buffer.format(type="int", name="status")] * has_status
-    if target.groups:
+    if target.work_groups:
         names[function.begin] = (out.define(out.type(function.begin.dtype), dialect.group),)
         names[function.item] = (out.define(out.type(function.item.dtype), dialect.item),)
     else:  # one work-item for each thread of the driver
@@ -69,6 +57,7 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
     if function.scratch_bytes is not None:
         parameters.append(dialect.buffer.format(type="uchar", name="scratch"))
         out.line(f"scratch += group * {out.pieces(function.scratch_bytes)[0]};")
+    parameters += [dialect.buffer.format(type="uchar", name="packed")] * bool(packed)
     for n, memory in enumerate(function.local_arrays):
         names[memory] = (f"local{n}",)
         out.line(
@@ -80,11 +69,13 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
         out.line(f"{out.type(variable.dtype, width)} {', '.join(names[variable])};")
     print_block(out, function.body)
 
-    listed = ", ".join([*parameters, f"const {_NAME}_numbers numbers"])
+    kind = f"const {_NAME}_numbers"
+    numbers = dialect.buffer.format(type=kind, name="numbers") if has_numbers_in_buffer else f"{kind} numbers"
+    listed = ", ".join([*parameters, numbers])
     resident = max(1, _RESIDENT_ITEMS // function.items)
     entry = f"{dialect.kernel.format(items=function.items, resident=resident, name=_NAME)}(\n    {listed}) {{"
     lines = [entry, *out.lines, "}"]
-    if not target.groups:  # PoCL copies and transforms a kernel's own body several times, but not a function's
+    if not target.work_groups:  # PoCL copies and transforms a kernel's own body several times, but not a function's
         passed = ", ".join([*(parameter.split()[-1] for parameter in parameters), "numbers"])
         lines[0] = (
             f"__attribute__((noinline)) void {_NAME}_tasks(\n    {listed}, const long group, const long groups) {{"
@@ -92,10 +83,22 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
         lines += [entry, f"  {_NAME}_tasks({passed}, get_group_id(0), get_num_groups(0));", "}"]
     text = "\n".join([f"typedef struct {{ {' '.join(fields)} }} {_NAME}_numbers;", *lines])
     name = f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
-    return CKernel(name, text.replace(_NAME, name), tuple(out.helpers.values()), buffers, by_value, has_status)
+    helpers = tuple(out.helpers.values())
+    return CKernel(
+        name, text.replace(_NAME, name), helpers, buffers, by_value, has_status, packed, has_numbers_in_buffer
+    )
 
 
-def program_text(kernels: Sequence[CKernel], target: Target) -> str:
-    helpers = dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
-    texts = dict.fromkeys(kernel.text for kernel in kernels)
-    return "\n".join([DIALECTS[target.language].prelude, *helpers, *texts, ""])
+def _within_limit(
+    function: ir.Function, by_value: Collection[int], has_status: bool, target: Target
+) -> tuple[tuple[int, ...], tuple[int, ...], bool]:
+    """The slots that are parameters, those that are packed, and whether the numbers come in a buffer."""
+    slots = tuple(slot for slot in function.buffers if slot not in by_value)
+    others = has_status + (function.scratch_bytes is not None)
+    numbers = len(function.buffers) + len(function.scalars) + len(function.integers) + 1
+    if target.argument_bytes is None or len(slots) + others + numbers <= (most := target.argument_bytes // 8):
+        return slots, (), False
+    if len(slots) + others < most:
+        return slots, (), True
+    slots = tuple(sorted(slots, key=lambda slot: not function.buffers[slot].is_written))  # those are copied twice
+    return slots[: most - others - 2], slots[most - others - 2 :], True

@@ -1,9 +1,9 @@
 """Loads and stores in C."""
 
 from opwright.codegen.c.arithmetic import convert
-from opwright.codegen.c.text import Pieces, Writer
+from opwright.codegen.c.text import CWriter, Pieces
 from opwright.codegen.c.vector_memory import masked, whole
-from opwright.codegen.loop_ir import Address, Value
+from opwright.codegen.loop_ir.nodes import Address, Register
 from opwright.ir.dtypes import BOOL, INT64, UINT8, DType
 
 
@@ -11,7 +11,7 @@ def stored_type(dtype: DType) -> DType:
     return UINT8 if dtype is BOOL else dtype
 
 
-def read(out: Writer, address: Address, lanes: int) -> Pieces:
+def read(out: CWriter, address: Address, lanes: int) -> Pieces:
     dtype, width = stored_type(address.memory.dtype), out.width(lanes)
     pieces = _read_vector(out, address, dtype, lanes) if width > 1 else _read_lanes(out, address, dtype, lanes)
     if address.memory.dtype is BOOL:
@@ -19,7 +19,7 @@ def read(out: Writer, address: Address, lanes: int) -> Pieces:
     return pieces
 
 
-def store(out: Writer, address: Address, value: Value) -> None:
+def store(out: CWriter, address: Address, value: Register) -> None:
     dtype, width, lanes = stored_type(value.dtype), out.width(value.lanes), value.lanes
     pieces, masks = out.pieces(value), _masks(out, address, lanes)
     if value.dtype is BOOL:
@@ -36,7 +36,7 @@ def store(out: Writer, address: Address, value: Value) -> None:
             out.line(f"if ({mask}) {element} = {x};" if mask else f"{element} = {x};")
 
 
-def _read_lanes(out: Writer, address: Address, dtype: DType, lanes: int) -> Pieces:
+def _read_lanes(out: CWriter, address: Address, dtype: DType, lanes: int) -> Pieces:
     dialect, kind, masks = out.dialect, out.type(dtype), _masks(out, address, lanes)
     zero = out.constant(0, dtype)
     if _is_packed(out, address, lanes):
@@ -49,7 +49,7 @@ def _read_lanes(out: Writer, address: Address, dtype: DType, lanes: int) -> Piec
     return tuple(out.define(kind, f"{mask} ? {element} : {zero}" if mask else element) for element, mask in pairs)
 
 
-def _read_vector(out: Writer, address: Address, dtype: DType, lanes: int) -> Pieces:
+def _read_vector(out: CWriter, address: Address, dtype: DType, lanes: int) -> Pieces:
     if address.mask or address.offset.lanes > 1:
         text = _masked_call(out, address, dtype, lanes, "load" if _is_contiguous(address) else "gather")
     elif _is_contiguous(address):
@@ -59,14 +59,14 @@ def _read_vector(out: Writer, address: Address, dtype: DType, lanes: int) -> Pie
     return (out.define(out.type(dtype, lanes), text),)
 
 
-def _store_vector(out: Writer, address: Address, dtype: DType, lanes: int, x: str) -> None:
+def _store_vector(out: CWriter, address: Address, dtype: DType, lanes: int, x: str) -> None:
     if _is_contiguous(address) and not address.mask:
         out.line(f"{whole(out, dtype, lanes, _pointer(out, address))} = {x};")
     else:
         out.line(f"{_masked_call(out, address, dtype, lanes, 'store' if _is_contiguous(address) else 'scatter', x)};")
 
 
-def _masked_call(out: Writer, address: Address, dtype: DType, lanes: int, access: str, *x: str) -> str:
+def _masked_call(out: CWriter, address: Address, dtype: DType, lanes: int, access: str, *x: str) -> str:
     if address.offset.lanes > 1:
         place = [base_of(out, address), out.pieces(address.offset)[0]]
     else:
@@ -80,30 +80,30 @@ def _is_contiguous(address: Address) -> bool:
     return address.stride is None and address.offset.lanes == 1
 
 
-def _is_packed(out: Writer, address: Address, lanes: int) -> bool:
+def _is_packed(out: CWriter, address: Address, lanes: int) -> bool:
     if lanes == 1 or not _is_contiguous(address) or address.memory.local:
         return False
     is_placed = address.is_aligned or not out.dialect.packs_need_alignment
     return is_placed and len(set(_masks(out, address, lanes))) == 1
 
 
-def _masks(out: Writer, address: Address, lanes: int) -> tuple[str, ...]:
+def _masks(out: CWriter, address: Address, lanes: int) -> tuple[str, ...]:
     masks = out.lanes(address.mask) if address.mask else ("",)
     return masks * (lanes // len(masks))
 
 
-def _pointer(out: Writer, address: Address) -> str:
+def _pointer(out: CWriter, address: Address) -> str:
     return f"{base_of(out, address)} + {out.pieces(address.offset)[0]}"
 
 
-def base_of(out: Writer, address: Address) -> str:
+def base_of(out: CWriter, address: Address) -> str:
     memory = address.memory
     if memory.scratch is None:
         return out.names[memory][0]
     return f"((__global {out.type(stored_type(memory.dtype))} *)(scratch + {out.pieces(memory.scratch)[0]}))"
 
 
-def _elements(out: Writer, address: Address, lanes: int) -> list[str]:
+def _elements(out: CWriter, address: Address, lanes: int) -> list[str]:
     base, offsets = base_of(out, address), out.lanes(address.offset)
     if len(offsets) == lanes:
         return [f"{base}[{offset}]" for offset in offsets]

@@ -1,18 +1,18 @@
 """Blocks of the loop IR in C."""
 
-from opwright.codegen import loop_ir as ir
 from opwright.codegen.c.arithmetic import compute
 from opwright.codegen.c.memory import base_of, read, store
-from opwright.codegen.c.text import Pieces, Writer
+from opwright.codegen.c.text import CWriter, Pieces
+from opwright.codegen.loop_ir import nodes as ir
 from opwright.ir.dtypes import BOOL
 from opwright.ir.primitives import CHECKS
 
 
-def print_block(out: Writer, block: ir.Block) -> None:
+def print_block(out: CWriter, block: ir.Block) -> None:
     names = out.names
     for statement in block:
         match statement:
-            case ir.Compute(result, _, operands):
+            case ir.Arithmetic(result, _, operands):
                 width = out.width(result.lanes)
                 kind, lanes = out.type(result.dtype, width), list(zip(*map(out.pieces, operands), strict=True))
                 known = {x: out.define(kind, compute(out, statement, width, *x)) for x in dict.fromkeys(lanes)}
@@ -25,9 +25,9 @@ def print_block(out: Writer, block: ir.Block) -> None:
                 kind, promote = out.type(source.dtype), "+" * (source.dtype.size < 4)
                 texts = (out.dialect.exchange.format(x=promote + x, distance=distance) for x in out.pieces(source))
                 names[result] = tuple([out.define(kind, text) for text in texts])
-            case ir.Read(result, address):
+            case ir.MemoryRead(result, address):
                 names[result] = read(out, address, result.lanes)
-            case ir.Store(address, value):
+            case ir.MemoryWrite(address, value):
                 store(out, address, value)
             case ir.Prefetch(address, level):
                 out.helpers["prefetch"] = _PREFETCH
@@ -38,12 +38,12 @@ def print_block(out: Writer, block: ir.Block) -> None:
             case ir.Assign(variable, value):
                 for name, text in zip(names[variable], out.pieces(value), strict=True):
                     out.line(f"{name} = {text};")
-            case ir.Loop(counter, start, stop, step, body, unroll):
+            case ir.For(counter, start, stop, step, body, unroll):
                 (name,) = names[counter] = (out.fresh("i"),)
                 first, last, by = (out.pieces(bound)[0] for bound in (start, stop, step))
                 out.line(out.dialect.unroll.format(n=unroll))
                 _nested(out, f"for ({out.type(counter.dtype)} {name} = {first}; {name} < {last}; {name} += {by})", body)
-            case ir.When(condition, body):
+            case ir.If(condition, body):
                 _nested(out, f"if ({out.pieces(condition)[0]})", body)
             case ir.Barrier():
                 out.line(out.dialect.barrier)
@@ -59,7 +59,7 @@ _PREFETCH = """#ifdef __x86_64__
 #endif"""
 
 
-def _nested(out: Writer, head: str, body: ir.Block) -> None:
+def _nested(out: CWriter, head: str, body: ir.Block) -> None:
     out.line(f"{head} {{")
     out.depth += 1
     print_block(out, body)
@@ -67,17 +67,17 @@ def _nested(out: Writer, head: str, body: ir.Block) -> None:
     out.line("}")
 
 
-def _shuffle(out: Writer, shuffle: ir.Shuffle) -> Pieces:
+def _shuffle(out: CWriter, shuffle: ir.Shuffle) -> Pieces:
     result, lanes = shuffle.result, [lane for source in shuffle.sources for lane in out.lanes(source)]
     picked = [lanes[pick] for pick in shuffle.picks]
-    if out.target.groups:
+    if not out.target.has_simd_registers:
         return tuple(picked)
     if result.lanes == 1:
         return (out.define(out.type(result.dtype), picked[0]),)
     return (out.define(out.type(result.dtype, result.lanes), out.vector(result.dtype, picked)),)
 
 
-def _any_lane(out: Writer, mask: ir.Value) -> str:
+def _any_lane(out: CWriter, mask: ir.Register) -> str:
     pieces, lanes = out.pieces(mask), mask.lanes
     if len(pieces) == lanes:
         return " | ".join(dict.fromkeys(pieces))

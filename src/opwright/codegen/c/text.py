@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from opwright.codegen.c.dialects import DIALECTS
-from opwright.codegen.loop_ir import Literal, Value
+from opwright.codegen.loop_ir.nodes import Literal, Register
 from opwright.errors import OpwrightError
 from opwright.ir.dtypes import BFLOAT16, BOOL, DTYPES, FLOAT16, FLOAT32, FLOAT64, INT32, DType
-from opwright.schedule.target import Target
+from opwright.target import Target
 
 Pieces = tuple[str, ...]
 
@@ -27,7 +27,7 @@ def signed(dtype: DType) -> DType:
     return INT32 if dtype is BOOL else DTYPES[f"int{8 * dtype.size}"]
 
 
-class Writer:
+class CWriter:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.dialect = DIALECTS[target.language]
@@ -38,7 +38,7 @@ class Writer:
         self._count = 0
 
     def width(self, lanes: int) -> int:
-        return 1 if self.target.groups else lanes
+        return lanes if self.target.has_simd_registers else 1
 
     def type(self, dtype: DType, width: int = 1) -> str:
         if dtype is FLOAT64 and not self.target.has_float64:
@@ -68,14 +68,14 @@ class Writer:
         self.helpers[name] = f"FUNCTION {result} {name}({parameters}) {{ {body} }}"
         return name
 
-    def pieces(self, value: Value) -> Pieces:
+    def pieces(self, value: Register) -> Pieces:
         if not isinstance(value, Literal):
             return self.names[value]
         if self.width(value.lanes) == 1:
             return tuple([self.constant(item, value.dtype) for item in value.items])
         return (self.vector(value.dtype, [self.constant(item, value.dtype) for item in value.items]),)
 
-    def lanes(self, value: Value) -> Pieces:
+    def lanes(self, value: Register) -> Pieces:
         if isinstance(value, Literal):
             return tuple([self.constant(item, value.dtype) for item in value.items])
         pieces = self.names[value]

@@ -4,7 +4,7 @@ OpenCL C has no masked access and no gather, but a driver that is built on Clang
 gets a loop over the lanes.
 """
 
-from opwright.codegen.c.text import Writer
+from opwright.codegen.c.text import CWriter
 from opwright.ir.dtypes import DType
 
 _MASK16, _MASK8 = "__builtin_ia32_cvtd2mask512(m)", "__builtin_ia32_cvtd2mask256(m)"
@@ -30,14 +30,14 @@ _INSTRUCTIONS = {
 }
 
 
-def whole(out: Writer, dtype: DType, lanes: int, pointer: str) -> str:
+def whole(out: CWriter, dtype: DType, lanes: int, pointer: str) -> str:
     """The vector at `pointer`, as something to read or assign. `vload` would be a call for the driver to inline."""
     kind = out.type(dtype, lanes)
     out.helpers[f"loose_{kind}"] = f"typedef {kind} __attribute__((aligned({dtype.size}))) loose_{kind};"
     return f"*(__global loose_{kind} *)({pointer})"
 
 
-def masked(out: Writer, access: str, dtype: DType, lanes: int) -> str:
+def masked(out: CWriter, access: str, dtype: DType, lanes: int) -> str:
     """A function of a pointer, the lanes' offsets for a "gather" or a "scatter", a mask, and what is to be stored."""
     scalar, kind = out.type(dtype), out.type(dtype, lanes)
     is_read, is_indexed = access in ("load", "gather"), access in ("gather", "scatter")

@@ -1,7 +1,7 @@
 """Primitives as LLVM instructions."""
 
-from opwright.codegen.llvm.text import Writer, constant, suffix_of, type_of, vector_of
-from opwright.codegen.loop_ir import Compute, Literal
+from opwright.codegen.llvm.text import LlvmWriter, constant, suffix_of, type_of, vector_of
+from opwright.codegen.loop_ir.nodes import Arithmetic, Literal
 from opwright.codegen.maths.machine import Instruction, LibraryFunction
 from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, DType
 
@@ -26,7 +26,7 @@ _FLOAT_INTRINSICS = {"abs": "fabs", "round_even": "roundeven"} | {
 }
 
 
-def compute(out: Writer, statement: Compute, operands: list[str]) -> str:
+def compute(out: LlvmWriter, statement: Arithmetic, operands: list[str]) -> str:
     primitive, source = statement.primitive, statement.operands[-1]
     name, dtype, lanes = primitive.name, source.dtype, source.lanes
     kind, typed = type_of(dtype, lanes), [f"{type_of(dtype, lanes)} {operand}" for operand in operands]
@@ -64,7 +64,7 @@ def compute(out: Writer, statement: Compute, operands: list[str]) -> str:
     raise NotImplementedError(f"the LLVM emitter has no {name} for {dtype}")
 
 
-def _extreme(out: Writer, which: str, dtype: DType, lanes: int, a: str, b: str) -> str:
+def _extreme(out: LlvmWriter, which: str, dtype: DType, lanes: int, a: str, b: str) -> str:
     kind, mask = type_of(dtype, lanes), type_of(BOOL, lanes)
     if not dtype.is_float:
         name = f"llvm.{'s' if dtype.kind == 'i' else 'u'}{which}.{suffix_of(dtype, lanes)}"
@@ -76,7 +76,7 @@ def _extreme(out: Writer, which: str, dtype: DType, lanes: int, a: str, b: str) 
     return out.value(f"select {mask} {is_nan}, {kind} {b}, {kind} {chosen}")
 
 
-def _divide(out: Writer, wants_quotient: bool, dtype: DType, lanes: int, is_safe: bool, a: str, b: str) -> str:
+def _divide(out: LlvmWriter, wants_quotient: bool, dtype: DType, lanes: int, is_safe: bool, a: str, b: str) -> str:
     """The machine traps on a zero divisor, and on the least integer divided by -1."""
     kind, mask, is_signed = type_of(dtype, lanes), type_of(BOOL, lanes), dtype.kind == "i"
     instruction = f"{'s' if is_signed else 'u'}{'div' if wants_quotient else 'rem'} {kind}"
@@ -91,7 +91,7 @@ def _divide(out: Writer, wants_quotient: bool, dtype: DType, lanes: int, is_safe
     return out.value(f"{instruction} {a}, {out.value(f'select {mask} {traps}, {kind} {one}, {kind} {b}')}")
 
 
-def _convert(out: Writer, value: str, source: DType, target: DType, lanes: int) -> str:
+def _convert(out: LlvmWriter, value: str, source: DType, target: DType, lanes: int) -> str:
     before, after, bits = type_of(source, lanes), type_of(target, lanes), type_of(INT32, lanes)
 
     def integer(number: int) -> str:
@@ -130,7 +130,7 @@ def _convert(out: Writer, value: str, source: DType, target: DType, lanes: int) 
     return out.value(f"{instruction} {before} {value} to {after}")
 
 
-def _lane_by_lane(out: Writer, symbol: str, dtype: DType, lanes: int, operands: list[str]) -> str:
+def _lane_by_lane(out: LlvmWriter, symbol: str, dtype: DType, lanes: int, operands: list[str]) -> str:
     """Through one looping function for the module, which keeps rare paths small."""
     scalar, kind = type_of(dtype), type_of(dtype, lanes)
     if lanes == 1:
@@ -154,7 +154,7 @@ def _lane_by_lane(out: Writer, symbol: str, dtype: DType, lanes: int, operands: 
     return out.value(f"call {kind} @{name}({', '.join(f'{kind} {operand}' for operand in operands)})")
 
 
-def _in_whole_registers(out: Writer, primitive: Instruction, dtype: DType, lanes: int, operands: list[str]) -> str:
+def _in_whole_registers(out: LlvmWriter, primitive: Instruction, dtype: DType, lanes: int, operands: list[str]) -> str:
     scalar, full = type_of(dtype), 64 // dtype.size
     if lanes == full:
         return primitive.emit(out.call, dtype, full, *operands)

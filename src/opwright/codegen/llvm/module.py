@@ -1,17 +1,9 @@
-"""A kernel as an LLVM module.
+"""A kernel as an LLVM module. `abi.py` says how it is called."""
 
-Its entry takes a pointer to packed 8-byte arguments: the buffers, the floats, the integers, the number of tasks and
-the fewest tasks worth a thread. It returns zero, the number of a failed check, `OUT_OF_MEMORY`
-or `NO_STORAGE`.
-"""
-
+from opwright.codegen.llvm.abi import ENTRY, NO_STORAGE, OUT_OF_MEMORY, PARALLEL_FOR
 from opwright.codegen.llvm.statements import Printer
-from opwright.codegen.llvm.text import Writer, type_of
-from opwright.codegen.loop_ir import Function
-
-ENTRY = "kernel"
-PARALLEL_FOR = "torch_parallel_for"
-OUT_OF_MEMORY, NO_STORAGE = -1, -2
+from opwright.codegen.llvm.text import LlvmWriter, type_of
+from opwright.codegen.loop_ir.nodes import Function
 
 _ENTRY = """
 define i32 @{entry}(ptr %arguments) #0 {{
@@ -43,7 +35,7 @@ attributes #0 = {{ noinline nounwind alignstack=64 "min-legal-vector-width"="512
 
 
 def emit_llvm(function: Function) -> str:
-    out = Writer()
+    out = LlvmWriter()
     names: dict[object, str] = {function.begin: "%begin", function.end: "%end"}
     printer = Printer(out, names)
     out.label("entry")

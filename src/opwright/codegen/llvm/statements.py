@@ -1,8 +1,8 @@
 """Control flow and memory access as LLVM instructions."""
 
-from opwright.codegen import loop_ir as ir
 from opwright.codegen.llvm.arithmetic import compute
-from opwright.codegen.llvm.text import Writer, constant, suffix_of, type_of, vector_of
+from opwright.codegen.llvm.text import LlvmWriter, constant, suffix_of, type_of, vector_of
+from opwright.codegen.loop_ir import nodes as ir
 from opwright.ir.dtypes import BOOL, INT8, INT64, DType
 from opwright.ir.primitives import CHECKS
 
@@ -10,22 +10,22 @@ from opwright.ir.primitives import CHECKS
 class Printer:
     """`names` gives the text of each value, variable and buffer that exists before the first statement."""
 
-    def __init__(self, out: Writer, names: dict[object, str]) -> None:
+    def __init__(self, out: LlvmWriter, names: dict[object, str]) -> None:
         self.out = out
         self.names = names
         self.block = "entry"
 
-    def text(self, value: ir.Value) -> str:
+    def text(self, value: ir.Register) -> str:
         return constant(value.dtype, value.items) if isinstance(value, ir.Literal) else self.names[value]
 
-    def typed(self, value: ir.Value) -> str:
+    def typed(self, value: ir.Register) -> str:
         return f"{type_of(value.dtype, value.lanes)} {self.text(value)}"
 
     def print(self, block: ir.Block) -> None:
         out, names = self.out, self.names
         for statement in block:
             match statement:
-                case ir.Compute(result, _, operands):
+                case ir.Arithmetic(result, _, operands):
                     names[result] = compute(out, statement, [self.text(operand) for operand in operands])
                 case ir.Shuffle(result, sources, picks):
                     texts = [self.text(source) for source in sources]
@@ -33,9 +33,9 @@ class Printer:
                 case ir.AnyLane(result, source):
                     name = f"llvm.vector.reduce.or.{suffix_of(BOOL, source.lanes)}"
                     names[result] = out.call(name, "i1", self.typed(source))
-                case ir.Read(result, address):
+                case ir.MemoryRead(result, address):
                     names[result] = self._read(address, result.lanes)
-                case ir.Store(address, value):
+                case ir.MemoryWrite(address, value):
                     self._store(address, value)
                 case ir.Prefetch(address, level):
                     pointer = f"ptr {self._pointer(address)}"
@@ -44,9 +44,9 @@ class Printer:
                     names[result] = out.value(f"load {type_of(result.dtype, result.lanes)}, ptr {names[variable]}")
                 case ir.Assign(variable, value):
                     out.line(f"store {self.typed(value)}, ptr {names[variable]}")
-                case ir.Loop():
+                case ir.For():
                     self._loop(statement)
-                case ir.When(condition, body, likely):
+                case ir.If(condition, body, likely):
                     then, after = out.fresh("then"), out.fresh("after")
                     weights = "" if likely else ', !prof !{!"branch_weights", i32 1, i32 2000}'
                     out.line(f"br {self.typed(condition)}, label %{then}, label %{after}{weights}")
@@ -61,7 +61,7 @@ class Printer:
         self.out.label(label)
         self.block = label
 
-    def _loop(self, loop: ir.Loop) -> None:
+    def _loop(self, loop: ir.For) -> None:
         out = self.out
         body, latch, after, following = out.fresh("loop"), out.fresh("latch"), out.fresh("after"), out.fresh("%next")
         start, stop, before = self.text(loop.start), self.text(loop.stop), self.block
@@ -100,7 +100,7 @@ class Printer:
             value = out.value(f"load {kind}, ptr {pointer}, align {dtype.size}")
         return out.value(f"icmp ne {kind} {value}, zeroinitializer") if address.memory.dtype is BOOL else value
 
-    def _store(self, address: ir.Address, value: ir.Value) -> None:
+    def _store(self, address: ir.Address, value: ir.Register) -> None:
         out, dtype, lanes, pointer = self.out, _stored(address), value.lanes, self._pointer(address)
         kind, text = type_of(dtype, lanes), self.text(value)
         if value.dtype is BOOL:

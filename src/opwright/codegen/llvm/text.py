@@ -47,7 +47,7 @@ def _scalar(dtype: DType, value: Any) -> str:
     return str((int(value) + half) % (2 * half) - half)
 
 
-class Writer:
+class LlvmWriter:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}

@@ -21,7 +21,7 @@ from opwright.codegen.maths.oscillating_bessel import oscillating
 from opwright.codegen.maths.refinement import refined
 from opwright.ir import elementary, primitives, special
 from opwright.ir.expressions import Apply, Expr, Primitive
-from opwright.schedule.target import Target
+from opwright.target import Language, Target
 
 EXPANSIONS: dict[Primitive, Callable[..., Expr]] = {
     elementary.exp: exponentials.exp,
@@ -78,8 +78,8 @@ EXPANSIONS: dict[Primitive, Callable[..., Expr]] = {
 
 def expand(node: Apply, target: Target, is_rough: bool = False) -> Expr:
     """`node` in terms of `ir.primitives` and `maths.machine`, given that its operands already are."""
-    if target.language == "cuda" and (own := expand_on_cuda(node, is_rough)) is not None:
+    if target.has_special_function_units and (own := expand_on_cuda(node, is_rough)) is not None:
         return own
     expansion = EXPANSIONS.get(node.primitive)
     expanded = expansion(*node.operands, target) if expansion else node
-    return refined(expanded, node.operands, target) if target.language == "opencl" else expanded
+    return refined(expanded, node.operands, target) if target.language is Language.OPENCL else expanded

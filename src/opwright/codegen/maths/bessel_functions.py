@@ -10,7 +10,7 @@ from opwright.codegen.maths.trigonometric import cos, sin
 from opwright.ir.dtypes import FLOAT64
 from opwright.ir.expressions import Expr
 from opwright.ir.primitives import cast, copysign, eq, fma, is_infinite, lazy_select, select, sqrt
-from opwright.schedule.target import Target
+from opwright.target import Target
 
 
 def _i0_series(x: Expr) -> Expr:

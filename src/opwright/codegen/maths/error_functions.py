@@ -11,7 +11,7 @@ from opwright.codegen.maths.special_coefficients import ERFINV, ERFINV_TAIL
 from opwright.ir.dtypes import FLOAT32
 from opwright.ir.expressions import Expr
 from opwright.ir.primitives import copysign, fma, lazy_select, select, sqrt
-from opwright.schedule.target import Target
+from opwright.target import Target
 
 _PIECE_WIDTH = 17 / 64
 

@@ -7,7 +7,7 @@ from opwright.codegen.maths.machine import classified_sign, from_library
 from opwright.ir import elementary
 from opwright.ir.expressions import Expr, const
 from opwright.ir.primitives import copysign, eq, floor, fma, is_nan, lazy_select, select
-from opwright.schedule.target import Target
+from opwright.target import Target
 
 
 def fmod(x: Expr, y: Expr, target: Target) -> Expr:

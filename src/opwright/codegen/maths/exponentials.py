@@ -21,7 +21,7 @@ from opwright.codegen.maths.machine import scalef
 from opwright.ir.dtypes import FLOAT32, FLOAT64
 from opwright.ir.expressions import Expr
 from opwright.ir.primitives import copysign, eq, fma, select
-from opwright.schedule.target import Target
+from opwright.target import Target
 
 _LOG2_E = 1 / math.log(2)
 # Beyond these, e^x rounds to zero, overflows, and drowns 1.

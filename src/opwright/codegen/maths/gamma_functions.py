@@ -12,7 +12,7 @@ from opwright.codegen.maths.trigonometric import sin_and_cos_of_half_turns
 from opwright.ir.dtypes import FLOAT64
 from opwright.ir.expressions import Const, Expr, const
 from opwright.ir.primitives import cast, copysign, eq, floor, fma, is_infinite, lazy_select, ne, select, sqrt
-from opwright.schedule.target import Target
+from opwright.target import Target
 
 # The Bernoulli numbers B_2, B_4, ...
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798, -174611 / 330)

@@ -21,7 +21,7 @@ from opwright.codegen.maths.machine import getexp, getmant
 from opwright.ir.dtypes import FLOAT32, INT32
 from opwright.ir.expressions import Expr, const
 from opwright.ir.primitives import cast, copysign, eq, fma, lazy_select, select, sqrt
-from opwright.schedule.target import Target
+from opwright.target import Target
 
 # Above this, x^2 drowns 1.
 _LARGE = 2.0**28

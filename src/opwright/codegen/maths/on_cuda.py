@@ -9,9 +9,9 @@ from opwright.ir import primitives as p
 from opwright.ir.definitions import Load
 from opwright.ir.dtypes import FLOAT32
 from opwright.ir.expressions import Apply, Expr
+from opwright.ir.kernel.nodes import Kernel, Stage, StageLoad, Write
 from opwright.ir.node import Node
 from opwright.ir.reductions import SUM, Reduce
-from opwright.schedule.kernel import Kernel, Stage, Staged, Write
 
 # CUDA's own are within 2 ULP. Its exp2, log2 and log10 miss some results that a float holds exactly.
 _IN_LIBRARY = {el.exp, el.expm1, el.log, el.log1p, el.tanh, el.erf}
@@ -59,7 +59,7 @@ def rough_nodes(kernel: Kernel) -> set[Node]:
             sees = is_seen[node] or node.reducer is not SUM
         else:
             sees = not isinstance(node.value, Reduce) if isinstance(node, Write) else is_seen[node]
-            sees = sees or not isinstance(node, Write | Stage | Staged)
+            sees = sees or not isinstance(node, Write | Stage | StageLoad)
         for child in node.children:
             is_seen[child] |= sees
     return {node for node in kernel.nodes if isinstance(node, Apply) and node.dtype is FLOAT32 and not is_seen[node]}

@@ -13,7 +13,8 @@ from opwright.codegen.maths.trigonometric import cos, sin
 from opwright.ir.dtypes import FLOAT64
 from opwright.ir.expressions import Expr, Primitive
 from opwright.ir.primitives import cast, eq, is_infinite, select, sqrt
-from opwright.schedule.target import Target
+from opwright.ir.special import j1, y0, y1
+from opwright.target import Target
 
 _NEAR, _FAR = 8.0, 20.0
 _TERMS = 28
@@ -22,15 +23,16 @@ _TERMS = 28
 def oscillating(primitive: Primitive) -> Callable[[Expr, Target], Expr]:
     def expansion(x: Expr, target: Target) -> Expr:
         wide = cast(x, FLOAT64)
-        has_library = target.language != "opencl"
-        value = from_library(primitive)(wide) if has_library else _in_three_pieces(primitive, wide, target)
+        value = (
+            from_library(primitive)(wide) if target.has_bessel_library else _in_three_pieces(primitive, wide, target)
+        )
         return select(is_infinite(x), math.nan, cast(value, x.dtype))
 
     return expansion
 
 
 def _in_three_pieces(primitive: Primitive, x: Expr, target: Target) -> Expr:
-    is_second_kind, order, a = primitive.name[0] == "y", int(primitive.name[1]), abs(x)
+    is_second_kind, order, a = primitive in (y0, y1), int(primitive in (j1, y1)), abs(x)
     between = polynomial((a * 2 - (_NEAR + _FAR)) * (1 / (_FAR - _NEAR)), _interpolant(primitive))
     near, far = (piece(a, order, is_second_kind, target) for piece in (_series, _hankel))
     value = select(a < _NEAR, near, select(a < _FAR, between, far))

@@ -10,7 +10,7 @@ from opwright.ir import elementary
 from opwright.ir.dtypes import FLOAT32, FLOAT64
 from opwright.ir.expressions import Expr
 from opwright.ir.primitives import cast, eq, floor, fma, is_infinite, is_nan, lazy_select, ne, select, sqrt
-from opwright.schedule.target import Target
+from opwright.target import Target
 
 
 def positive_power(x: Expr, y: Expr, target: Target) -> Expr:

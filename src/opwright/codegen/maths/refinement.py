@@ -16,7 +16,7 @@ from opwright.ir.dtypes import FLOAT32
 from opwright.ir.expressions import Apply, Expr
 from opwright.ir.node import Node, rewrite
 from opwright.ir.primitives import div, fma, ne, select, sqrt
-from opwright.schedule.target import Target
+from opwright.target import Target
 
 
 def refined(expansion: Expr, operands: tuple[Expr, ...], target: Target) -> Expr:

@@ -9,7 +9,7 @@ from opwright.ir import elementary
 from opwright.ir.dtypes import FLOAT32, FLOAT64
 from opwright.ir.expressions import Expr, Primitive
 from opwright.ir.primitives import copysign, eq, fma, lazy_select, ne, round_even, select, sqrt
-from opwright.schedule.target import Target
+from opwright.target import Target
 
 # Up to here, three pieces of pi / 2 leave enough digits in the remainder of any float.
 _REDUCIBLE = {FLOAT32: 2.0**19, FLOAT64: 2.0**40}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opwright.autodiff.transforms import backward_program, worth_saving
+from opwright.autodiff.transforms import backward_program
 from opwright.compiler.lock import COMPILING
 from opwright.graph.building.call_sites import CallSiteInfo
 from opwright.graph.building.calls import call
@@ -18,6 +18,7 @@ from opwright.graph.gradients.tape import Tape
 from opwright.graph.ops.shapes import init
 from opwright.ir.definitions import Program
 from opwright.ir.sizes import Sizes
+from opwright.plan.residuals import choose_residuals
 
 _TRANSPOSES: dict[str, Any] = {
     "all_reduce": "all_reduce",
@@ -111,7 +112,7 @@ class _Sweep:
     def _arithmetic(self, position: int, stage: list[Node], arrived: dict[Tensor, Tensor]) -> None:
         fused = compose(stage, arrived)
         program, wanted = fused.program, [self._is_active(tensor, position) for tensor in fused.reads]
-        saved = worth_saving(program, wanted, Sizes({}))
+        saved = choose_residuals(program, wanted, Sizes({}))
         derived = backward_program(program, wanted, [True] * len(fused.writes), saved)
         kept = tuple(Tensor(self.tape.graph, spec_of_definition(definition), "saved") for definition in saved)
         if saved:  # these are the run's own definitions, so it computes nothing twice

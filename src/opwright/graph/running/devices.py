@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from opwright.compiler.back_end import CUDA_NEEDS, has_back_end
+from opwright.backends.selection import CUDA_NEEDS, has_back_end
 from opwright.graph.errors import mistake
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from opwright.compiler.back_end import back_end_for
-from opwright.compiler.executable import executable_for
-from opwright.compiler.launcher import Launcher, describe_call, launcher_for
+from opwright.backends.selection import back_end_for
+from opwright.compiler.launcher import Launcher, launcher_for
+from opwright.compiler.plans import Request
 from opwright.graph.core.composition import compose, input_for, stages
 from opwright.graph.core.graphs import Graph, Node, Tensor
 from opwright.graph.core.nodes import Call, Compute, Conditional, has_effects
@@ -83,10 +83,9 @@ class Routines:
 
     def _temporaries(self, program: Program, examples: Sequence[torch.Tensor], into: tuple[int, ...]) -> list[Buffer]:
         """In order of first use, which is how the launcher asks for them and tells their shapes."""
-        target = back_end_for(self._device).target
-        executable = executable_for(program, *describe_call({}, examples, target, into), target)
+        request, values = Request.of(program, {}, examples, back_end_for(self._device).target, into)
         buffers: dict[int, Buffer] = {}
-        for kernel in executable.kernels:
+        for kernel in request.launch_plan(values).steps:
             slots = [slot for slot in kernel.slots if slot >= len(program.inputs)]
             self.temporaries.append([buffers.setdefault(slot, Buffer((), torch.uint8)) for slot in slots])
         return list(buffers.values())

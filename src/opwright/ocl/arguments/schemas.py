@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from opwright.backends.opencl.torch_internals import kernel_at
 from opwright.ocl.torch_internals import private, schema_of
-from opwright.runtime.opencl.torch_internals import kernel_at
 
 Operator = Any  # one overload of an operator
 Place = int | str  # of an argument: its position, or its name if it is keyword-only

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import torch
 
+from opwright.backends.opencl import devices, drivers, memory
+from opwright.backends.opencl.memory import empty_cache
 from opwright.errors import OpwrightError
 from opwright.ocl.dispatch.fallback import fallbacks, reset_fallbacks
-from opwright.runtime.opencl import devices, drivers, memory
-from opwright.runtime.opencl.memory import empty_cache
 
 __all__ = [
     "current_device",

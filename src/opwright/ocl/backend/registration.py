@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from opwright.backends.opencl import devices, memory
 from opwright.errors import OpwrightError
 from opwright.ocl.backend import device_module
 from opwright.ocl.torch_internals import entry_point, private, replace
-from opwright.runtime.opencl import devices, memory
 
 _DEVICE_TYPE = private("device_types").PrivateUse1
 

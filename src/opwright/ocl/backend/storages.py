@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from opwright.backends.opencl import torch_internals, transfers
+from opwright.backends.opencl.devices import device
+from opwright.backends.opencl.tensors import new_storage
 from opwright.ocl.torch_internals import entry_point, private, replace
-from opwright.runtime.opencl import torch_internals, transfers
-from opwright.runtime.opencl.devices import device
-from opwright.runtime.opencl.tensors import new_storage
 from opwright.torch_internals import storage_users
 
 _CONSTRUCT: Any = torch.UntypedStorage.__new__

@@ -1,6 +1,5 @@
 """Running an operator on the CPU, for those that the device has no kernel for."""
 
-import os
 import threading
 import warnings
 from collections import Counter
@@ -10,18 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.errors import OpwrightError
+from opwright import config
+from opwright.backends.opencl import devices
+from opwright.backends.opencl.tensors import contiguous_strides, is_dense
 from opwright.ocl.arguments.placement import device_of
 from opwright.ocl.arguments.schemas import Operator, argument_at, is_view, name_of, parameters, place_of, written
 from opwright.ocl.callers import users_level
 from opwright.ocl.generators import standing_in
 from opwright.ocl.torch_internals import private
 from opwright.ops.overlap import check_distinct_elements
-from opwright.runtime.opencl import devices
-from opwright.runtime.opencl.tensors import contiguous_strides, is_dense
 from opwright.trace.trees import leaves_of, tensors_of, tree_map
 
-_MODES = ("warn", "error", "silent")
 # These operators update running statistics, though their schemas do not say so.
 _UNDECLARED = ("aten::native_batch_norm", "aten::batch_norm_update_stats")
 
@@ -44,17 +42,15 @@ def reset_fallbacks() -> None:
 
 
 def count_fallback(name: str, reason: str = "") -> None:
-    mode = os.environ.get("OPWRIGHT_FALLBACK") or "warn"
-    if mode not in _MODES:
-        raise OpwrightError(f"OPWRIGHT_FALLBACK is {mode!r}, but must be one of {', '.join(_MODES)}.")
+    mode = config.fallback()
     lack = f"{name} has no kernel on the ocl device" + (
         f" for these arguments ({reason.rstrip('.')})" if reason else ""
     )
-    if mode == "error":
+    if mode is config.Fallback.ERROR:
         raise NotImplementedError(f"{lack}, and OPWRIGHT_FALLBACK is 'error'. Set it to 'warn' to use the CPU.")
     with _COUNTING:
         _COUNTS[name] += 1
-        is_news = mode == "warn" and name not in _WARNED
+        is_news = mode is config.Fallback.WARN and name not in _WARNED
         if is_news:
             _WARNED.add(name)
     if is_news:

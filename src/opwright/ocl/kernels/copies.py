@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.backends.opencl import transfers
+from opwright.backends.opencl.devices import device
+from opwright.backends.opencl.memory import HANDLE_SHIFT
+from opwright.backends.opencl.tensors import allocator, contiguous_strides, is_dense, span
 from opwright.ir.dtypes import DTYPES
 from opwright.ocl.arguments.placement import device_of
 from opwright.ocl.compiled import Compiled, Layout
@@ -13,10 +17,6 @@ from opwright.ocl.dispatch.fallback import count_fallback
 from opwright.ocl.dispatch.registry import ATEN, DEVICE_KEY, implements
 from opwright.ocl.torch_internals import entry_point, private
 from opwright.ops import overlap
-from opwright.runtime.opencl import transfers
-from opwright.runtime.opencl.devices import device
-from opwright.runtime.opencl.memory import HANDLE_SHIFT
-from opwright.runtime.opencl.tensors import allocator, contiguous_strides, is_dense, span
 
 _COMPILED_DTYPES = frozenset(getattr(torch, name) for name in DTYPES) - {torch.uint32, torch.uint64}
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

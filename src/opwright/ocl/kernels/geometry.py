@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.backends.opencl.tensors import allocator, contiguous_strides, new_storage, set_storage, span
+from opwright.backends.opencl.torch_internals import kernel_at
 from opwright.ocl.arguments.schemas import overload
 from opwright.ocl.backend.storages import grown
 from opwright.ocl.dispatch.registry import implement, implement_composite, implements
-from opwright.runtime.opencl.tensors import allocator, contiguous_strides, new_storage, set_storage, span
-from opwright.runtime.opencl.torch_internals import kernel_at
 
 for _name in "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to".split():
     implement(overload(_name), kernel_at(overload(_name), "CPU"))

@@ -1,17 +1,25 @@
 """What a GPU kernel may assume about its offsets."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import cache
 
 from opwright.ir.dtypes import INT32, INT64, DType
 from opwright.ir.index import ONE, ZERO, Axis, Clamped, Index, Least, Quotient, Size, index, product, total
+from opwright.ir.kernel.nodes import Kernel
 from opwright.ir.node import Node
 from opwright.ir.sizes import Sizes
-from opwright.schedule.kernel import Kernel
+from opwright.schedule.context import ScheduleContext, Scheduled
 from opwright.schedule.record import Schedule
 
 
-def aligned_offsets(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> frozenset[Index]:
+def choose_addressing(kernel: Kernel, schedule: Schedule, context: ScheduleContext) -> Scheduled:
+    """Whole vectors where they are aligned, and 32-bit offsets where they fit."""
+    aligned = _aligned_offsets(kernel, schedule, context.sizes) if context.target.is_aligned else frozenset()
+    return kernel, replace(schedule, aligned=aligned, index_type=_index_type(kernel, schedule, context.sizes))
+
+
+def _aligned_offsets(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> frozenset[Index]:
     """Those of contiguous vectors that always start at a multiple of their length."""
 
     def is_aligned(start: Index) -> bool:
@@ -29,7 +37,7 @@ def aligned_offsets(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> frozens
     )
 
 
-def index_type(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> DType:
+def _index_type(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> DType:
     """32 bits, which a GPU computes several times faster, if no index can need more. Data is always read in 64."""
 
     @cache

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 from opwright.ir.definitions import Load, is_local
 from opwright.ir.expressions import TRUE, Expr, NotNegative
-from opwright.ir.index import ONE, Axis, Clamped, Index, flatten, index, product, substitute, unflatten
+from opwright.ir.index import ONE, Axis, Clamped, Index, capacity, flatten, index, product, substitute, unflatten
+from opwright.ir.kernel.nodes import Buffer, Write
 from opwright.ir.node import Node, rewrite
 from opwright.ir.primitives import select
 from opwright.ir.reductions import PRODUCT, SUM, Reduce, Reducer, bound_axes
 from opwright.ir.sizes import Sizes
-from opwright.schedule.kernel import Buffer, Write
-from opwright.schedule.staging import capacity
 
 
 @dataclass(frozen=True)

@@ -5,29 +5,30 @@ from dataclasses import replace
 from opwright.ir.dtypes import UINT32
 from opwright.ir.expressions import IndexValue
 from opwright.ir.index import Axis, Index, index, volume
+from opwright.ir.kernel.nodes import Kernel, Write
 from opwright.ir.primitives import cast, eq, remainder
-from opwright.ir.sizes import Sizes
-from opwright.schedule.kernel import Kernel, Write
-from opwright.schedule.target import Target
+from opwright.schedule.context import ScheduleContext, Scheduled
+from opwright.schedule.record import Schedule
 
 _PRIMES = (4093, 509, 61)  # so that offsets, which are multiples of a stride, fall evenly
 
 
-def with_more_owners(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
+def add_owners(kernel: Kernel, schedule: Schedule, context: ScheduleContext) -> Scheduled:
     """Each new owner reads every index, and applies the updates whose place has its remainder.
 
     Skipping an update costs a cached load, where applying one waits for memory twice.
     """
     first, owned = kernel.writes[0], kernel.outer
-    if first.reducer is None:
-        return kernel
+    if not kernel.scatters or first.reducer is None:
+        return kernel, schedule
+    sizes, target = context.sizes, context.target
     updates = volume(axis for axis in first.loops if axis not in owned)
     for count in _PRIMES:
         if sizes.at_least(updates, 2 * count) and sizes.at_least(2048 * target.cores, volume(owned) * count):
             owner = Axis("owner", index(count))
             writes = tuple(_if_owned(write, owner, owned) for write in kernel.writes)
-            return replace(kernel, writes=writes, rows=frozenset([owner, *owned]))
-    return kernel
+            return replace(kernel, writes=writes, rows=frozenset([owner, *owned])), schedule
+    return kernel, schedule
 
 
 def _if_owned(write: Write, owner: Axis, owned: list[Axis]) -> Write:

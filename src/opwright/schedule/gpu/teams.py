@@ -9,35 +9,33 @@ from dataclasses import replace
 
 from opwright.ir.definitions import Load
 from opwright.ir.expressions import NotNegative
-from opwright.ir.index import ONE, Axis, Index, Least, ceil_div, flatten, index, product, substitute
+from opwright.ir.index import ONE, Axis, Index, Least, capacity, ceil_div, flatten, index, product, substitute
+from opwright.ir.kernel.nodes import SPLIT, Kernel, NestedAxis, Write
+from opwright.ir.kernel.traits import best_vector_axis, cost, memory_order
 from opwright.ir.node import Node
 from opwright.ir.primitives import select
 from opwright.ir.reductions import Reduce, bound_axes
 from opwright.ir.sizes import Sizes
-from opwright.schedule.choices import Choose
+from opwright.schedule.context import Choose, Scheduled
 from opwright.schedule.gpu.digits import Spread, count_of, power_to_cover, powers, spread
-from opwright.schedule.kernel import PART, Kernel, Write
-from opwright.schedule.record import Schedule
-from opwright.schedule.staging import capacity
-from opwright.schedule.statements import is_nested_axis
-from opwright.schedule.target import Target
-from opwright.schedule.traits import best_vector_axis, cost, memory_order
+from opwright.schedule.record import Schedule, Strategy
+from opwright.target import Target
 
 _MOST_COPIED = 1600  # operations in a work-item's unrolled body
 _MOST_HELD = 4  # vectors of a row in one work-item
 _WAVES = 4  # work-groups for each compute unit, where their number is ours to choose
 
 
-def team_schedule(kernel: Kernel, sizes: Sizes, target: Target, choose: Choose) -> tuple[Kernel, Schedule]:
+def team_schedule(kernel: Kernel, sizes: Sizes, target: Target, choose: Choose) -> Scheduled:
     return _Teams(kernel, sizes, target, choose).schedule()
 
 
 class _Teams:
     def __init__(self, kernel: Kernel, sizes: Sizes, target: Target, choose: Choose) -> None:
-        assert target.groups is not None
+        assert target.work_groups is not None
         self.kernel, self.sizes, self.target, self.choose = kernel, sizes, target, choose
-        self.most_items = min(target.groups.items, 512)
-        own = memory_order(kernel, [axis for axis in kernel.axes if not is_nested_axis(axis)], sizes)
+        self.most_items = min(target.work_groups.items, 512)
+        own = memory_order(kernel, [axis for axis in kernel.axes if not isinstance(axis, NestedAxis)], sizes)
         self.best = best_vector_axis(kernel, kernel.outer if kernel.scatters else own, sizes)
         self.own = sorted(own, key=lambda axis: axis is self.best)
         # Partial sums over the very rows are taken as a team goes from row to row. Any others are its own reductions.
@@ -52,22 +50,22 @@ class _Teams:
         self.held: dict[Axis, None] = {}
         self.serial: dict[Axis, None] = {}
 
-    def schedule(self) -> tuple[Kernel, Schedule]:
+    def schedule(self) -> Scheduled:
         kernel, choose = self.kernel, self.choose
         row_lane = self.lane if self.is_across else None
         rows = count_of(self.rows, row_lane)
         team = self._team_size(rows)
         group = choose("group", min(256 if self.is_across else 128, self.most_items), powers(32, self.most_items))
         self.member = Axis("member", index(team))
-        teams = Axis("team", index(max(1, group // team)))
+        teams = self.teams = Axis("team", index(max(1, group // team)))
         together = Axis("together", index(self._rows_together(rows)))
         self.held[together] = None
         batches = ceil_div(rows, teams.extent * together.extent)
-        self.part: Axis | None = None
+        self.split: Axis | None = None
         waves = choose("waves", _WAVES, (1, 2, 3, 4, 6, 8, 16)) if kernel.summed else 1
-        self.wanted_parts = ceil_div(waves * self.target.cores, ONE if self.sums_rows else batches)
+        self.wanted_splits = ceil_div(waves * self.target.cores, ONE if self.sums_rows else batches)
         if self.sums_rows:
-            turn = Axis("turn", ceil_div(batches, self.wanted_parts))
+            turn = Axis("turn", ceil_div(batches, self.wanted_splits))
             self.serial[turn] = None
             grid = Axis("group", ceil_div(batches, turn.extent))
             across = spread(self.rows, (grid, turn, teams), row_lane)
@@ -90,33 +88,38 @@ class _Teams:
                 writes.append(self._over_rows(along.written(write), across, grid, is_long))
                 counted = [grid, *(d for d in across.digits if d is not grid and d not in self.serial and is_long)]
             else:
-                assert self.part is not None
+                assert self.split is not None
                 counted, along = (
-                    [self.part],
-                    replace(along, digits=tuple(d for d in along.digits if d is not self.part)),
+                    [self.split],
+                    replace(along, digits=tuple(d for d in along.digits if d is not self.split)),
                 )
                 total = along.reduced(write.reducer, write.value)
-                whole = write.changed(loops=(*self.rows, self.part), value=total, reducer=None)
+                whole = write.changed(loops=(*self.rows, self.split), value=total, reducer=None)
                 writes.append(across.written(self._along(()).written(whole)))
         kernel = replace(kernel, writes=tuple(writes))
         if kernel.summed:
-            kernel = kernel.rewritten({PART: flatten(map(index, counted), (axis.extent for axis in counted))})
+            kernel = kernel.rewritten({SPLIT: flatten(map(index, counted), (axis.extent for axis in counted))})
 
-        grid_axes = bound_axes([self.part, grid] if self.part else [grid])
+        grid_axes = bound_axes([self.split, grid] if self.split else [grid])
         items = bound_axes((self.member, teams) if self.is_across else (teams, self.member))
         vector = [self.lane] if self.lane in kernel.axes else []
         held = (*bound_axes(self.held), *vector)
         ambient = (*grid_axes, *items, *held)
         rest = sorted((a for a in kernel.axes if a not in ambient), key=self._depth)
-        strategy = "Scatter" if kernel.scatters else "Row" if kernel.reductions or kernel.summed else "Map"
-        schedule = Schedule(strategy, (*ambient, *rest), grid_axes, frozenset(vector), _count(self.lane))
+        schedule = Schedule(
+            Strategy.untiled(kernel), (*ambient, *rest), grid_axes, frozenset(vector), _count(self.lane)
+        )
         unroll = {axis: _count(axis) for axis in held if axis is not self.lane}
         parts = product(axis.extent for axis in counted)
-        return kernel, replace(schedule, items=items, held=held, unroll=unroll, parts=parts, on_gpu=True)
+        return kernel, replace(schedule, items=items, held=held, unroll=unroll, splits=parts, grid_is_launched=True)
 
     def _depth(self, axis: Axis) -> tuple[bool, bool, int]:
         names = [] if self.kernel.scatters else [other.name for other in self.own]  # updates keep their order
-        return is_nested_axis(axis), axis.name != "turn", names.index(axis.name) if axis.name in names else 0
+        return (
+            isinstance(axis, NestedAxis),
+            axis not in self.serial,
+            names.index(axis.name) if axis.name in names else 0,
+        )
 
     def _inner(self, binder: tuple[Axis, ...]) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.own if axis in binder and axis not in self.rows)
@@ -195,9 +198,9 @@ class _Teams:
         trips, count = self._trips(inner)
         digits = []
         if inner and self.kernel.summed and not self.sums_rows:
-            length = ceil_div(trips, Least.build(self.wanted_parts, ceil_div(trips, 4)))
-            self.part = Axis("part", ceil_div(trips, length))
-            digits, trips = [self.part], length
+            length = ceil_div(trips, Least.build(self.wanted_splits, ceil_div(trips, 4)))
+            self.split = Axis("part", ceil_div(trips, length))
+            digits, trips = [self.split], length
         digits += [Axis("trip", trips), Axis("held", index(count)), self.member]
         self.held[digits[-2]] = None
         return spread(inner, digits, self._lane_of(inner))
@@ -209,9 +212,8 @@ class _Teams:
         others = tuple(digit for digit in across.digits if digit is not grid)
         if not is_long:
             total = replace(across, digits=others).reduced(write.reducer, write.value)
-            first = [NotNegative.build(-index(digit)) for digit in others if digit.name == "team"]
-            mask = write.mask & first[0] if first else write.mask
-            teams = [digit for digit in others if digit.name == "team"]
+            teams = [digit for digit in others if digit is self.teams]
+            mask = write.mask & NotNegative.build(-index(self.teams)) if teams else write.mask
             return write.changed(loops=(grid, *teams, *kept), value=total, mask=mask, reducer=None)
         value = select(across.inside, substitute(write.value, across.point), write.reducer.identity(write.value.dtype))
         fresh = NotNegative.build(-index(next(iter(self.serial))))

@@ -1,0 +1,1 @@
+"""Kernels compiled by LLVM, on PyTorch's thread pool."""

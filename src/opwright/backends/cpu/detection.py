@@ -1,0 +1,34 @@
+"""What LLVM says of this machine."""
+
+import os
+from functools import cache
+from typing import Any
+
+from opwright import config
+from opwright.backends import host
+from opwright.errors import OpwrightError
+from opwright.target import Target
+
+
+@cache
+def llvm_binding() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@cache
+def host_target() -> Target:
+    """This machine, or the lesser x86 level named by `OPWRIGHT_CPU`."""
+    llvm = llvm_binding()
+    cpu, features = (
+        llvm.get_host_cpu_name(),
+        {name for name, present in llvm.get_host_cpu_features().items() if present},
+    )
+    if config.keeps_to_avx2():
+        if "avx2" not in features:
+            raise OpwrightError("OPWRIGHT_CPU asks for AVX2, which this CPU lacks. Unset it.")
+        cpu, features = "x86-64-v3", {name for name in features if not name.startswith(("avx512", "avx10", "amx"))}
+    return Target(llvm.get_process_triple(), cpu, frozenset(features), os.cpu_count() or 1, caches=host.caches())

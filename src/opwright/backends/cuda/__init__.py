@@ -1,0 +1,1 @@
+"""Kernels compiled by NVRTC, launched through the driver API."""

@@ -1,0 +1,1 @@
+"""The loop IR: what lowering builds and the emitters print."""

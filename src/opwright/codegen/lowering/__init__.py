@@ -1,0 +1,1 @@
+"""From a scheduled kernel to the loop IR. `loops.py` is the way in."""

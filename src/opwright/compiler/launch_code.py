@@ -1,0 +1,82 @@
+"""A launch plan as straight-line Python.
+
+A warm call is the whole cost of a small op, so a launcher is an allocation for each buffer, and a packing and a foreign
+call for each kernel. Only numbers go into its text.
+"""
+
+import operator
+from collections.abc import Iterable, Sequence
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+
+from opwright.backends.blas import bind_gemm
+from opwright.backends.interface import AddressIn, Allocator, BackEnd, Detour, FloatIn, Invoke, Launcher, TensorIn
+from opwright.compiler.script import Script
+from opwright.ir.sizes import SizeValues
+from opwright.runtime.counters import COUNTERS
+from opwright.runtime.launch_plan import KernelLaunch, LaunchPlan
+
+_INFIX: dict[Any, str] = {
+    operator.and_: "({} & {})",
+    operator.or_: "({} | {})",
+    operator.rshift: "({} >> {})",
+    operator.eq: "({} == {})",
+    operator.ne: "({} != {})",
+    operator.getitem: "{}[{}]",
+}
+
+
+def generate_launcher(
+    plan: LaunchPlan, values: SizeValues, back_end: BackEnd, detours: Sequence[Detour], allocator: Allocator
+) -> Launcher:
+    """Each buffer is allocated just before its first use, and a temporary is dropped after its last."""
+    script = _LaunchScript("launch", "floats", *(f"t{slot}" for slot in range(plan.inputs)))
+    pending, launches = dict(plan.allocations), iter(back_end.bind(plan.kernels, values))
+
+    def allocate(slots: Iterable[int]) -> None:
+        for slot in slots:
+            if layout := pending.pop(slot, None):
+                empty = allocator(*layout.sizes(values), getattr(torch, layout.dtype.name))
+                script.add(f"t{slot} = {script.name(empty)}()")
+
+    for detour in detours:
+        arguments = ", ".join(script.parameters)
+        script.add(f"if {script.text(detour.condition)}: return {script.name(detour.launcher)}({arguments})")
+    script.add(f"{script.name(COUNTERS)}.launches += {len(plan.steps)}")
+    temporaries = plan.allocations.keys() - plan.outputs
+    last_use = {slot: n for n, step in enumerate(plan.steps) for slot in step.slots if slot in temporaries}
+    for n, step in enumerate(plan.steps):
+        allocate(step.slots)
+        launch = next(launches) if isinstance(step, KernelLaunch) else bind_gemm(step, values, back_end.blas_widens)
+        script.add(f"if status := {script.text(launch)}: {script.name(back_end.fail)}(status)")
+        script.add(*(f"del t{slot}" for slot in step.slots if last_use.get(slot) == n))
+    allocate(plan.outputs)
+    script.add(f"return {script.text(list(map(TensorIn, plan.outputs)))}")
+    return script.function()
+
+
+class _LaunchScript(Script):
+    def __init__(self, name: str, *parameters: str) -> None:
+        super().__init__(name, *parameters)
+        self._addressed: set[int] = set()
+
+    def text(self, argument: Any) -> str:
+        match argument:
+            case TensorIn(slot):
+                return f"t{slot}"
+            case FloatIn(slot):
+                return f"floats[{slot}]"
+            case AddressIn(slot) if slot in self._addressed:
+                return f"p{slot}"
+            case AddressIn(slot):
+                self._addressed.add(slot)
+                return f"(p{slot} := t{slot}.data_ptr())"
+            case Invoke():
+                texts = list(map(self.text, argument.arguments))
+                infix = _INFIX.get(argument.function) if isinstance(argument.function, BuiltinFunctionType) else None
+                return infix.format(*texts) if infix else f"{self.name(argument.function)}({', '.join(texts)})"
+            case list():
+                return f"({''.join(f'{self.text(item)}, ' for item in argument)})"
+        return str(argument) if type(argument) is int else self.name(argument)

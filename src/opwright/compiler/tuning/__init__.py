@@ -1,0 +1,1 @@
+"""Overruling the strategies' decisions by measurement."""

@@ -1,0 +1,10 @@
+"""The size buckets that the planner and the scheduler share. Crossing one may compile another kernel."""
+
+TINY = 4  # an inner extent up to this is unrolled away
+PARALLEL_WORK = 1 << 15  # elements, below which a kernel is not worth sharing between threads
+SUM_BLOCK = 128  # terms that one accumulator may add before the sum is taken in two levels
+SHARED_TILE_SUM_BLOCK = 1024  # the same in a work-group's tile, whose registers are scarce
+REUSE = 8  # a reduction that reads each operand this many times over is tiled
+COSTLY = 12  # operations that outweigh a store and a load
+LONGEST_KERNEL = 800  # operations
+TASKS_PER_CORE = 4

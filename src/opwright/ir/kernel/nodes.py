@@ -1,0 +1,149 @@
+"""A kernel before it is scheduled: writes to flat buffers, with no order among their loops."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from opwright.ir.definitions import Definition, Load, is_local, local_nodes
+from opwright.ir.dtypes import DType
+from opwright.ir.expressions import Expr
+from opwright.ir.index import Axis, Index, Shape, Size
+from opwright.ir.node import NO_AXES, Node, rewrite
+from opwright.ir.reductions import Reduce, Reducer, axes_outside, bound_axes
+
+# Stands in the offset of a partial result for the number of its split, until a schedule splits the reduction's range.
+SPLIT = Size("part")
+
+
+class NestedAxis(Axis):
+    """An axis of a reduction that is not stored, but rematerialised inside its consumer's loops."""
+
+
+def is_nested(reduction: Reduce) -> bool:
+    return isinstance(reduction.over[0], NestedAxis)
+
+
+class Buffer(Definition):
+    """Memory, addressed by one offset in elements."""
+
+    slot: int
+    dtype: DType
+    layout: tuple[tuple[Index, Index], ...]  # the extent and the stride of each of the tensor's dimensions
+    shape = ()
+
+
+class Write(Node):
+    """`buffer[offset] = value` at each point of `loops` where `mask` holds.
+
+    With a reducer, the value is combined with what the buffer holds, except where `fresh` says it holds nothing yet.
+    """
+
+    buffer: Buffer
+    offset: Index
+    loops: tuple[Axis, ...]
+    value: Expr
+    mask: Expr
+    reducer: Reducer | None
+    fresh: Expr
+
+    def free_axes(self) -> frozenset[Axis]:
+        return NO_AXES
+
+    @classmethod
+    def build(cls, *fields: Any) -> "Write":
+        buffer, offset, loops, *rest = fields
+        return cls(buffer, offset, bound_axes(loops), *rest)
+
+    def changed(self, **changes: Any) -> "Write":
+        return self.build(*(changes.get(name, old) for name, old in zip(self.field_names, self.fields, strict=True)))
+
+
+class Stage(Node):
+    """An array in a thread's scratch memory that holds `body` at each point of `over`.
+
+    A packed panel, a row of exponentials and a strip of pairwise scores are all stages.
+    """
+
+    over: tuple[Axis, ...]
+    body: Expr
+
+    def free_axes(self) -> frozenset[Axis]:
+        return axes_outside(self.over, self.body)
+
+
+class SharedTile(Stage):
+    """An array of `size` in a work-group's shared memory, with `body` at `place` for each point of `over`."""
+
+    over: tuple[Axis, ...]
+    body: Expr
+    place: Index
+    size: int
+
+
+class StageLoad(Expr):
+    """An element of a stage."""
+
+    stage: Stage
+    indices: Shape
+
+    @cached_property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.stage.body.dtype
+
+
+@dataclass(frozen=True)
+class Kernel:
+    writes: tuple[Write, ...]
+    rows: frozenset[Axis] | None = None  # the loops that must be outermost, where reductions need any
+    summed: frozenset[Axis] = frozenset()  # the loops that partial results are reduced over
+    pairwise: bool = False  # its reductions read their operands many times over
+    scatters: bool = False
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return local_nodes(self.writes)
+
+    @cached_property
+    def reductions(self) -> list[Reduce]:
+        return [node for node in self.nodes if isinstance(node, Reduce)]
+
+    @cached_property
+    def offsets(self) -> list[Index]:
+        """Of every access to memory, writes first."""
+        loads = [node.indices[0] for node in self.nodes if isinstance(node, Load)]
+        return [write.offset for write in self.writes] + loads
+
+    @cached_property
+    def sources(self) -> list[Buffer]:
+        """The buffers that it reads."""
+        read = dict.fromkeys(node.source for node in self.nodes if isinstance(node, Load))
+        return [source for source in read if isinstance(source, Buffer)]
+
+    @cached_property
+    def binders(self) -> list[tuple[Axis, ...]]:
+        return [write.loops for write in self.writes] + [reduction.over for reduction in self.reductions]
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        return list(dict.fromkeys(axis for binder in self.binders for axis in binder))
+
+    @cached_property
+    def outer(self) -> list[Axis]:
+        """The loops that every write has, and that may be outermost."""
+        shared = [axis for axis in self.writes[0].loops if all(axis in write.loops for write in self.writes)]
+        return shared if self.rows is None else [axis for axis in shared if axis in self.rows]
+
+    def rewritten(
+        self, given: Mapping[Any, Any] | None = None, rule: Callable[[Any, Any], Any] | None = None
+    ) -> "Kernel":
+        """With axes replaced, in the loops that bind them too, or with sizes replaced."""
+        of_sizes = any(isinstance(key, Size) for key in given or ())
+        enter = (lambda node: True) if of_sizes else is_local
+        new = rewrite(self.writes, rule, given, enter)
+
+        def follow(axes: frozenset[Axis]) -> frozenset[Axis]:
+            return frozenset(bound_axes(new.get(axis, axis) for axis in axes))
+
+        rows = None if self.rows is None else follow(self.rows)
+        return replace(self, writes=tuple(new[w] for w in self.writes), rows=rows, summed=follow(self.summed))

@@ -1,0 +1,41 @@
+"""Bufferisation: each fusion group becomes a kernel, whose loads and writes are offsets into flat buffers."""
+
+from opwright.ir.definitions import Definition, Load, is_local
+from opwright.ir.expressions import FALSE, TRUE
+from opwright.ir.kernel.nodes import Buffer, Kernel, Write
+from opwright.ir.node import Node, rewrite
+from opwright.plan.buffers import Buffers
+from opwright.plan.draft import Draft
+from opwright.plan.fusion import Fusibility, FusionGroup
+
+
+def bufferise(draft: Draft) -> None:
+    read = {load.source for group in draft.groups for member, _ in group.members for load in member.loads}
+    for group in draft.groups:
+        kernel, count = _kernel(group, read, draft.buffers).rewritten(draft.fixed_sizes), draft.split_count(group)
+        if kernel.writes:
+            draft.kernels.append((kernel, count))
+
+
+def _kernel(group: FusionGroup, read: set[Definition], buffers: Buffers) -> Kernel:
+    writes = []
+    for statement, fusibility in group.members:
+        tensor = statement.target
+        if tensor not in buffers and tensor in read:
+            buffers.allocate(tensor, tensor.shape, buffers.strides(tensor))
+        if tensor in buffers:
+            place = buffers[tensor], buffers.offset(tensor, statement.indices)
+            if fusibility in (Fusibility.PARTIAL, Fusibility.SCATTER):
+                loops = statement.axes + statement.over
+                writes.append(Write(*place, loops, statement.value, statement.mask, statement.reducer, FALSE))
+            else:
+                writes.append(Write(*place, statement.axes, statement.result, TRUE, None, FALSE))
+
+    def flatten(original: Node, node: Node) -> Node:
+        if not isinstance(node, Load) or isinstance(node.source, Buffer):
+            return node
+        return buffers[node.source].at([buffers.offset(node.source, node.indices)], node.mask)
+
+    flat = rewrite(writes, flatten, enter=is_local)
+    scatters = group.fusibility is Fusibility.SCATTER
+    return Kernel(tuple(flat[write] for write in writes), group.rows, group.summed, group.pairwise, scatters)

@@ -1,0 +1,184 @@
+"""Which definitions get statements of their own. The others are computed inside their consumers."""
+
+from collections import defaultdict
+
+from opwright.ir.definitions import Define, Definition, Input, Load, Program, RuleResult, Scan, Scatter, local_nodes
+from opwright.ir.expressions import TRUE, Apply, operands_of
+from opwright.ir.index import ONE, ZERO, Axis, Index, axes_of, volume
+from opwright.ir.kernel.buckets import COSTLY, LONGEST_KERNEL, TINY
+from opwright.ir.primitives import row_major
+from opwright.ir.reductions import Reduce
+from opwright.ir.sizes import Sizes
+from opwright.plan.draft import Draft
+from opwright.plan.library_calls import factors_of
+from opwright.plan.statements import is_tiny_reduction
+from opwright.plan.summands import summed_products
+from opwright.target import Target
+
+_LONG_CHAIN = 80
+_MOST_COPIES = 12  # of one expression at different indices in the code; chains of stencils would multiply them
+_MOST_CONSUMERS = 4
+_WIDE_TILE = 64
+_MOST_FOR_BLAS = 1 << 26  # elements
+_MUCH_WORK = 1 << 18  # elements, below which another kernel costs more than it saves
+
+
+def choose_storage(draft: Draft) -> None:
+    draft.never_read = summed_products(draft.program, draft.sizes)
+    draft.stored = _stored(draft.program, draft.never_read, draft.sizes, draft.target)
+
+
+def _stored(program: Program, never_read: set[Definition], sizes: Sizes, target: Target) -> list[Definition]:
+    """In order of computation. Outputs, scans and scatters are stored whatever the program's budget.
+
+    The consumers of what is `never_read` compute it for themselves, so it is stored only as an output.
+    """
+    costs = _inlined_costs(program, sizes)
+    outputs, cuts = set(program.outputs), _cuts(program, never_read, sizes)
+    # Where each definition would be inlined: the statement, and a fingerprint of the views on the way to it.
+    uses: dict[Definition, set[tuple[Definition, int]]] = defaultdict(set)
+    evaluations: dict[Definition, Index] = {}  # how often it would be computed, if more than once for each element
+    stored = []
+    for_blas = _products_and_factors(program, sizes) if target.calls_blas else set()
+    wanted_in_memory = for_blas if target.has_shared_memory else _broadcast_operands(program, sizes)
+    for tensor in reversed(program.definitions):
+        if tensor in outputs or isinstance(tensor, Scan | Scatter):
+            store = not isinstance(tensor, Input)
+        elif isinstance(tensor, Define) and not isinstance(tensor.body, Load) and tensor not in never_read:
+            is_long = tensor.is_reduction and not is_tiny_reduction(tensor, sizes)
+            cost = COSTLY if tensor in wanted_in_memory and 0 < costs[tensor] < COSTLY else costs[tensor]
+            useful = is_long or tensor in cuts or _saves_work(tensor, cost, uses[tensor], evaluations, sizes)
+            is_spared = tensor in for_blas and sizes.at_least(_MOST_FOR_BLAS, tensor.numel)
+            store = useful and (is_spared or sizes.at_least(program.budget, tensor.numel))
+        else:
+            store = False
+        if store:
+            stored.append(tensor)
+            if tensor not in never_read:
+                uses[tensor].clear()
+                evaluations.pop(tensor, None)
+            uses[tensor].add((tensor, 0))
+        _pass_to_sources(tensor, uses, evaluations, sizes)
+    return stored[::-1]
+
+
+def _products_and_factors(program: Program, sizes: Sizes) -> set[Definition]:
+    """A BLAS works on memory alone, and is so much faster that it is given some even beyond the budget."""
+    found: set[Definition] = set()
+    for tensor in reversed(program.definitions):
+        body = tensor.body if isinstance(tensor, Define) else None
+        is_product = isinstance(body, Reduce) and factors_of(body.reducer, body.over, body.body, sizes)
+        if is_product or (tensor in found and isinstance(body, Load)):
+            found.update((tensor, *tensor.sources))
+    return found
+
+
+def _broadcast_operands(program: Program, sizes: Sizes) -> set[Definition]:
+    """A tile broadcasts these from memory for nothing, but would do any arithmetic on them one scalar at a time."""
+    found: set[Definition] = set()
+    for tensor in reversed(program.definitions):
+        if tensor in found and isinstance(tensor, Define) and isinstance(tensor.body, Load):
+            found.update(tensor.sources)
+        elif isinstance(tensor, Define) and isinstance(tensor.body, Reduce) and len(tensor.shape) > 1:
+            *rows, across = axes_of(tensor.shape)
+            sources = [
+                load.source
+                for load in tensor.loads
+                if across not in load.axes and load.axes.intersection(rows) and load.axes.intersection(tensor.body.over)
+            ]
+            if sources and sizes.at_least(across.extent, _WIDE_TILE):
+                found.update(sources)
+    return found
+
+
+def _saves_work(
+    tensor: Define, cost: int, uses: set[tuple[Definition, int]], evaluations: dict[Definition, Index], sizes: Sizes
+) -> bool:
+    if tensor.numel is ONE:
+        return False
+    copies, consumers = len({path for _, path in uses}), len({root for root, _ in uses})
+    if cost and (copies > _MOST_COPIES or (cost >= _LONG_CHAIN and max(copies, consumers) > _MOST_CONSUMERS)):
+        return True
+    padded = any(load.mask is not TRUE for load in tensor.loads)
+    is_packed = any(operands_of(node, row_major) for node in local_nodes([tensor.body]))  # the body asked for a copy
+    # Index arithmetic is cheap beside the loads that it steers, and a sparse product computes few of its elements.
+    if tensor not in evaluations or not tensor.dtype.is_float or not (cost >= COSTLY or padded or is_packed):
+        return False
+    work = evaluations[tensor]
+    return sizes.at_least(work, _MUCH_WORK) and sizes.at_least(work, tensor.numel * (3 if cost >= COSTLY else 16))
+
+
+def _pass_to_sources(
+    tensor: Definition,
+    uses: dict[Definition, set[tuple[Definition, int]]],
+    evaluations: dict[Definition, Index],
+    sizes: Sizes,
+) -> None:
+    mine = uses[tensor] if len(uses[tensor]) < 64 else set(sorted(uses[tensor], key=_fingerprint)[:64])
+    if isinstance(tensor, Scatter | RuleResult):
+        uses[tensor.sources[0]] |= mine
+    domain = _domain(tensor)
+    work = volume(domain)
+    if tensor in evaluations and sizes.at_least(evaluations[tensor], work):
+        work = evaluations[tensor]
+    for load in tensor.loads:
+        source = load.source
+        if source.shape == tensor.shape and load is source.element:
+            uses[source] |= mine
+        else:
+            view = hash(tuple(position.digest for position in (*load.indices, load.mask)))
+            copies = range(2 if is_tiny_reduction(tensor, sizes) else 1)
+            uses[source] |= {(root, hash((path, view, copy))) for root, path in mine for copy in copies}
+        if work is not source.numel and not isinstance(source, Input):
+            # What does not vary along the innermost loop is hoisted out of it, and so costs little if it is small.
+            innermost = next((axis for axis in reversed(domain) if not sizes.at_least(TINY, axis.extent)), None)
+            is_repeated = innermost in load.axes or sizes.at_least(source.numel, _MUCH_WORK)
+            if is_repeated and sizes.at_least(work, evaluations.get(source, ZERO)):
+                evaluations[source] = work
+
+
+def _fingerprint(use: tuple[Definition, int]) -> tuple[int, int]:
+    return use[1], use[0].digest
+
+
+def _domain(tensor: Definition) -> tuple[Axis, ...]:
+    if isinstance(tensor, Scatter):
+        return axes_of(tensor.domain)
+    over = tensor.body.over if isinstance(tensor, Define) and isinstance(tensor.body, Reduce) else ()
+    return axes_of(tensor.shape) + over
+
+
+def _cuts(program: Program, never_read: set[Definition], sizes: Sizes) -> set[Definition]:
+    """Where to break a long body, because LLVM's time grows faster than a kernel's length."""
+    cuts: set[Definition] = set()
+    inlined: dict[Definition, dict[Definition, int]] = {}  # what each would bring with it, and at what cost
+    for tensor in program.definitions:
+        below = inlined[tensor] = {}
+        if isinstance(tensor, Define) and (not tensor.is_reduction or is_tiny_reduction(tensor, sizes)):
+            for source in tensor.sources:
+                below.update(inlined[source])
+            if cost := _own_cost(tensor):
+                below[tensor] = cost
+            can_cut = (cost or tensor.is_reduction) and tensor not in never_read
+            if can_cut and sum(below.values()) > LONGEST_KERNEL // 2:
+                cuts.add(tensor)
+                below.clear()
+    return cuts
+
+
+def _own_cost(tensor: Define) -> int:
+    return sum(node.primitive.cost for node in local_nodes([tensor.body]) if isinstance(node, Apply))
+
+
+def _inlined_costs(program: Program, sizes: Sizes) -> dict[Definition, int]:
+    """The operations on the costliest path from memory to each element."""
+    costs: dict[Definition, int] = {}
+    for tensor in program.definitions:
+        above = max((costs[source] for source in tensor.sources), default=0)
+        if isinstance(tensor, Define) and not tensor.is_reduction:
+            costs[tensor] = above + _own_cost(tensor)
+        elif is_tiny_reduction(tensor, sizes):
+            costs[tensor] = (above + 1) * 2
+        else:
+            costs[tensor] = above if isinstance(tensor, RuleResult) else 0
+    return costs

@@ -1,0 +1,170 @@
+"""The Map, Row and Scatter strategies: walk memory in order, in vectors along the contiguous axis."""
+
+from opwright.ir.definitions import Load
+from opwright.ir.expressions import TRUE
+from opwright.ir.index import ONE, Axis, Index, volume
+from opwright.ir.kernel.buckets import PARALLEL_WORK
+from opwright.ir.kernel.nodes import Kernel, NestedAxis
+from opwright.ir.kernel.segments import ragged_axes
+from opwright.ir.kernel.traits import best_vector_axis, contiguity, cost, crossed_axis, is_gathered, memory_order
+from opwright.ir.sizes import Sizes
+from opwright.schedule.cpu.vectors import lanes
+from opwright.schedule.record import Schedule, Strategy
+from opwright.target import Target
+
+_MOST_COPIED = 1000  # operations in an unrolled body
+_GATHER = 32  # operations, where a vector is put together lane by lane
+_UNCACHED = 1 << 16  # elements
+_MUCH_WORK = 1 << 19  # elements
+_AHEAD = 4  # steps
+_SHORT_RUN = 32  # elements
+_RUNS = 16
+_SHORT_ROW = 8  # vectors
+
+
+def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
+    # A nested reduction stays serial, so that it gives the same bits in every kernel that computes it again.
+    nested = [axis for axis in kernel.axes if isinstance(axis, NestedAxis)]
+    own = memory_order(kernel, [axis for axis in kernel.axes if axis not in nested], sizes)
+    outer = [axis for axis in own if axis in kernel.outer] if kernel.rows is not None else []
+    inner = [axis for axis in own if axis not in outer]
+    ragged = ragged_axes(kernel)
+    even = [axis for axis in own if axis not in ragged]
+    best = best_vector_axis(kernel, even, sizes)
+    vector = {best} if best in outer else _inner_vector_axes(kernel, inner, sizes)
+    order = _vectors_last(outer, vector) + _vectors_last(inner, vector) + nested
+
+    width = lanes(kernel, target)
+    unroll = {
+        axis: _within_row(_unroll_for(axis, kernel, sizes, target), axis, kernel, sizes, width) for axis in vector
+    }
+    prefetch: dict[Axis, int] = {}
+    if len(vector) == 1 and best is not None:
+        body, across = cost(kernel.nodes), crossed_axis(kernel, best, even)
+        runs = _rival_runs(kernel, best, sizes)
+        if across is not None and body <= _MOST_COPIED // 4:
+            copied = body + _GATHER * _left_to_gather(kernel, best, across)
+            unroll = {across: min(width, next((n for n in (16, 8) if n * copied <= _MOST_COPIED), 4))}
+            if (across in outer) == (best in outer):
+                order.remove(across)
+                order.insert(order.index(best), across)
+            if not kernel.reductions:
+                prefetch = {best: 32}  # a block touches more rows than the hardware can follow
+            if across in runs:
+                order = _with_last(order, across, *(axis for axis in runs if axis is not across), best)
+        elif runs and body <= 30:
+            # Short runs are moved several at a time, so that both layouts see more than a cache line or two.
+            unroll[runs[0]] = _RUNS // unroll[best]
+            order = _with_last(order, *runs, best)
+        elif (
+            kernel.pairwise
+            and best not in outer
+            and (shared := _sharing_axes(kernel, outer, even, sizes))
+            and body <= 16
+        ):
+            # Dot products side by side share their loads.
+            unroll = dict.fromkeys(shared, 4 if target.registers > 16 or len(shared) == 1 else 2)
+        elif (
+            outer
+            and outer[-1] in even
+            and best not in outer
+            and body <= 120
+            and sizes.at_least(_SHORT_ROW * width, best.extent)
+        ):
+            # A short row is one long chain of dependent steps, so several rows go side by side.
+            unroll = {outer[-1]: 4}
+        elif kernel.summed and best not in kernel.summed and not kernel.reductions and body <= 16:
+            # Several rows at a time, so that the sums in memory are read and written less often.
+            unroll = {best: 2, [axis for axis in order if axis in kernel.summed][-1]: 4}
+
+    grid = []
+    for axis in order:
+        if axis not in kernel.outer:
+            break
+        grid.append(axis)
+    return Schedule(
+        Strategy.untiled(kernel), tuple(order), tuple(grid), frozenset(vector), width, unroll, prefetch=prefetch
+    )
+
+
+def scatter_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
+    """Each thread owns whole places and applies their updates in order, so no atomics are needed."""
+    owned = memory_order(kernel, kernel.outer, sizes)
+    best = best_vector_axis(kernel, owned, sizes)
+    vector = {best} if best is not None and contiguity(kernel, best) > 0 else set()
+    grid = _vectors_last(owned, vector)
+    order = grid + [axis for axis in kernel.axes if axis not in owned]
+    width, most = lanes(kernel, target), 4 if cost(kernel.nodes, best) <= 30 else 1
+    unroll = {axis: _within_row(most, axis, kernel, sizes, width) for axis in vector}
+    prefetch = {}
+    if vector and len(order) > len(grid) and sizes.at_least(volume(order), _UNCACHED):
+        prefetch[order[-1]] = _AHEAD  # the steps go down a column, which the hardware does not follow
+    if grid and not vector and not kernel.writes[0].reducer and cost(kernel.nodes) <= 64:
+        unroll[grid[-1]] = 4  # each step of a scan waits for the last, so several scans go side by side
+    return Schedule(Strategy.SCATTER, tuple(order), tuple(grid), frozenset(vector), width, unroll, prefetch=prefetch)
+
+
+def _rival_runs(kernel: Kernel, vector: Axis, sizes: Sizes) -> list[Axis]:
+    """If accesses disagree on the axis that continues a short run along `vector`, those axes, with a write's first."""
+    if kernel.reductions or kernel.summed or set(kernel.outer) != set(kernel.axes):
+        return []
+    whole = [offset for offset in kernel.offsets if offset.axes == set(kernel.axes) and offset.stride(vector) is ONE]
+    runs = dict.fromkeys(axis for offset in whole for axis in kernel.axes if offset.stride(axis) is vector.extent)
+    is_worth_it = len(runs) == 2 and sizes.at_least(_SHORT_RUN, vector.extent)
+    return list(runs) if is_worth_it and sizes.at_least(volume(runs) * vector.extent, _UNCACHED) else []
+
+
+def _with_last(order: list[Axis], *last: Axis) -> list[Axis]:
+    return [axis for axis in order if axis not in last] + list(last)
+
+
+def _left_to_gather(kernel: Kernel, vector: Axis, across: Axis) -> int:
+    """How many accesses cut across the vectors, and yet cannot be moved as a block that is transposed."""
+    masked = {node.indices[0] for node in kernel.nodes if isinstance(node, Load) and node.mask is not TRUE}
+    crossing = [offset for offset in kernel.offsets if across in offset.axes and is_gathered(offset, vector)]
+    return sum(offset in masked or offset.stride(across) is not ONE for offset in crossing)
+
+
+def _inner_vector_axes(kernel: Kernel, inner: list[Axis], sizes: Sizes) -> set[Axis]:
+    """One for each nest of loops, largest nests first, so that a short piece of a row does not choose for the rest."""
+    chosen: set[Axis] = set()
+    settled: set[Axis] = set()
+    for binder in sorted(
+        kernel.binders, key=lambda binder: (-len(binder), sum(bool(a.extent.constant) for a in binder))
+    ):
+        best = best_vector_axis(kernel, [axis for axis in inner if axis in binder and axis not in settled], sizes)
+        if best is not None and chosen.isdisjoint(binder):
+            chosen.add(best)
+        settled.update(binder)
+    return chosen
+
+
+def _sharing_axes(kernel: Kernel, outer: list[Axis], even: list[Axis], sizes: Sizes) -> list[Axis]:
+    loads = [offset for offset in kernel.offsets[len(kernel.writes) :] if not offset.axes <= set(outer)]
+    shared = [axis for axis in outer if axis in even and any(axis not in offset.axes for offset in loads)]
+    return [axis for axis in shared if sizes.at_least(axis.extent, 4)][-2:]
+
+
+def _vectors_last(axes: list[Axis], vector: set[Axis]) -> list[Axis]:
+    return sorted(axes, key=lambda axis: axis in vector)
+
+
+def _elements(kernel: Kernel) -> Index:
+    return volume(axis for axis in kernel.axes if not axis.extent.axes)
+
+
+def _within_row(count: int, axis: Axis, kernel: Kernel, sizes: Sizes, width: int) -> int:
+    """A row that is shorter than one unrolled step would be all remainder, which is masked."""
+    if len(kernel.axes) == 1 or not sizes.at_least(_elements(kernel), PARALLEL_WORK):
+        return count
+    return next(n for n in (4, 2, 1) if n == 1 or (n <= count and sizes.at_least(axis.extent, n * width)))
+
+
+def _unroll_for(axis: Axis, kernel: Kernel, sizes: Sizes, target: Target) -> int:
+    """Several vectors in flight hide latency. A long body needs registers for that, and work to repay compiling."""
+    body = cost(kernel.nodes, axis)
+    accumulators = sum(axis in reduction.axes or axis in reduction.over for reduction in kernel.reductions)
+    most = 4 if body <= 30 else 2 if body <= 120 else 1
+    if 30 < body <= 240 and not target.compiles_slowly and target.registers > 16:
+        most = 4 if sizes.at_least(_elements(kernel), _MUCH_WORK) else most
+    return next(n for n in (4, 2, 1) if n == 1 or (n <= most and n * accumulators <= target.registers * 5 // 8))

@@ -1,0 +1,141 @@
+"""What the planner, the scheduler and the code generator know about a machine.
+
+Shared code asks for a capability, and never for the kind of device.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Language(StrEnum):
+    """The values are part of a tuning file's keys."""
+
+    LLVM = "llvm"
+    OPENCL = "opencl"
+    CUDA = "cuda"
+
+
+@dataclass(frozen=True)
+class WorkGroups:
+    """The limits of a device's work-groups."""
+
+    items: int  # a power of two
+    shared_bytes: int
+    warp: int = 1  # how many work-items can exchange values without shared memory
+
+
+@dataclass(frozen=True)
+class Caches:
+    """Sizes in bytes. The defaults are the least that a recent CPU has."""
+
+    first: int = 32 << 10  # of one core
+    second: int = 256 << 10  # of one core
+    last: int = 4 << 20  # of all the cores
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str  # or the device's name
+    features: frozenset[str]  # LLVM's names
+    cores: int  # or compute units
+    language: Language = Language.LLVM
+    work_groups: WorkGroups | None = None  # without them, each thread runs loops over SIMD registers
+    has_float64: bool = True
+    is_aligned: bool = True  # every buffer starts at a multiple of 16 bytes, as CUDA's wide accesses need
+    has_ieee_division: bool = True  # float32 quotients and square roots are correctly rounded
+    caches: Caches = Caches()
+    calls_blas: bool = False  # large plain matrix products are left to PyTorch
+    argument_bytes: int | None = None  # the most that a kernel's parameters may take, if more must be packed
+
+    # How work is shared out
+
+    @property
+    def has_shared_memory(self) -> bool:
+        """Whether a tile's operands go through memory that a work-group shares, however they lie in their buffers."""
+        return self.work_groups is not None
+
+    @property
+    def reduces_cooperatively(self) -> bool:
+        """Whether many work-items can share the terms of one result."""
+        return self.work_groups is not None
+
+    @property
+    def runs_in_lockstep(self) -> bool:
+        """Whether all of a kernel's writes need the same loops."""
+        return self.work_groups is not None
+
+    @property
+    def has_simd_registers(self) -> bool:
+        """Whether the lanes of a vector are one register, and so can be shuffled."""
+        return self.work_groups is None
+
+    # What stands between the host and a kernel
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Then scalars from the host come by value, and the host does the arithmetic on them."""
+        return self.language is not Language.LLVM
+
+    @property
+    def compiles_slowly(self) -> bool:
+        """Whether a driver's compiler comes after ours, so that shorter code is worth a few more variants."""
+        return self.language is not Language.LLVM
+
+    # Instructions
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def has_avx512(self) -> bool:
+        """Whether generated code may name its instructions."""
+        return self.language is Language.LLVM and self.vector_bytes == 64
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features or not self.is_x86
+
+    @property
+    def has_separate_adders(self) -> bool:
+        """Whether additions run on other ports than multiply-adds."""
+        return self.cpu.startswith("znver")
+
+    @property
+    def has_special_function_units(self) -> bool:
+        return self.language is Language.CUDA
+
+    @property
+    def has_bessel_library(self) -> bool:
+        return self.language is not Language.OPENCL
+
+    @property
+    def vector_bytes(self) -> int:
+        if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= self.features:
+            return 64
+        return 32 if "avx2" in self.features else 16
+
+    @property
+    def most_lanes(self) -> int:
+        return 64 if self.language is Language.LLVM else 16
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.vector_bytes == 64 or not self.is_x86 else 16
+
+
+# What source is generated for when there is no device to ask.
+ANY_OPENCL_GPU = Target(
+    "",
+    "an OpenCL GPU",
+    frozenset(),
+    32,
+    Language.OPENCL,
+    WorkGroups(256, 32 << 10),
+    has_ieee_division=False,
+    argument_bytes=1024,
+)
+ANY_CUDA_GPU = Target(
+    "", "a CUDA GPU", frozenset(), 132, Language.CUDA, WorkGroups(1024, 48 << 10, 32), calls_blas=True
+)

@@ -1,0 +1,110 @@
+"""Each scheduling pass, on the smallest kernel that it changes."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from small_programs import AVX2, small
+
+from opwright.ir.dtypes import INT32, INT64
+from opwright.ir.index import capacity
+from opwright.ir.kernel.nodes import SharedTile, Stage
+from opwright.ir.kernel.printer import format_kernel
+from opwright.ir.kernel.verifier import verify_kernel
+from opwright.schedule.pipeline import passes_for, schedule_kernel
+from opwright.schedule.record import Schedule, Strategy
+from opwright.target import ANY_CUDA_GPU, ANY_OPENCL_GPU
+
+
+def attention(q, k, v):
+    return (q @ k.T).softmax(-1) @ v
+
+
+def ragged(table, places, counts):
+    return torch.where((torch.arange(places.shape[1]) < counts[:, None])[..., None], table[places], 0).sum(1)
+
+
+INDICES = torch.zeros(500, 60, dtype=torch.int64)
+CASES = {
+    "map": (Strategy.MAP, lambda x, y: x * y.T, (300, 200), (200, 300)),
+    "row": (Strategy.ROW, lambda x: x.softmax(-1), (300, 200)),
+    "total": (Strategy.ROW, lambda x: x.sum(), (300_000,)),
+    "product": (Strategy.TILE, torch.mm, (300, 200), (200, 100)),
+    "attention": (Strategy.TILE, attention, (9000, 16), (9000, 16), (9000, 16)),
+    "scan": (Strategy.SCATTER, lambda x: x.cumsum(0), (300, 200)),
+}
+
+
+def scheduled(body, *args, target=AVX2):
+    case = small(body, *args, target=target)
+    return case, *schedule_kernel(case.kernels()[0], case.context())
+
+
+def stages(case, kernel):
+    found = (node for node in kernel.nodes if isinstance(node, Stage))
+    return [[case.sizes.hint(capacity(axis)) for axis in stage.over] for stage in found]
+
+
+@pytest.mark.parametrize("target", [AVX2, ANY_OPENCL_GPU], ids=["simd", "work-groups"])
+@pytest.mark.parametrize("name", CASES)
+def test_every_pass_leaves_a_valid_kernel_whose_loops_are_ordered(name, target):
+    strategy, *program = CASES[name]
+    case = small(*program, target=target)
+    kernel = case.kernels()[0]
+    schedule = Schedule.serial(kernel)
+    for run_pass in passes_for(target):
+        kernel, schedule = run_pass(kernel, schedule, case.context())
+        verify_kernel(kernel, schedule.ambient)
+        assert set(kernel.axes) <= set(schedule.order), run_pass.__name__
+    assert schedule.strategy is strategy or (name == "attention" and target.work_groups)
+
+
+def test_contiguous_axes_merge_and_others_do_not():
+    assert len(small(torch.add, (5, 6, 7), (5, 6, 7)).kernels()[0].axes) == 1
+    assert len(small(torch.add, (5, 6, 7), (6, 7)).kernels()[0].axes) == 2
+
+
+def test_each_piece_of_a_concatenation_gets_a_write_without_tests():
+    (kernel,) = small(lambda x, y: torch.cat([x, y], 1), (90, 50), (90, 70)).kernels()
+    assert len(kernel.writes) == 2 and ">= 0" not in format_kernel(kernel)
+
+
+def test_a_row_keeps_its_exponentials_between_passes():
+    case, kernel, _ = scheduled(lambda x: x.softmax(-1), (300, 200))
+    assert stages(case, kernel) == [[200]] and "stage0[a1] = exp(" in format_kernel(kernel)
+
+
+def test_a_tile_packs_a_panel_of_one_operand():
+    case, kernel, schedule = scheduled(torch.mm, (300, 200), (200, 100))
+    assert stages(case, kernel) == [[200]] and sorted(schedule.unroll.values()) == [2, 6]
+
+
+def test_the_online_softmax_stages_a_block_and_never_a_row():
+    case, kernel, _ = scheduled(*CASES["attention"][1:])
+    assert [256] in stages(case, kernel) and not any(9000 in extents for extents in stages(case, kernel))
+
+
+def test_a_segmented_sum_ends_at_its_count():
+    _, kernel, _ = scheduled(ragged, (40, 64), INDICES, INDICES[:, 0])
+    assert any(reduction.over[0].extent.axes for reduction in kernel.reductions)
+
+
+@pytest.mark.parametrize(("terms", "blocks"), [(64, 0), (20_000, 1)])
+def test_only_a_long_sum_is_taken_in_two_levels(terms, blocks):
+    assert len(scheduled(lambda x: x.sum(1), (64, terms))[2].blocks) == blocks
+
+
+def test_a_choice_overrules_the_default():
+    case = small(torch.neg, (5000,))
+    context = replace(case.context(), choose=lambda name, default, options: 3 if name == "unroll0" else default)
+    assert list(schedule_kernel(case.kernels()[0], context)[1].unroll.values()) == [3]
+
+
+def test_work_groups_share_a_tile_of_each_operand():
+    _, kernel, schedule = scheduled(torch.mm, (300, 200), (200, 100), target=ANY_OPENCL_GPU)
+    assert sum(isinstance(node, SharedTile) for node in kernel.nodes) == 2 and len(schedule.items) == 2
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(1 << 10, INT32), (1 << 16, INT64)])
+def test_offsets_are_32_bit_where_they_fit(rows, dtype):
+    assert scheduled(torch.neg, (rows, 1 << 16), target=ANY_CUDA_GPU)[2].index_type is dtype

@@ -1,0 +1,46 @@
+"""Small programs at each stage of the compiler, for the tests of one pass."""
+
+from dataclasses import dataclass
+
+import torch
+
+import opwright as ow
+from opwright.compiler.plans import Request
+from opwright.ir.definitions import Program
+from opwright.ir.sizes import Sizes
+from opwright.plan.layout import CallLayout
+from opwright.plan.planner import plan
+from opwright.schedule.context import ScheduleContext
+from opwright.schedule.passes.normalise import normalise
+from opwright.target import Target
+
+AVX2 = Target("x86_64-unknown-linux-gnu", "x86-64-v3", frozenset({"avx2", "fma", "f16c"}), 2)
+
+
+@dataclass
+class Small:
+    program: Program
+    layout: CallLayout
+    sizes: Sizes
+    target: Target
+
+    def plan(self):
+        return plan(self.program, self.layout, self.sizes, self.target)
+
+    def kernels(self):
+        """Normalised, as the scheduler takes them."""
+        return [normalise(kernel, self.sizes, self.target) for kernel, _ in self.plan().kernels]
+
+    def context(self):
+        return ScheduleContext(self.sizes, self.target, self.program.budget)
+
+    def temporaries(self):
+        return [[self.sizes.hint(extent) for extent in temporary.shape] for temporary in self.plan().temporaries]
+
+
+def small(body, *args, target=AVX2, into=()):
+    """An argument that is a tuple stands for a float32 tensor of that shape."""
+    tensors = [torch.empty(arg, device="meta") if isinstance(arg, tuple) else arg.to("meta") for arg in args]
+    instance = ow.op(body)._resolve(tensors, {}).instance
+    request, values = Request.of(instance.program, instance.values, tensors, target, into)
+    return Small(instance.program, request.layout, Sizes(values), target)
