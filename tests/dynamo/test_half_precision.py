@@ -84,3 +84,8 @@ def test_a_maximum_is_found_again_in_a_checkpointed_sum(device, text):
     wide = [t.double().requires_grad_() for t in tensors]
     got = torch.autograd.grad(compiled(pooled)(x, y).sum(), (x, y))
     assert_near(got, torch.autograd.grad(pooled(*wide).sum(), wide))
+
+
+def test_an_op_can_ask_for_a_step_to_be_rounded(device):
+    lost = ow.op(lambda w, u: w + u - (w + u).float().to(w.dtype))
+    assert lost(*(torch.full((4,), value).to(device, torch.bfloat16) for value in (1, 2**-10))).tolist() == [2**-10] * 4

@@ -86,7 +86,7 @@ def test_gradients_through_two_views_of_which_one_is_updated(start):
         whole = leaf.clone()
         return torch.autograd.grad(function(whole[:4], whole[start : start + 4]).sum() + whole.sum(), leaf)
 
-    body = formula("x.mul_(2); y * y")
+    body = formula("x[1:].mul_(2); y * y")
     assert_near(gradient(compiled(body)), gradient(body))
 
 

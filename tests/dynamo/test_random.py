@@ -100,3 +100,16 @@ def test_the_partitioner_never_draws_anew_to_save_memory(device, budget):
 def test_two_draws_that_look_alike_differ_in_training(device, draw):
     difference = compiled(lambda x: x * (draw(x) - draw(x)))(torch.ones(512).to(device).requires_grad_())
     assert difference.cpu().std() > 1
+
+
+def test_a_reentrant_checkpoint_around_compiled_code_draws_the_same_numbers(device):
+    """It runs the function without gradients and then with them. Those are two graphs, whose regions differ."""
+
+    def noisy(x, w):
+        clamped = (w @ w + torch.rand_like(w)).clamp(0, 1)
+        return x * torch.rand_like(x), clamped
+
+    x, w = (torch.ones(16, 16).to(device).requires_grad_() for _ in "xw")
+    y = checkpoint(compiled(noisy), x, w, use_reentrant=True)[0]
+    y.sum().backward()
+    assert_near(x.grad, y.cpu())

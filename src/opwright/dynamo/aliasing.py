@@ -23,7 +23,7 @@ def separated(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     sharers = Counter(x.untyped_storage() for x in inputs if _has_memory(x))
     examples = map(captured_example, module.graph.find_nodes(op="placeholder"))
     return [
-        _twin(example) if _has_memory(x) and sharers[x.untyped_storage()] > 1 and example is not None else x
+        _twin(x, example) if _has_memory(x) and sharers[x.untyped_storage()] > 1 and example is not None else x
         for x, example in zip(inputs, examples, strict=True)
     ]
 
@@ -82,12 +82,14 @@ def _has_memory(x: Any) -> bool:
     return is_plain and x.layout is torch.strided and not (x.is_nested or x.is_meta) and private("has_storage")(x)
 
 
-def _twin(example: Tensor) -> Tensor:
+def _twin(x: Tensor, example: Tensor) -> Tensor:
+    """Dynamo's example has the symbolic sizes, but autograd has seen the graph's updates of it."""
     shape, strides = example.shape, example.stride()
+    is_leaf = x.is_leaf
     with private("fake_mode")(), torch.enable_grad():
-        twin = torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
-        twin.requires_grad_(example.requires_grad)
-        return twin if example.is_leaf else _Computed.apply(twin)
+        twin = torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
+        twin.requires_grad_(x.requires_grad)
+        return twin if is_leaf else _Computed.apply(twin)
 
 
 class _Computed(torch.autograd.Function):

@@ -17,6 +17,7 @@ from opwright.dynamo.preparation import prepare
 from opwright.dynamo.region import LOG
 from opwright.dynamo.rewriting import rewritten
 from opwright.dynamo.roles import roles_of
+from opwright.dynamo.seeding import give_seeds
 from opwright.dynamo.torch_internals import allowing_random_checkpoints, private, taking_a_list, updated_inputs
 from opwright.ops import eager
 from opwright.torch_internals import plain_pytorch
@@ -53,6 +54,7 @@ def _compile_aten(module: GraphModule, inputs: Sequence[Any]) -> Callable[[list[
         return taking_a_list(lambda arguments: module(*arguments))
     prepare(module.graph)
     with plain_pytorch():
+        give_seeds(module.graph)
         roles, reasons = roles_of(module.graph)
     groups = grouped(module.graph, roles)
     if LOG.isEnabledFor(logging.INFO):

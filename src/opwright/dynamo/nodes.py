@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from opwright.dynamo.draws import operator_of
+from opwright.dynamo.draws import Seeded, operator_of
 from opwright.dynamo.torch_internals import example_of, formula_of, schema_of
+from opwright.ops.tensor_kinds import draw_seed
 
 aten = torch.ops.aten
 
@@ -56,11 +57,13 @@ def name_of(node: Node) -> str:
 
 
 def has_tag(node: Node, tag: torch.Tag) -> bool:
-    return tag in getattr(node.target, "tags", ())
+    return tag in getattr(operator_of(node.target), "tags", ())
 
 
 def is_random(node: Node) -> bool:
-    return has_tag(node, torch.Tag.nondeterministic_seeded)
+    """Whether it advances a generator."""
+    is_tagged = has_tag(node, torch.Tag.nondeterministic_seeded)
+    return node.target is draw_seed or (is_tagged and not isinstance(node.target, Seeded))
 
 
 def is_alias(node: Node) -> bool:

@@ -11,10 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from opwright.dynamo.draws import Seeded
 from opwright.dynamo.nodes import (
-    arguments_of,
-    aten,
     is_alias,
     is_part,
     is_random,
@@ -24,6 +21,7 @@ from opwright.dynamo.nodes import (
     value_of,
 )
 from opwright.dynamo.roles import is_compiled, is_pointwise
+from opwright.dynamo.seeding import give_seed
 from opwright.dynamo.torch_internals import private
 from opwright.ops import eager
 
@@ -31,7 +29,6 @@ _POLICY = "recompute"  # the key in a node's `meta` under which a checkpoint lea
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 # How a gradient finds where an extreme came from. `run` is an op's backward.
 _EXACT_TESTS = ("eq", "ne", "_cdist_backward", "_pdist_backward", "run")
-_SEEDS = 2**62
 
 
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
@@ -73,15 +70,7 @@ def _make_repeatable(node: Node) -> None:
     if all(result.ndim == 0 for result in results):  # such as an op's seed
         _save(node)
     elif is_compiled(node) and not eager.is_requested():
-        # Attention counts as random even without dropout, and must then leave the generator alone.
-        is_idle = arguments_of(node).get("dropout_p") == 0
-        source, bounds = (aten.zeros.default, []) if is_idle else (aten.randint.default, [_SEEDS])
-        with node.graph.inserting_before(node):
-            seed = node.graph.call_function(source, (*bounds, []), {"dtype": torch.int64, "device": device})
-        seed.meta = {**node.meta, "val": results[0].new_empty((), dtype=torch.int64)}
-        seed.meta.pop("tensor_meta", None)
-        _save(seed)
-        node.target, node.kwargs = Seeded(node.target), {**node.kwargs, "seed": seed}
+        _save(give_seed(node))
     elif has_generator or device.type == "ocl":
         _save(node)
 

@@ -17,6 +17,7 @@ from opwright.dynamo.recipe import Recipe, carried, fused_for
 from opwright.dynamo.torch_internals import example_of
 from opwright.errors import TraceError
 from opwright.ops.kernel_pair import REPLACED
+from opwright.ops.tensor_kinds import draw_seed
 from opwright.trace.aten import is_lowered
 
 _PRODUCTS = frozenset("mm addmm bmm baddbmm addbmm mv addmv _int_mm _trilinear _cdist_forward _cdist_backward".split())
@@ -39,7 +40,7 @@ def roles_of(graph: Graph) -> tuple[dict[Node, Role], dict[Node, str]]:
     reasons = {}
     symbols = set(nodes.symbol_nodes(graph))
     for node in graph.nodes:
-        if node.op != "call_function" or nodes.is_number(node):
+        if node.op != "call_function" or nodes.is_number(node) or node.target is draw_seed:
             roles[node] = Role.PYTORCH
         elif is_part(node):
             roles[node] = roles[node.all_input_nodes[0]]
