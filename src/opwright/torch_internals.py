@@ -5,7 +5,7 @@ import enum
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial, reduce
 from pathlib import Path
@@ -34,6 +34,7 @@ NAMES = {
     "is_functional": "_is_functional_tensor",
     "forward_grad_enabled": "_C._is_fwd_grad_enabled",
     "set_forward_grad": "autograd.forward_ad._set_fwd_grad_enabled",
+    "forward_grad_switch": "_C._set_fwd_grad_enabled",
     "storage_users": "_C._storage_Use_Count",
     "storage_handle": "UntypedStorage._cdata",
     "set_frame_strategy": "_C._dynamo.eval_frame.set_code_exec_strategy",
@@ -49,6 +50,13 @@ NAMES = {
     "push_function_mode": "_C._push_on_torch_function_stack",
     "enable_functions": "_C._EnableTorchFunction",
     "without_transforms": "_C._DisableFuncTorch",
+    "function_mode_at": "_C._get_function_stack_at",
+    "dispatch_mode_at": "_C._get_dispatch_stack_at",
+    "pre_dispatch_modes": "_ops._len_torch_dispatch_stack_pre_dispatch",
+    "pop_dispatch_mode": "utils._python_dispatch._pop_mode",
+    "push_dispatch_mode": "utils._python_dispatch._push_mode",
+    "inference_mode": "_C._InferenceMode",
+    "swap_tensors": "_C._swap_tensor_impl",
 }
 
 # Only a CUDA build has these. Each comes with a public function that does the same more slowly.
@@ -73,6 +81,16 @@ _CONSTANTS = (
     *(FunctionType, BuiltinFunctionType, MethodType, ModuleType, partial),
 )
 _OVERRIDE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+# What calling a module reads of it, and of every module.
+MODULE_TABLES = frozenset(
+    "_parameters _buffers _modules _forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks".split()
+)
+MODULE_CALL: Any = getattr(torch.nn.Module, "_call_impl", torch.nn.Module.__call__)
+GLOBAL_MODULE_HOOKS = [
+    vars(torch.nn.modules.module).get(f"_global_{name}_hooks")
+    for name in ("forward", "forward_pre", "backward", "backward_pre")
+]
 
 
 @cache
@@ -112,23 +130,80 @@ def _lacks(key: str) -> str:
     return f"PyTorch {torch.__version__} has no torch.{NAMES[key]}"
 
 
+class ThreadModes:
+    """This thread's modes, autocast and autograd switches as they are now.
+
+    `restore` brings them back however much of `set_aside`, or of any context manager since, has run.
+    """
+
+    def __init__(self, device_type: str = "cpu") -> None:
+        self._functions = [private("function_mode_at")(n) for n in range(private("function_modes")())]
+        self._dispatches = [private("dispatch_mode_at")(n) for n in range(private("dispatch_modes")())]
+        self._gradients = torch.is_grad_enabled(), private("forward_grad_enabled")()
+        kinds = filter(torch.amp.is_autocast_available, {"cpu", "cuda", device_type})
+        self._autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds}
+        self._caches_casts = torch.is_autocast_cache_enabled()
+        self._nesting = _autocast_nesting()
+        self._guards: list[Any] = []
+        self._without_dispatches = _without_dispatch_modes()
+
+    def set_aside(self) -> None:
+        """Leave no mode or transform at work, and turn gradients on."""
+        _set_function_modes([])
+        if self._dispatches or private("pre_dispatch_modes")():
+            next(self._without_dispatches)
+        for key, *arguments in (["without_transforms"], ["enable_functions"], ["inference_mode", False]):
+            self._guards.append(private(key)(*arguments))  # these are written in C++, and may be left twice
+            self._guards[-1].__enter__()
+        torch.set_grad_enabled(True)
+        private("forward_grad_switch")(True)
+
+    def restore(self) -> None:
+        _set_function_modes([])  # so that none sees what follows
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+        self._without_dispatches.close()
+        if private("dispatch_modes")() != len(self._dispatches):
+            for _ in range(private("dispatch_modes")()):
+                private("pop_dispatch_mode")()
+            for mode in self._dispatches:
+                private("push_dispatch_mode")(mode)
+        torch.set_grad_enabled(self._gradients[0])
+        private("forward_grad_switch")(self._gradients[1])
+        for kind, (is_on, dtype) in self._autocast.items():
+            torch.set_autocast_enabled(kind, is_on)
+            torch.set_autocast_dtype(kind, dtype)
+        torch.set_autocast_cache_enabled(self._caches_casts)
+        for _ in range(_autocast_nesting() - self._nesting):
+            torch.autocast_decrement_nesting()
+        _set_function_modes(self._functions)
+
+
+def _autocast_nesting() -> int:
+    return (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting())[1]
+
+
+def _set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in range(private("function_modes")()):
+        private("pop_function_mode")()
+    for mode in modes:
+        private("push_function_mode")(mode)
+
+
+def _without_dispatch_modes() -> Generator[None, None, None]:
+    with private("without_dispatch_modes")():
+        yield
+
+
 @contextmanager
 def plain_pytorch() -> Iterator[None]:
     """Set aside the caller's modes and transforms, with gradients on."""
-    modes = [private("pop_function_mode")() for _ in range(private("function_modes")())]
+    modes = ThreadModes()
     try:
-        with (
-            private("without_dispatch_modes")(),
-            private("without_transforms")(),
-            private("enable_functions")(),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            private("set_forward_grad")(True),
-        ):
-            yield
+        modes.set_aside()
+        yield
     finally:
-        for mode in reversed(modes):
-            private("push_function_mode")(mode)
+        modes.restore()
 
 
 def in_dual_level() -> bool:
@@ -206,6 +281,30 @@ def from_constant(constant: Any) -> Any:
     """Dynamo keeps the object alive while it traces."""
     is_id = not _TAKES_OBJECTS and type(constant) is tuple
     return ctypes.cast(constant[1], ctypes.py_object).value if is_id else constant
+
+
+def guard_compiled_frame(holds: Callable[[], bool], description: str) -> None:
+    """While Dynamo is tracing: have it compile the frame again when `holds` turns false."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+    from torch._guards import CompileContext, TracingContext
+
+    if TracingContext.try_get() is None:  # Dynamo has given up on the frame
+        return
+    compiling = CompileContext.try_get()
+
+    def check(frame_locals: Any) -> bool:
+        # Dynamo marks the tensors and modules that it meets, and then insists that a new guard holds.
+        return holds() or CompileContext.try_get() is compiling
+
+    def add(builder: Any, guard: Any) -> None:
+        arguments = check, [description]
+        try:
+            builder.guard_manager.root.add_lambda_guard(*arguments, None)
+        except TypeError:  # older releases take no stack
+            builder.guard_manager.root.add_lambda_guard(*arguments)
+
+    install_guard(GlobalStateSource().make_guard(add))
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:

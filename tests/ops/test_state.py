@@ -1,6 +1,11 @@
+import contextlib
+import cProfile
 import dataclasses
+import enum
 import functools
+import logging
 import os
+import pstats
 import random
 import sys
 import time
@@ -244,6 +249,101 @@ def test_tensors_inside_an_object_argument_are_inputs():
     f = ow.op(lambda x, batch: x * batch.scale)
     for value in (2.0, 3.0):
         assert_close(f(X, Batch(torch.tensor(value))), X * value)
+
+
+def test_an_attribute_of_a_tensor_argument_is_refused():
+    x = X.clone()
+    x.scale = 2.0
+    inner = ow.op(lambda t: t * getattr(t, "scale", 1.0))
+    assert_close([inner(X), inner(X)], [X, X])
+    ruled = ow.op(inner.reference)
+    ruled.register_backward(lambda g, t: g)
+    for f in (inner, ow.op(lambda t: t * t.scale), ow.op(lambda t: ruled(t))):
+        with pytest.raises(ow.TraceError, match=r"`scale` is a Python attribute.*argument of its own"):
+            f(x)
+
+
+def test_an_attribute_of_an_enum_argument_is_seen():
+    mode = enum.Enum("Mode", "A").A
+    mode.scale = 2.0
+    assert_follows(ow.op(lambda x, mode: x * mode.scale), lambda: setattr(mode, "scale", 3.0), mode)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+def test_a_scripted_helper_is_refused_unless_it_only_reads_sizes():
+    @torch.jit.script
+    def cubed(x):
+        return x * x * x
+
+    @torch.jit.script
+    def rows(x) -> int:
+        return x.size(0)
+
+    with pytest.raises(ow.TraceError, match=r"test_state.py:\d+.*without torch.jit.script"):
+        ow.op(lambda x: cubed(x) + 1)(X)
+    f = ow.op(lambda x: x * rows(x))
+    assert [f(torch.ones(n))[0].item() for n in (2, 3, 5)] == [2, 3, 5]
+
+
+def test_what_a_body_makes_for_itself_or_logs_is_not_guarded(caplog):
+    runs = []
+
+    class Total:
+        def __init__(self):
+            self.parts, self.itself = [], self
+
+        def add(self, part):
+            self.parts = [*self.parts, part]
+
+    @ow.op
+    def f(x):
+        runs.append(1)
+        logging.getLogger("model").warning("tracing %s", CONFIG)
+        print("tracing")
+        total = Total()
+        for n in range(3):
+            total.add(x * n)
+        return sum(total.parts)
+
+    for _ in range(3):
+        assert_close(f(X), X * 3)
+        logging.getLogger("model").warning("called")
+    assert len(runs) == 1
+
+
+@contextlib.contextmanager
+def hooked(get, install):
+    names, usual = [], get()
+    install(hook := lambda frame, event, argument: names.append(frame.f_code.co_name))
+    try:
+        yield
+        assert get() is hook and "__get__" in names
+    finally:
+        install(usual)
+
+
+@contextlib.contextmanager
+def profiled():
+    with cProfile.Profile() as profile:
+        yield
+        helper(X)
+    assert {"__get__", "helper"} <= {name for _, _, name in pstats.Stats(profile).stats}
+
+
+@pytest.mark.parametrize("tools", ["p", "t", "c", "pt", "ct"])
+def test_state_is_seen_beside_profilers_and_debuggers(tools, monkeypatch):
+    class Field:
+        def __get__(self, instance, owner):
+            return SCALE
+
+    holder = type("Holder", (), {"scale": Field()})()
+    starts = {"p": hooked(sys.getprofile, sys.setprofile), "t": hooked(sys.gettrace, sys.settrace), "c": profiled()}
+    f = ow.op(lambda x: x.sin() * holder.scale)
+    with contextlib.ExitStack() as stack:
+        for tool in tools:
+            stack.enter_context(starts[tool])
+        f(X)
+    assert_follows(f, lambda: monkeypatch.setattr(THIS, "SCALE", 3.0))
 
 
 def test_a_body_that_changes_what_it_reads_runs_every_time():

@@ -3,10 +3,14 @@
 import gc
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
 
 COMPILING = threading.RLock()
+_is_held = COMPILING._is_owned  # type: ignore[attr-defined]
 _NEW_OBJECTS = 200_000  # between collections
 
 # A child forked in the middle of a compile would otherwise inherit a lock that nobody will release.
@@ -20,8 +24,25 @@ def rare_collections() -> Iterator[None]:
     This is apart from the lock, whose entry and exit must stay in C, where Ctrl-C cannot come between.
     """
     usual = gc.get_threshold()
+    if not 0 < usual[0] < _NEW_OBJECTS:
+        yield
+        return
     try:
-        gc.set_threshold(usual[0] and max(usual[0], _NEW_OBJECTS))
+        gc.set_threshold(_NEW_OBJECTS)
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+def releasing_on_error(work: Callable[[], T]) -> T:
+    """Run something that may compile. Whatever it raises, and wherever, the lock and the collector are as before."""
+    was_held, usual = _is_held(), gc.get_threshold()
+    try:
+        return work()
+    except BaseException:
+        if not was_held:
+            while _is_held():
+                COMPILING.release()
+            if usual[0] < _NEW_OBJECTS == gc.get_threshold()[0]:
+                gc.set_threshold(*usual)
+        raise

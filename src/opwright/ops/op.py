@@ -11,6 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from opwright.compiler.lock import releasing_on_error
 from opwright.ops import eager
 from opwright.ops.autograd import apply
 from opwright.ops.instance import Instance
@@ -43,6 +44,7 @@ class Call:
     instance: Instance
     floats: tuple[float, ...]
     inputs: list[Any]
+    is_reusable: bool
 
     def seeded_inputs(self) -> list[torch.Tensor]:
         return [draw_seed(self.settings.device) if tensor is None else tensor for tensor in self.inputs]
@@ -169,6 +171,9 @@ class Op(Generic[P, R]):
         if (warm := self._warm.get(key)) is not None and (result := warm(args, kwargs)) is not MISS:
             self._recent = (warm, *self._recent[: _RECENT - 1])
             return result
+        return releasing_on_error(lambda: self._cold_call(key, args, kwargs))
+
+    def _cold_call(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             call = self._resolve(args, kwargs)
         except NoBackEnd as reason:
@@ -196,10 +201,10 @@ class Op(Generic[P, R]):
         snapshot, captured = state or self._traces.snapshot(arguments.structure)
         device = device_of(arguments.tensors or captured[:1])
         settings = Settings(device, torch.get_default_dtype(), _autocast(device))
-        trace, instance = self._traces.find(arguments, snapshot, captured, settings)
-        inputs = trace.inputs(arguments.tensors, captured)
-        device_of([tensor for tensor in inputs if tensor is not None])
-        return Call(arguments.structure, snapshot, settings, trace, instance, arguments.floats, inputs)
+        found = self._traces.find(arguments, snapshot, captured, settings)
+        device_of([tensor for tensor in found.inputs if tensor is not None])
+        structure, floats = arguments.structure, arguments.floats
+        return Call(structure, snapshot, settings, found.trace, found.instance, floats, found.inputs, found.is_reusable)
 
     def _hand_written(self, call: Call) -> Callable[..., Any] | None:
         pair = self._kernels.pairs.get(call.settings.device.type)
@@ -208,7 +213,7 @@ class Op(Generic[P, R]):
     def _without_back_end(self, reason: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if reason not in self._warned:
             self._warned.add(reason)
-            warnings.warn(f"{reason}, so {self.__name__} runs in PyTorch, unfused.", stacklevel=4)
+            warnings.warn(f"{reason}, so {self.__name__} runs in PyTorch, unfused.", stacklevel=7)
         return eager.run_eagerly(self._body, args, kwargs)
 
 
@@ -244,7 +249,7 @@ def _autocast(device: torch.device) -> torch.dtype | None:
 
 def _can_stay_warm(call: Call) -> bool:
     tensors = [tensor for tensor in call.inputs if tensor is not None]
-    return bool(tensors) and all(map(is_ordinary, tensors)) and call.snapshot.state.current() is not None
+    return bool(tensors) and all(map(is_ordinary, tensors)) and call.is_reusable
 
 
 hide_from_dynamo(Op._call.__code__)

@@ -28,7 +28,7 @@ class Recompiles:
                 f"the op {self._name} has been compiled {_WARN_AFTER} times, most recently because of a change in "
                 f"{self._cause(structure, state, trace)}. "
                 "Pass values that vary as floats or tensors, and keep them out of Python's own maths.",
-                stacklevel=6,
+                stacklevel=9,
             )
         self._last = (structure, state, trace) if self._count == _WARN_AFTER - 1 else None
 

@@ -1,9 +1,11 @@
 """An op inside `torch.compile`. Dynamo itself imports this module, and traces `call_in_graph`.
 
 Dynamo sees the op as one opaque call, which AOTAutograd then traces down to `opwright::run`. It also sees every read
-of the state that the body depends on, so it guards the values and makes the tensors inputs of its graph.
+of the state that the body depends on, so it makes the tensors inputs of its graph and sees the changes that the graph
+itself makes. The op's own check of the state is one of the frame's guards.
 """
 
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +17,8 @@ from opwright.ops.autograd import apply
 from opwright.ops.op import Call, Op
 from opwright.ops.tensor_kinds import NoBackEnd
 from opwright.ops.traces import Arguments
-from opwright.torch_internals import as_constant, from_constant
-from opwright.trace.state import MISSING, State
+from opwright.torch_internals import as_constant, from_constant, guard_compiled_frame
+from opwright.trace.state import MISSING, Access, Read, State
 from opwright.trace.trees import FLOAT, TENSOR, rebuild, unflatten
 
 
@@ -31,26 +33,30 @@ class _Site:
         placeholders = iter(lambda: _PLACEHOLDER, None)
         args, kwargs = _joined(layout, placeholders, iter(lambda: 0.0, None), iter(statics))
         self.snapshot = op._traces.snapshot(Arguments.of(op._body, args, kwargs).structure)[0]
-        self.state = f"state{id(self.snapshot)}"
-        vars(_SITES).setdefault(self.state, _Reads(self.snapshot.state))
+        self.is_probed = False
+        self.is_reusable = True
+        self.absent: list[tuple[int, str]] = []
 
 
 class _Reads:
     """What a body reads. Dynamo starts again to specialise a float, and must then find it under the same name."""
 
     def __init__(self, state: State) -> None:
+        self.state = state  # its id is in the name
+        slots = {id(read.value): slot for slot, read in enumerate(state.tensor_reads)}
+        tensors = set(state.tensor_reads)
         self.reads = [
-            (read.kind, read.owner, read.key, read in state.tensor_reads, _is_compared(read.value), read.value)
+            (read.kind.name, read.owner, slots.get(id(read.owner)), read.key, read in tensors, read.value)
             for read in state.reads
-            if read.key not in ("__code__", "__class__")
+            if read in tensors or (_is_compared(read) and id(read.owner) not in slots)
         ]
-        self.is_visible = all(read.kind != "bytes" for read in state.reads)
 
 
 class _Sites:
     """An object, not a list, because Dynamo would keep the first contents that it saw of a list."""
 
 
+_REPLAYED = (Access.ATTRIBUTE, Access.ITEM, Access.ENTRY, Access.LENGTH)
 _SITES = _Sites()
 _PLACEHOLDER = torch.empty(0)
 
@@ -65,17 +71,18 @@ def call_in_graph(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     name = _new_site(
         layout, *[as_constant(value) for value in (op, op._body.backward, guard_scalar(op._kernels.changes), *statics)]
     )
+    _probe(name, tensors, floats)
+    reads, absent = _guard_state(name)
     site = getattr(_SITES, name)
-    state = getattr(_SITES, site.state)
-    if not state.is_visible:
+    if reads is None or any(hasattr(tensors[slot], attribute) for slot, attribute in absent):
         return _outside_graph(op, args, kwargs)
-    captured = []
-    for kind, owner, key, is_tensor, is_compared, before in state.reads:
-        value = _read(kind, owner, key)
+    captured: list[Any] = []
+    for kind, owner, slot, key, is_tensor, before in getattr(_SITES, reads).reads:
+        value = _read(kind, owner if slot is None else captured[slot], key)
         if is_tensor:
             captured.append(value)
         # The comparison is what makes Dynamo guard the value. It fails if the graph itself has changed the state.
-        elif is_compared and value != before and before == before:
+        elif value != before and before == before:
             return _outside_graph(op, args, kwargs)
     outputs = _run(name, tensors, floats, captured)
     return _joined(site.result[0], iter(outputs), iter(()), iter(site.result[1]))
@@ -86,18 +93,19 @@ def _outside_graph(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
     return op._call(args, kwargs)
 
 
-def _is_compared(value: Any) -> bool:
-    return value is None or type(value) in (bool, int, float, str, torch.dtype)
+def _is_compared(read: Read) -> bool:
+    """Whether Dynamo can repeat the read, and so see a change that the graph makes before it calls the op."""
+    if read.kind not in _REPLAYED or isinstance(read.owner, types.MappingProxyType):
+        return False
+    return read.value is None or type(read.value) in (bool, int, float, str, torch.dtype)
 
 
 def _read(kind: str, owner: Any, key: Any) -> Any:
-    if kind == "attribute":
+    if kind == "ATTRIBUTE":
         return getattr(owner, key, MISSING)
-    if kind == "length":
+    if kind == "LENGTH":
         return len(owner)
-    if kind == "members":
-        return tuple(owner)
-    return owner.get(key) if kind == "entry" else owner[key]
+    return owner.get(key) if kind == "ENTRY" else owner[key]
 
 
 def _split(tree: Any, tensors: list[Any], floats: list[Any] | None, statics: list[Any]) -> Any:
@@ -136,6 +144,38 @@ def _new_site(layout: Any, *constants: Any) -> str:
     name = f"site{len(vars(_SITES))}"
     setattr(_SITES, name, _Site(op, layout, statics))
     return name
+
+
+@torch.compiler.allow_in_graph
+def _probe(name: str, tensors: list[Any], floats: list[Any]) -> None:
+    """Trace the body, since only that shows all the state that it reads."""
+    site = getattr(_SITES, name)
+    if site.is_probed:
+        return
+    site.is_probed = True
+    args, kwargs = _joined(site.layout, iter(tensors), iter(floats), iter(site.statics))
+    for _ in range(2):  # a body that fills a cache settles down after one run
+        try:
+            call = site.op._resolve(args, kwargs)
+        except (NoBackEnd, RuntimeError):  # `_run` decides, on the tensors that the graph really has
+            return
+        site.snapshot, site.is_reusable = call.snapshot, call.is_reusable
+        site.absent = [(slot, attribute) for slot, attribute in call.trace.absent if slot < len(tensors)]
+        if call.is_reusable:
+            return
+
+
+@torch.compiler.assume_constant_result
+def _guard_state(name: str) -> tuple[str | None, tuple[tuple[int, str], ...]]:
+    """The name of the site's reads, or None if it must run outside the graph, and what its arguments must lack."""
+    site = getattr(_SITES, name)
+    state = site.snapshot.state
+    if not site.is_reusable or any(read.kind in (Access.ARRAY, Access.BUFFER) for read in state.reads):
+        return None, ()
+    guard_compiled_frame(lambda: state.current() is not None, f"the state that the op {site.op.__name__} reads")
+    reads = f"state{id(state)}"
+    vars(_SITES).setdefault(reads, _Reads(state))
+    return reads, tuple(site.absent)
 
 
 @torch.compiler.allow_in_graph

@@ -89,6 +89,8 @@ def warm_call(
     names = trace.inputs(arguments, [f"captured[{slot}]" for slot in range(len(state.tensor_reads))], "seed")
     checked = {name: tensor for name, tensor in zip(names, inputs, strict=True) if name != "seed"}
     source.require(f"{constant(exact_check(list(checked.values())))}({', '.join(checked)})")
+    for slot, attribute in trace.absent:
+        source.require(f"not {constant(hasattr)}({names[slot]}, {constant(attribute)})")
     source.require(f"not ({constant(private('function_mode_enabled'))}() or {constant(in_dual_level)}())")
     source.require(f"{constant(torch.get_default_dtype)}() is {constant(settings.default_dtype)}")
     if settings.autocast:

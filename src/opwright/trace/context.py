@@ -1,5 +1,6 @@
 """What one trace knows and has assumed about sizes and floats."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -32,6 +33,9 @@ class Context(Sizes):
         self.float_guards: dict[Expr, bool] = {}
         self.seed: Definition | None = None
         self.random_draws = 0
+        self.stand_ins: list[weakref.ref[Any]] = []  # the symbolic numbers and tensors that the body was shown
+        self.has_ended = False
+        self.has_met_compiled_code = False
         self._replaced: dict[Node, Index] = {}
 
     def add_input(self, shape: Iterable[int], dtype: DType) -> Input:

@@ -15,12 +15,14 @@ from opwright.torch_internals import private, redispatch
 from opwright.trace import lowerings  # noqa: F401  (fills the table)
 from opwright.trace.autocast import autocast
 from opwright.trace.context import Context, Unsupported
+from opwright.trace.guards.watch import Watch
 from opwright.trace.lowerings.creation.constructors import filled
 from opwright.trace.lowerings.elementwise.casts import detach, labelled
 from opwright.trace.lowerings.indexing.subscripts import is_basic
 from opwright.trace.numbers import SymbolicNumber, wrap
 from opwright.trace.overloads import in_schema_order, own_lowering, with_tensors_for_numbers
-from opwright.trace.symbolic import Cell, Symbolic
+from opwright.trace.settled import Settled
+from opwright.trace.symbolic import COMPILED_CODE, Cell, Symbolic
 from opwright.trace.table import OPERATORS, Aliasing, Lowering
 from opwright.trace.torch_internals import Overload
 from opwright.trace.trees import leaves_of, tensors_of, tree_map
@@ -66,20 +68,40 @@ _MEASURES = (*_RANKS, "shape", "size", "sym_size", "numel", "sym_numel", "neleme
 class Dispatcher(TorchFunctionMode):
     """`capture` gives the symbolic tensor for a real one that the body has reached."""
 
-    def __init__(self, context: Context, device: torch.device, capture: Callable[[Any], Symbolic]) -> None:
+    def __init__(
+        self, context: Context, device: torch.device, capture: Callable[[Any], Symbolic], watch: Watch | None = None
+    ) -> None:
         super().__init__()
         self.context = context
         self.device = device
         self._capture = capture
+        self._watch = watch
         self._operations = 0
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        if private("function_modes")():  # after an interrupt, PyTorch may not have put this mode back
+            super().__exit__(kind, error, traceback)
 
     def symbolic(self, value: Value, is_argument: bool = False) -> Symbolic:
         return Symbolic.of(Cell(value, is_argument), self.device)
 
     def lifted(self, item: Any) -> Any:
-        return self._capture(item) if isinstance(item, torch.Tensor) and not isinstance(item, Symbolic) else item
+        if isinstance(item, torch.Tensor):
+            return item if isinstance(item, Symbolic) else self._capture(item)
+        return item.value if isinstance(item, Settled) else item
 
     def __torch_function__(self, func: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if self._watch is None:
+            return self._answer(func, kinds, args, kwargs)
+        self._watch.pause()
+        try:
+            return self._answer(func, kinds, args, kwargs)
+        finally:
+            self._watch.resume()
+
+    def _answer(self, func: Any, kinds: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        if isinstance(func, torch.jit.ScriptFunction | torch.ScriptMethod):
+            raise Unsupported(COMPILED_CODE)
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.partition(".")[0]
         if func.__name__ == "__set__":
             raise Unsupported(f"a tensor's `{func.__self__.__name__}` cannot be set inside an op. Set it outside.")
@@ -93,6 +115,8 @@ class Dispatcher(TorchFunctionMode):
             return self._measure(name, args[0].cell.read(), *args[1:], **kwargs)
         # Functions written in Python call the operators in the table. `Tensor.unflatten` reports itself as its callee.
         if isinstance(func, types.FunctionType) and name != "unflatten":
+            if self._watch is not None:
+                self._watch.resume()
             with self:
                 return redispatch(func, kinds, args, kwargs)
         return self._operate(func, name.removeprefix("special_"), list(args), kwargs)

@@ -6,6 +6,8 @@ They derive from PyTorch's symbolic numbers only so that its argument parser let
 
 import math
 import operator
+import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +41,7 @@ class SymbolicNumber:
     def __init__(self, context: Context, symbol: Index | Expr) -> None:
         self.context = context
         self.symbol = symbol
+        context.stand_ins.append(weakref.ref(self))
 
     @property
     def node(self) -> Any:
@@ -53,6 +56,15 @@ class SymbolicNumber:
 
     def __bool__(self) -> bool:
         return self != 0
+
+    def __hash__(self) -> int:
+        # PyTorch's symbolic sizes have no hash. einops skips its cache for those, and one trace then serves all sizes.
+        if sys._getframe(1).f_globals.get("__name__") == "einops.einops":
+            raise TypeError("a symbolic size is unhashable")
+        return hash(self.plain())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__class__, (self.plain(),)
 
     def __repr__(self) -> str:
         return repr(self.plain())
@@ -142,7 +154,7 @@ def _method_of_plain(name: str) -> Callable[..., Any]:
 _METHODS: dict[str, Any] = {f"__{name}__": _binary(name, False) for name in _COMPARISONS}
 for _name in "add sub mul truediv floordiv mod divmod pow and or xor lshift rshift".split():
     _METHODS |= {f"__{_name}__": _binary(_name, False), f"__r{_name}__": _binary(_name, True)}
-for _function in (int, float, complex, hash, round, format, math.floor, math.ceil, math.trunc, operator.index):
+for _function in (int, float, complex, round, format, math.floor, math.ceil, math.trunc, operator.index):
     _METHODS[f"__{_function.__name__}__"] = _on_plain(_function)
 _METHODS |= {name: _method_of_plain(name) for name in ("as_integer_ratio", "bit_length", "is_integer", "hex")}
 _METHODS |= {

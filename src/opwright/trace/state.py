@@ -1,5 +1,9 @@
 """The Python state that a body can read, as a snapshot that can be checked quickly before each call."""
 
+import enum
+import keyword
+import types
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,25 +12,34 @@ from typing import Any
 import torch
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
+UNREADABLE = (AttributeError, LookupError, ValueError, ReferenceError)  # an empty cell gives ValueError
 
-# How each kind of read is spelled, for an owner and a key.
-_SPELLINGS = {
-    "attribute": "getattr({owner}, {key}, MISSING)",
-    "item": "{owner}[{key}]",
-    "entry": "{owner}.get({key}, MISSING)",
-    "length": "len({owner})",
-    "members": "tuple({owner})",
-    "bytes": "({owner}.shape, {owner}.dtype, {owner}.tobytes())",
-}
-READERS: dict[str, Callable[[Any, Any], Any]] = {
-    kind: eval(f"lambda owner, key: {spelling.format(owner='owner', key='key')}", {"MISSING": MISSING})
-    for kind, spelling in _SPELLINGS.items()
+
+class Access(enum.Enum):
+    """A way to read something from an owner, and how it is spelled."""
+
+    ATTRIBUTE = "getattr({owner}, {key}, MISSING)"
+    ITEM = "{owner}[{key}]"
+    ENTRY = "{owner}.get({key}, MISSING)"
+    LENGTH = "len({owner})"
+    MEMBERS = "tuple({owner})"
+    NAMES = "tuple({owner}.__dict__)"
+    CLASS = "type({owner})"
+    ARRAY = "({owner}.shape, {owner}.dtype, {owner}.tobytes())"
+    BUFFER = "memoryview({owner}).tobytes()"
+    REFERENT = "id({owner}())"
+    REMEMBERED = "({owner}.get({key}[0], MISSING) is {key}[1])"
+
+
+READERS: dict[Access, Callable[[Any, Any], Any]] = {
+    kind: eval(f"lambda owner, key: {kind.value.format(owner='owner', key='key')}", {"MISSING": MISSING})
+    for kind in Access
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Read:
-    kind: str
+    kind: Access
     owner: Any
     key: Any
     value: Any
@@ -39,7 +52,24 @@ def is_same(now: Any, before: Any) -> bool:
         return False
     if type(now) is tuple:
         return len(now) == len(before) and all(a is b or is_same(a, b) for a, b in zip(now, before, strict=True))
-    return repr(now) == repr(before) if isinstance(now, float) else isinstance(now, int | str | bytes) and now == before
+    if isinstance(now, float | complex):
+        return repr(now) == repr(before)
+    return isinstance(now, int | str | bytes | types.MethodType) and now == before
+
+
+def _spelled(read: Read, owner: str, key: str) -> str:
+    is_name = type(read.key) is str and read.key.isascii() and read.key.isidentifier()
+    if read.kind is Access.ATTRIBUTE and read.value is not MISSING and is_name and not keyword.iskeyword(read.key):
+        return f"{owner}.{read.key}"  # which the interpreter specialises
+    return read.kind.value.format(owner=owner, key=key)
+
+
+def _has_changed(read: Read, owner: str, now: str, before: str) -> str:
+    if read.kind is Access.MEMBERS and not read.value and type(read.owner) in (dict, OrderedDict, set):
+        return owner
+    if read.kind in (Access.MEMBERS, Access.NAMES) and all(type(member) is str for member in read.value):
+        return f"{now} != {before}"
+    return f"(now := {now}) is not {before} and not is_same(now, {before})"
 
 
 @dataclass(eq=False)
@@ -60,21 +90,29 @@ class State:
     @cached_property
     def current(self) -> Callable[[], tuple[torch.Tensor, ...] | None]:
         """A function that gives the tensors as they are now, or None if anything else has changed."""
-        names: dict[str, Any] = {"MISSING": MISSING, "is_same": is_same, "Tensor": torch.Tensor}
+        names: dict[str, Any] = {
+            "MISSING": MISSING,
+            "is_same": is_same,
+            "Tensor": torch.Tensor,
+            "UNREADABLE": UNREADABLE,
+        }
         slots = {id(read.value): slot for slot, read in enumerate(self.tensor_reads)}
         lines = []
+        held: dict[int, str] = {}  # a tensor's attributes are those of whichever tensor has taken its place
         for n, read in enumerate(self.reads):
             names[f"owner{n}"], names[f"key{n}"], names[f"value{n}"] = read.owner, read.key, read.value
-            now, slot = _SPELLINGS[read.kind].format(owner=f"owner{n}", key=f"key{n}"), slots.get(id(read.value))
+            owner = held.get(id(read.owner), f"owner{n}")
+            now, slot = _spelled(read, owner, f"key{n}"), slots.get(id(read.value))
             if slot is None:
-                lines.append(f"if (now := {now}) is not value{n} and not is_same(now, value{n}): return None")
+                lines.append(f"if {_has_changed(read, owner, now, f'value{n}')}: return None")
             elif read is self.tensor_reads[slot]:
                 lines.append(f"if not isinstance(t{slot} := {now}, Tensor): return None")
+                held[id(read.value)] = f"t{slot}"
             else:
                 lines.append(f"if {now} is not t{slot}: return None")
         lines.append(f"return ({''.join(f't{slot}, ' for slot in slots.values())})")
         body = "\n        ".join(lines)
-        exec(f"def current():\n    try:\n        {body}\n    except (LookupError, ValueError): return None", names)
+        exec(f"def current():\n    try:\n        {body}\n    except UNREADABLE: return None", names)
         return names.pop("current")
 
     def first_change(self) -> str | None:

@@ -1,15 +1,22 @@
 """What a body sees in place of a tensor. In-place updates become new values, which the tensor's views see too."""
 
+import sys
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from opwright.errors import TraceError
+from opwright.ir.definitions import Definition, Input, defined, program
+from opwright.ir.interpreter import interpret
+from opwright.ir.primitives import cast
 from opwright.torch_internals import private
 from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.indexing.subscripts import written_through
+from opwright.trace.trees import tree_map
 from opwright.trace.value import Value, to_torch
 
 View = Callable[[Value], Value]
@@ -21,6 +28,10 @@ _AMBIGUOUS = (
 _READ_ONLY = (
     "an op cannot write to its arguments or to captured tensors. "
     "Write `x = x + 1` for `x += 1`, or update a `.clone()`."
+)
+COMPILED_CODE = (
+    "this passes a tensor to TorchScript or to other compiled code, which an op cannot see into. "
+    "Call the plain Python function, without torch.jit.script: the op fuses it."
 )
 
 
@@ -50,6 +61,10 @@ class Cell:
     def is_argument(self) -> bool:
         """Whether this is an argument itself, and not merely a view of one."""
         return self._memory.is_argument and self._parent is None
+
+    @property
+    def shares_argument(self) -> bool:
+        return self._memory.is_argument
 
     def read(self) -> Value:
         if self._memory.is_unknown:
@@ -86,6 +101,7 @@ class Symbolic(torch.Tensor):
     """It has a dtype, a device and an example's shape, and no data. The tracer intercepts everything done to it."""
 
     cell: Cell
+    _missed: Callable[[str], None] | None = None  # told of each attribute that an input is asked for, and lacks
 
     @staticmethod
     def of(cell: Cell, device: torch.device) -> "Symbolic":
@@ -93,7 +109,44 @@ class Symbolic(torch.Tensor):
         shape = value.context.hints(value.definition.shape)
         tensor = private("wrapper_subclass")(Symbolic, shape, dtype=to_torch(value.dtype), device=device)
         tensor.cell = cell
+        value.context.stand_ins.append(weakref.ref(tensor))
         return tensor
+
+    def __getattr__(self, name: str) -> Any:
+        asker = str(sys._getframe(1).f_globals.get("__name__"))
+        if self._missed and not name.startswith("__") and not asker.startswith(("torch.", "opwright.")):
+            self._missed(name)
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+
+    def definition(self) -> Definition | None:
+        """What the tensor came to, once its trace has ended. None for one that shares an argument's memory."""
+        try:
+            value = self.cell.read()
+        except Unsupported:
+            return None
+        if self.cell.shares_argument or not value.context.has_ended:
+            return None
+        whole = stored(value)
+        return value.context.resolved([whole])[whole]
+
+    def constant(self) -> torch.Tensor | None:
+        """Its value, if its trace has ended and no tensor went into it, as for a mask or a table of sines."""
+        if (definition := self.definition()) is None:
+            return None
+        alone, value = program((), [definition]), self.cell.read()
+        if any(isinstance(each, Input) for each in alone.definitions):
+            return None
+        with np.errstate(all="ignore"):
+            (array,) = interpret(alone, (), value.context.values, value.context.floats)
+        with private("without_functions")():
+            return torch.from_numpy(np.array(array, order="C")).to(self.device, to_torch(value.dtype))
+
+    def turn_into(self, real: torch.Tensor) -> None:
+        """Become an ordinary tensor, in every place that holds this one."""
+        with private("without_functions")():
+            private("swap_tensors")(self, real)
+            self.__class__ = torch.Tensor  # type: ignore[assignment]
+            del self.cell
 
     def become(self, cell: Cell) -> "Symbolic":
         """Change shape in place, as `unsqueeze_` does. Views taken before keep the old cell."""
@@ -110,5 +163,21 @@ class Symbolic(torch.Tensor):
         return repr(self)
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __torch_dispatch__(cls, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(_outside, (tuple(args), kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def stored(value: Value) -> Definition:
+    return defined(value.definition.shape, cast(value.definition.element, value.dtype))
+
+
+def _outside(item: Any) -> Any:
+    if not isinstance(item, Symbolic):
+        return item
+    if not (context := item.cell.read().context).has_ended:
+        context.has_met_compiled_code = True
+        raise Unsupported(COMPILED_CODE)
+    if (real := item.constant()) is None:  # a trace that failed leaves its constants symbolic
         raise TraceError("a tensor from inside an op's body was used outside it. Return it from the op instead.")
+    return real

@@ -1,33 +1,40 @@
 """Running a body on symbolic tensors, to get a program and the conditions under which it holds."""
 
+import gc
 import linecache
+import operator
 import os
 import threading
 import traceback
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from opwright.errors import TraceError
-from opwright.ir.definitions import Cotangent, Definition, GradientRule, Program, RuleResult, defined, program
+from opwright.ir.definitions import Cotangent, Definition, GradientRule, Program, RuleResult, program
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import FALSE, Expr, Scalar
 from opwright.ir.index import ONE, Index, Size
-from opwright.ir.primitives import cast, check_gradient
+from opwright.ir.primitives import check_gradient
 from opwright.ir.reductions import SUM
 from opwright.ir.sizes import Sizes, SizeValues
-from opwright.torch_internals import plain_pytorch, private, size_hint
+from opwright.torch_internals import ThreadModes, private, size_hint
 from opwright.trace.body import Body
 from opwright.trace.context import Context, Unsupported, float_guards_hold, size_symbol
 from opwright.trace.dispatch import Dispatcher
+from opwright.trace.guards.observer import Observer
+from opwright.trace.interrupts import then_always
 from opwright.trace.lowerings.elementwise.casts import detach
 from opwright.trace.lowerings.reductions.aggregates import reduce
 from opwright.trace.lowerings.shapes.views import reshape
 from opwright.trace.numbers import SymbolicFloat, SymbolicNumber
+from opwright.trace.settled import replace_in_holders, settle
 from opwright.trace.state import State
-from opwright.trace.symbolic import Symbolic
+from opwright.trace.symbolic import COMPILED_CODE, Symbolic, stored
 from opwright.trace.trees import VALUES, Structure, flatten, tensors_of, tree_map, unflatten
 from opwright.trace.value import MOST_DIMENSIONS, Value, from_torch
 
@@ -59,6 +66,7 @@ class Trace:
     guards: Sizes
     derived: Mapping[Size, Index]
     float_guards: dict[Expr, bool]
+    absent: tuple[tuple[int, str], ...] = ()  # the attributes that inputs were asked for, and did not have
 
     def inputs(self, arguments: Sequence[Any], captured: Sequence[Any], seed: Any = None) -> list[Any]:
         return [*arguments, *(seed if slot is None else captured[slot] for slot in self.extras)]
@@ -66,6 +74,8 @@ class Trace:
     def sizes_for(self, inputs: Sequence[torch.Tensor | None], floats: Sequence[float]) -> SizeValues | None:
         """None if the trace does not hold for this call."""
         values: dict[Size, Any] = {}
+        if any(hasattr(inputs[slot], name) for slot, name in self.absent):
+            return None
         for slot, (tensor, kind) in enumerate(zip(inputs, self.kinds, strict=True)):
             if tensor is not None:
                 if kind_of(tensor) != kind:
@@ -102,11 +112,7 @@ def trace(
     settings: Settings,
 ) -> Trace:
     """`structure` is that of `(args, kwargs)`, and `captured` stand for the state's tensors."""
-    try:
-        with plain_pytorch():  # the trace serves every caller, so it must not see this one's modes
-            return Tracer(floats, state, captured, settings).run(body, structure, tensors)
-    except Unsupported as error:
-        raise TraceError(f"{_location(error, body)}{error}") from None
+    return Tracer(floats, state, captured, settings).trace(body, structure, tensors)
 
 
 def _location(error: BaseException, body: Body) -> str:
@@ -122,31 +128,100 @@ def _location(error: BaseException, body: Body) -> str:
 
 
 class Tracer:
+    """Makes one trace. With an observer, the state that the body is seen to read may grow as it runs."""
+
     def __init__(
-        self, floats: Sequence[float], state: State, captured: Sequence[torch.Tensor], settings: Settings
+        self,
+        floats: Sequence[float],
+        state: State,
+        captured: Sequence[torch.Tensor],
+        settings: Settings,
+        observer: Observer | None = None,
     ) -> None:
+        self.captured = list(captured)
+        self.kept_tensors: list[Symbolic] = []  # those that outlive the trace, and depend on its inputs
+        self.has_left_anything = False
         self._context = Context(list(map(size_hint, floats)), from_torch(settings.default_dtype), settings.device.type)
-        self._dispatcher = Dispatcher(self._context, settings.device, self._capture)
+        self._observer = observer
+        self._watch = observer.watch if observer else None
+        self._dispatcher = Dispatcher(self._context, settings.device, self._capture, self._watch)
         self._slots = {id(tensor): slot for slot, tensor in enumerate(state.current() or ())}
-        self._captured = captured
         self._lifted: dict[int, Symbolic] = {}
         self._kinds: dict[Definition, Kind] = {}
+        self._absent: dict[tuple[int, str], None] = {}
         self._cotangents = 0
         self._in_backward: set[Body] = set()
 
-    def run(self, body: Body, structure: Structure, tensors: Sequence[torch.Tensor]) -> Trace:
+    def trace(self, body: Body, structure: Structure, tensors: Sequence[torch.Tensor]) -> Trace:
+        modes, outer = ThreadModes(self._context.device_type), ACTIVE.tracer
+
+        def work() -> Trace:
+            modes.set_aside()  # the trace serves every caller, so it must not see this one's modes
+            found = self._run(body, structure, tensors)
+            self._context.has_ended = True
+            self._lifted.clear()
+            if self._observer is not None:
+                self._settle_leftovers()
+            return found
+
+        def clean_up() -> None:
+            if self._watch is not None:
+                self._watch.stop()
+            ACTIVE.tracer = outer
+            modes.restore()
+            self._context.has_ended = True
+            self._settle_numbers()
+
+        try:
+            return then_always(work, clean_up)
+        except Unsupported as error:
+            raise TraceError(f"{_location(error, body)}{error}") from None
+        except RuntimeError as error:  # TorchScript turns whatever is raised under it into this
+            if self._context.has_met_compiled_code and not isinstance(error, TraceError):
+                raise TraceError(f"{_location(error, body)}{COMPILED_CODE}") from None
+            raise
+
+    def _leftovers(self, kind: type) -> list[Any]:
+        alive = filter(partial(operator.is_not, None), map(operator.call, self._context.stand_ins))
+        return [each for each in alive if issubclass(type(each), kind)]
+
+    def _settle_numbers(self) -> list[Any]:
+        numbers = self._leftovers(SymbolicNumber)
+        for number in numbers:
+            settle(number, number.example())
+        return numbers
+
+    def _settle_leftovers(self) -> None:
+        """Give what the body has kept the values that it would have had in PyTorch."""
+        if not self._leftovers(object):
+            return
+        gc.collect(1)  # some are held only by cycles of the body's closures
+        self.has_left_anything = bool(self._leftovers(object))
+        if numbers := self._settle_numbers():
+            replace_in_holders(numbers)
+        for tensor in self._leftovers(Symbolic):
+            if (real := tensor.constant()) is not None:
+                tensor.turn_into(real)
+            else:
+                self.kept_tensors.append(tensor)
+
+    def _run(self, body: Body, structure: Structure, tensors: Sequence[torch.Tensor]) -> Trace:
         context = self._context
         scalars = (SymbolicFloat(context, Scalar(slot)) for slot in range(len(context.floats)))
         args, kwargs = unflatten(structure, iter([self._input(tensor) for tensor in tensors]), scalars)
-        outer, ACTIVE.tracer = ACTIVE.tracer, self
-        try:
-            with self._dispatcher:
-                result = self.inline(body, args, kwargs)
-        finally:
-            ACTIVE.tracer = outer
+        ACTIVE.tracer = self
+        with self._dispatcher:
+            if self._watch is not None:
+                self._watch.start()
+            result = self.inline(body, args, kwargs)
+            if self._watch is not None:
+                self._watch.stop()
+        if self._observer is not None and self._observer.reaches_script:
+            for extent in (extent for tensor in context.inputs for extent in tensor.shape):
+                context.fix(extent)
         results: list[Symbolic] = []
         layout = flatten(tree_map(self._result, result), results, None)
-        outputs = [_stored(tensor.cell.read()) for tensor in results]
+        outputs = [stored(tensor.cell.read()) for tensor in results]
         resolved = context.resolved([*context.inputs, *outputs])
         slots = {symbolic.cell.read().definition: slot for slot, symbolic in self._lifted.items()}
         return Trace(
@@ -157,6 +232,7 @@ class Tracer:
             context,
             context.derived,
             context.float_guards,
+            tuple(self._absent),
         )
 
     def inline(self, body: Body, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -172,8 +248,13 @@ class Tracer:
         def values_of(tree: Any) -> list[Value]:
             return [tensor.cell.read() for tensor in tensors_of(each_tensor(lambda x: x, tree))]
 
-        bound = body.bind(*each_tensor(lambda x: dispatcher.symbolic(x.cell.read(), True), (args, kwargs)))
-        cut = each_tensor(lambda x: dispatcher.symbolic(detach(x.cell.read()), True), (bound.args, bound.kwargs))
+        def argument(like: Symbolic, value: Value) -> Symbolic:
+            tensor = dispatcher.symbolic(value, True)
+            tensor._missed = like._missed
+            return tensor
+
+        bound = body.bind(*each_tensor(lambda x: argument(x, x.cell.read()), (args, kwargs)))
+        cut = each_tensor(lambda x: argument(x, detach(x.cell.read())), (bound.args, bound.kwargs))
         result = body.function(*cut[0], **cut[1])
         arguments, results = values_of([bound.args, bound.kwargs]), values_of(result)
         cotangents = [self._cotangent(value) for value in results]
@@ -213,9 +294,13 @@ class Tracer:
         dtype: DType = from_torch(tensor.dtype)
         definition = self._context.add_input(map(size_hint, tensor.shape), dtype)
         self._kinds[definition] = kind_of(tensor)
-        return self._dispatcher.symbolic(Value(self._context, definition, dtype), is_argument=True)
+        symbolic = self._dispatcher.symbolic(Value(self._context, definition, dtype), is_argument=True)
+        symbolic._missed = partial(_note_absent, self._absent, len(self._context.inputs) - 1, weakref.ref(tensor))
+        return symbolic
 
     def _capture(self, tensor: torch.Tensor) -> Symbolic:
+        if id(tensor) not in self._slots and self._observer is not None:  # it may have been found since the start
+            self._learn_tensors(self._observer.tensors())
         slot = self._slots.get(id(tensor))
         if slot is None:
             raise Unsupported(
@@ -223,8 +308,13 @@ class Tracer:
                 "when the call began. Pass it as an argument."
             )
         if slot not in self._lifted:
-            self._lifted[slot] = self._input(self._captured[slot])
+            self._lifted[slot] = self._input(self.captured[slot])
         return self._lifted[slot]
+
+    def _learn_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
+        for tensor in tensors[len(self.captured) :]:
+            self._slots.setdefault(id(tensor), len(self.captured))
+            self.captured.append(tensor)
 
     def _result(self, item: Any) -> Any:
         if isinstance(item, SymbolicNumber):
@@ -236,8 +326,14 @@ class Tracer:
         return self._dispatcher.lifted(item)
 
 
-def _stored(value: Value) -> Definition:
-    return defined(value.definition.shape, cast(value.definition.element, value.dtype))
+def _note_absent(absent: dict[tuple[int, str], None], slot: int, real: weakref.ref[torch.Tensor], name: str) -> None:
+    with private("without_functions")():
+        if hasattr(real(), name):
+            raise Unsupported(
+                f"`{name}` is a Python attribute of a tensor argument, and a body sees only the tensor's values. "
+                "Pass it as an argument of its own."
+            )
+    absent[slot, name] = None
 
 
 def _summed_to(gradient: Value, like: Value) -> Definition:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from opwright.trace.settled import Settled
+
 # Hashable. A leaf is "tensor" or "float"; anything else is (kind, type, contents).
 Structure = Any
 TENSOR, FLOAT = "tensor", "float"
@@ -68,6 +70,8 @@ def flatten(tree: Any, tensors: list[Any], floats: list[Any] | None, depth: int 
         return TENSOR
     if isinstance(tree, np.generic):
         tree = tree.item()
+    if isinstance(tree, Settled):
+        tree = tree.value
     if isinstance(tree, torch.SymInt):  # PyTorch is tracing the caller, and an int argument is static
         tree = int(tree)
     if isinstance(tree, float | torch.SymFloat) and floats is not None:

@@ -25,19 +25,36 @@ _MODES: tuple[Any, ...] = (
     torch.func.hessian,
 )
 _OPAQUE = (globals, eval, exec, __import__)
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 def is_library(value: Any) -> bool:
     if isinstance(value, types.FunctionType):
-        name = value.__globals__.get("__name__")
-    else:
-        name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+        return is_library_module(value.__globals__.get("__name__"))
+    if isinstance(value, types.ModuleType):
+        return is_library_module(getattr(value, "__name__", None))
+    name = getattr(value, "__module__", None)
+    if not is_library_module(name):
+        return False
+    if isinstance(value, type) and not value.__flags__ & _IMMUTABLE_TYPE:
+        # A class that a library makes for a user is the user's, as those of `torch.fx` and `parametrize` are.
+        module = sys.modules.get(str(name))
+        path = value.__qualname__
+        return module is None or (path.partition(".")[0] in vars(module) and "<locals>" not in path)
+    return True
+
+
+def is_library_module(name: object) -> bool:
     package = str(name).partition(".")[0]
     if package not in _LIBRARIES:
         return False
     # A user's own module may share its name with one of the standard library's, as `test` and `code` often do.
     path = getattr(sys.modules.get(package), "__file__", None)
     return package not in sys.stdlib_module_names or not path or path.startswith(os.path.dirname(os.__file__))
+
+
+def is_unguardable(value: Any) -> bool:
+    return _changes_by_itself(value) or any(value is each for each in (*_OPAQUE, *_MODES))
 
 
 def _changes_by_itself(value: Any) -> bool:

@@ -1,0 +1,574 @@
+"""Finding the Python state that some code can read, from its bytecode and the objects that it starts with.
+
+A chain such as `config.layer.scale` is followed exactly. An object that is passed on or kept in a variable escapes
+that analysis, and is then guarded for every attribute name that any of the code mentions.
+
+The search starts before a trace, with the body and the helpers that it names. `guards.observer` carries it on with
+each function that the trace really enters.
+"""
+
+import array
+import builtins
+import collections
+import enum
+import functools
+import gc
+import importlib
+import importlib.util
+import inspect
+import logging
+import operator
+import os
+import sys
+import types
+import weakref
+from collections.abc import Iterable, Mapping, MappingView
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from opwright.errors import TraceError
+from opwright.torch_internals import GLOBAL_MODULE_HOOKS, MODULE_TABLES
+from opwright.trace.body import OWN_ATTRIBUTE, Body
+from opwright.trace.guards.bytecode import Import, Scope, names_in_template, reads_of
+from opwright.trace.guards.memo import Memoised, results_of, table_of
+from opwright.trace.guards.paths import Path, Use
+from opwright.trace.guards.unguardable import (
+    CHANGING_MODULES,
+    is_library,
+    is_library_module,
+    is_unguardable,
+    refuse_changing,
+    refuse_unguardable,
+)
+from opwright.trace.numbers import SymbolicNumber
+from opwright.trace.settled import Settled
+from opwright.trace.state import MISSING, READERS, UNREADABLE, Access, Read, State
+from opwright.trace.symbolic import Symbolic
+from opwright.trace.trees import VALUES
+
+MOST_READS = 20_000
+MOST_ARRAY_BYTES = 1 << 16
+_NEWEST_ENTRIES = 8  # of a memoised function are guarded, which shows when it has been cleared
+
+_ATOMS = (*VALUES, float, complex, np.generic, types.CodeType)
+_PLAIN_CONTAINERS = (dict, list, tuple, set, frozenset, collections.OrderedDict, torch.Size)
+_CONSTANTS = {"pi", "e", "tau", "inf", "nan", "__name__"}
+_WRITE_ONLY = {"append", "add", "extend"}
+_BY_COMPUTED_NAME = (getattr, hasattr, vars, dir, AttributeError, operator.attrgetter, operator.methodcaller)
+_COMPUTES_NAMES = {"__getattribute__", "__match_args__"}
+_LIBRARY_PROTOCOL = {"__getitem__", "__contains__", "__iter__", "__len__", "__getattr__"}
+_NOT_CALLED_BY_USE = {"__init__", "__new__", "__post_init__", "__repr__", "__del__", "__setstate__", "__getstate__"}
+_WRAPPERS = (slice, property, staticmethod, classmethod, operator.itemgetter, operator.methodcaller)
+
+
+@dataclass(eq=False)
+class _Holder:
+    """An object that has escaped."""
+
+    value: Any
+    path: Path
+    looked_up: set[str] = field(default_factory=set)
+    progress: tuple[int, int, bool] | None = None  # how many names and words there were when it was last looked at
+
+
+class Search:
+    """`arguments` are those of the call that are neither tensors nor floats, by parameter name."""
+
+    def __init__(self, body: Body, arguments: Mapping[str, Any]) -> None:
+        self.reads: list[Read] = []
+        self.functions: dict[types.CodeType, list[types.FunctionType]] = {}  # all that were reached
+        self.searched: set[types.CodeType] = set()  # users' code, nested functions included
+        self.memoised: list[tuple[Any, Path]] = []
+        self.reaches_script = False  # which reads sizes behind the tracer's back
+        self._state = State()
+        self._pending: list[tuple[Any, Path]] = []  # values that escape
+        self._names: set[str] = set()
+        self._words: set[str] = set()
+        self._any_name = False
+        self._holders: list[_Holder] = []
+        self._reached: dict[int, Any] = {}
+        self._seen: dict[Any, Any] = {}
+        self.function(body.function, arguments, Path("", "the body"))
+        if body.backward is not None:
+            self.escape(body.backward, Path("", "the backward"))
+            for name, value in arguments.items():
+                self.escape(value, Path("", name))
+        self.finish()
+
+    @property
+    def state(self) -> State:
+        """Reads are only ever added, so a tensor keeps its slot."""
+        if len(self._state.reads) != len(self.reads):
+            self._state = State(list(self.reads))
+        return self._state
+
+    def has_reached(self, value: Any) -> bool:
+        return id(value) in self._reached
+
+    def escape(self, value: Any, path: Path) -> None:
+        self._pending.append((value, path))
+
+    def finish(self) -> None:
+        """Follow everything that has escaped, under every name."""
+        while True:
+            while self._pending:
+                self._follow(*self._pending.pop())
+            progress = len(self._names), len(self._words), self._any_name
+            behind = [holder for holder in self._holders if holder.progress != progress]
+            if not behind:
+                return
+            for holder in behind:
+                holder.progress = progress
+                self._look_up_names(holder)
+
+    def function(self, function: Any, bound: Mapping[str, Any], path: Path) -> None:
+        """`bound` are the arguments that are known."""
+        # Of a library's code only methods are read, and only for what they do with their own object.
+        is_foreign = is_library(function)
+        is_opaque = not bound or any(isinstance(value, torch.nn.Module | logging.Logger) for value in bound.values())
+        if not isinstance(function, types.FunctionType) or (is_foreign and (is_opaque or not path.place)):
+            self._pending += [(function, path), *((value, path.named(name)) for name, value in bound.items())]
+            return
+        if not self._is_new("function", path.use, function, *bound.values()):
+            return
+        self._note_function(function)
+        code = function.__code__
+        path = Path.into(code, path.use)
+        self._read(Access.ATTRIBUTE, function, "__code__", path)  # which a notebook's autoreload swaps
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name) and not is_foreign:
+                self.escape(self._read(Access.ATTRIBUTE, function, name, path), path.named("a default argument"))
+        if is_foreign:
+            self._names |= reads_of(code).attributes
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        self.code(code, function.__globals__, cells, bound, path)
+
+    def code(
+        self,
+        code: types.CodeType,
+        namespace: dict[str, Any],
+        cells: Mapping[str, Any],
+        bound: Mapping[str, Any],
+        path: Path,
+    ) -> None:
+        reads, is_foreign = reads_of(code), is_library_module(namespace.get("__name__"))
+        if not is_foreign:
+            self.searched |= {code, *reads.codes}
+            self._names |= reads.attributes
+            self._words |= reads.words
+            self._any_name |= not _COMPUTES_NAMES.isdisjoint(reads.attributes)
+            for statement in reads.imports:
+                self.imported(statement, namespace.get("__package__"), path)
+        if "__class__" in code.co_freevars:  # super() passes `self` on without naming it
+            self._pending += [(value, path.named(name)) for name, value in bound.items()]
+        for chain in reads.chains:
+            step = path.named(chain.root)
+            if chain.scope is Scope.LOCAL and (chain.root in bound or not is_foreign):
+                is_cell = chain.root in cells
+                value = self._cell(cells[chain.root], step) if is_cell else bound.get(chain.root)
+            elif not is_foreign:
+                value = self._global(namespace, chain.root, step)
+            else:
+                continue
+            for name in chain.attributes:
+                if isinstance(value, list | set | collections.deque) and name in _WRITE_ONLY:
+                    value = None
+                if _is_atom(value) or (isinstance(value, torch.Tensor) and not _is_users(value, name)):
+                    break
+                value, step = self._attribute(value, name, step), step.then(f".{name}")
+            self.escape(value, step)
+
+    def imported(self, statement: Import, package: str | None, path: Path) -> None:
+        """Import now what the code is about to, so that what it reads there is guarded from the first call."""
+        try:
+            name = importlib.util.resolve_name(statement.module, package)
+            module = importlib.import_module(name)
+        except (ImportError, ValueError):
+            return
+        if name in CHANGING_MODULES and path.use is Use.NAMED:
+            refuse_changing(path.place, name)
+        for member in statement.names:
+            if hasattr(module, "__path__") and not hasattr(module, member):
+                self.imported(Import(f"{name}.{member}", ()), None, path)
+        if not is_library(module):
+            for each in [name] if statement.names else [name, name.partition(".")[0]]:
+                self.escape(self._read(Access.ENTRY, sys.modules, each, path.named(each)), path.named(each))
+
+    def method_entered(self, owner: Any, code: types.CodeType, path: Path) -> None:
+        """Guard the name under which a method was found, since the code may have computed it."""
+        if self._any_name:
+            for kind in _ancestry(owner):
+                for name, found in list(vars(kind).items()):
+                    if type(found) is types.FunctionType and found.__code__ is code:
+                        self._attribute(owner, name, path)
+
+    def whole(self, value: Any, path: Path) -> None:
+        """Guard every attribute, for an object that a library copies, prints or otherwise takes apart."""
+        if self._is_new("whole", value) and not isinstance(value, type | types.ModuleType | torch.Tensor):
+            for name in self._all_names(value, path):
+                self.escape(self._attribute(value, name, path), path.then(f".{name}"))
+
+    def remembered(self, function: Any, path: Path) -> None:
+        """Guard what a memoised function holds now."""
+        table = table_of(function)
+        for key, entry in list(table.items())[-_NEWEST_ENTRIES:]:
+            if self._is_new("entry", table, key, entry):
+                self._read(Access.REMEMBERED, table, (key, entry), path.named(f"the cache of {path.text}"))
+        self._kept(results_of(function), path.then("()").at_most(Use.LIKELY))
+
+    def _is_new(self, *key: Any) -> bool:
+        identity = tuple(part if type(part) is str else id(part) for part in key)
+        return identity not in self._seen and self._seen.setdefault(identity, key) is key
+
+    def _read(self, kind: Access, owner: Any, key: Any, path: Path) -> Any:
+        try:
+            value = READERS[kind](owner, key)
+        except UNREADABLE:
+            return MISSING
+        _make_real(value)
+        if self._is_new(kind, owner, key):
+            self.reads.append(Read(kind, owner, key, value, path.text))
+        if len(self.reads) > MOST_READS:
+            raise TraceError(
+                f"{path.place}`{path.text}` holds over {MOST_READS:,} values to guard. "
+                "Pass what the op needs as arguments."
+            )
+        return value
+
+    def _note_function(self, function: types.FunctionType) -> None:
+        if self._is_new("code", function):
+            self.functions.setdefault(function.__code__, []).append(function)
+
+    def _cell(self, cell: Any, path: Path) -> Any:
+        return self._read(Access.ATTRIBUTE, cell, "cell_contents", path)
+
+    def _global(self, namespace: dict[str, Any], name: str, path: Path) -> Any:
+        value = self._read(Access.ENTRY, namespace, name, path)
+        if value is not MISSING:
+            return value
+        value = getattr(builtins, name, None)
+        is_standard = callable(value) and is_library(value)
+        return value if is_standard else self._read(Access.ENTRY, vars(builtins), name, path)
+
+    def _attribute(self, owner: Any, name: str, path: Path) -> Any:
+        """Guard `owner.name`, and return it if it is state in its turn."""
+        whole, path = path, path.then(f".{name}")
+        if isinstance(owner, types.ModuleType | type) and is_library(owner):
+            is_setting = type(vars(owner).get(name)) in (bool, int, float, str) and name not in _CONSTANTS
+            return self._read(Access.ATTRIBUTE, owner, name, path) if is_setting else getattr(owner, name, None)
+        self._reached[id(owner)] = owner
+        kind, found = type(owner), inspect.getattr_static(owner, name, MISSING)
+        is_own = isinstance(owner, type | types.ModuleType) or name in getattr(owner, "__dict__", ())
+        if not hasattr(type(found), "__get__") or isinstance(found, types.MemberDescriptorType):
+            return self._read(Access.ATTRIBUTE, owner, name, path)
+        is_hidden = is_own and not isinstance(owner, type) and not inspect.isdatadescriptor(found)
+        is_function = isinstance(found, types.FunctionType | Memoised) or _body_of(found)
+        if is_hidden or (isinstance(owner, type) and is_function):
+            return self._read(Access.ATTRIBUTE, owner, name, path)
+
+        # A descriptor. Guard which one is found, and then what it can read.
+        self._class(owner, whole)
+        ancestry = (*owner.__mro__, *kind.__mro__) if isinstance(owner, type) else kind.__mro__
+        versions = self._versions(ancestry, name, path)
+        if isinstance(getattr(owner, "__dict__", None), dict) and not inspect.isdatadescriptor(found):
+            self._read(Access.ENTRY, owner.__dict__, name, path)  # an instance may come to hide its class's method
+        if isinstance(found, classmethod | staticmethod):
+            self._pending += [(found.__func__, path), (owner if isinstance(found, classmethod) else None, whole)]
+        elif isinstance(found, types.FunctionType | property | functools.cached_property) or _body_of(found):
+            for version in versions:
+                self._method(owner, version, path)
+        elif isinstance(found, types.GetSetDescriptorType) and _is_stored(owner, name):
+            self.escape(owner, whole)
+            return self._read(Access.ATTRIBUTE, owner, name, path)
+        else:
+            self.escape(owner, whole)
+            if hasattr(found, "__dict__") or not is_library(type(found)):
+                self.escape(found, path.at_most(Use.LIKELY))
+            if is_library(type(found)):  # a user's descriptor may count its calls, and is followed when it runs
+                self.escape(getattr(owner, name, None), path)
+        return None
+
+    def _class(self, value: Any, path: Path) -> None:
+        if not is_library(type(value)) or isinstance(value, torch.nn.Module):
+            self._read(Access.CLASS, value, None, path.named(f"type({path.text})"))
+
+    def _table(self, kind: type) -> Mapping[str, Any]:
+        """One view of a class's dict, where `vars` makes a new one each time."""
+        return self._seen.setdefault(("table", id(kind)), vars(kind))
+
+    def _versions(self, ancestry: Iterable[type], name: str, path: Path) -> list[Any]:
+        """Every definition of a name in a class's ancestry, because super() may reach any."""
+        versions: list[Any] = []
+        for kind in ancestry:
+            is_here = name in vars(kind)
+            if not is_library(kind) and (is_here or not versions):
+                self._read(Access.ENTRY, self._table(kind), name, path)
+            versions += [vars(kind)[name]] if is_here else []
+        return versions
+
+    def _method(self, owner: Any, found: Any, path: Path) -> None:
+        function = found.fget if isinstance(found, property) else getattr(found, "func", found)
+        if isinstance(function, types.FunctionType) and function.__code__.co_argcount:
+            self.function(function, {function.__code__.co_varnames[0]: owner}, path)
+        else:
+            self._pending += [(function, path), (owner, path)]
+
+    def _look_up_names(self, holder: _Holder) -> None:
+        value, names = holder.value, self._names
+        computed: set[str] = set()
+        if self._any_name:
+            own = getattr(value, "__dict__", ())
+            names = names.union(name for name in own if _is_public(name) and not isinstance(value, torch.Tensor))
+            computed = self._all_names(value, holder.path) | self._words
+        for name in sorted((names | computed) - holder.looked_up):
+            holder.looked_up.add(name)
+            if _may_have(value, name):
+                path = holder.path if name in names else holder.path.at_most(Use.POSSIBLE)
+                self.escape(self._attribute(value, name, path), path.then(f".{name}"))
+                self._hidden_data(value, name, path.then(f".{name}").at_most(Use.LIKELY))
+
+    def _hidden_data(self, value: Any, name: str, path: Path) -> None:
+        """Guard the class attributes that another of the same name hides, and `type()` or `super()` may reach."""
+        kinds = [kind for kind in _ancestry(value) if name in vars(kind) and not is_library(kind)]
+        is_own = not isinstance(value, type) and name in getattr(value, "__dict__", ())
+        for kind in kinds if is_own else kinds[1:]:
+            if not _is_code(vars(kind)[name]):
+                self.escape(self._read(Access.ATTRIBUTE, kind, name, path), path)
+
+    def _all_names(self, value: Any, path: Path) -> set[str]:
+        """Those of an object's data, and a guard against any being added. Its methods are followed when they run."""
+        names = set()
+        if isinstance(getattr(value, "__dict__", None), dict):
+            names.update(self._read(Access.NAMES, value, None, path))
+        for kind in _ancestry(value):
+            if not is_library(kind):
+                self._read(Access.NAMES, kind, None, path)
+                names.update(name for name, found in vars(kind).items() if not _is_code(found))
+        return set(filter(_is_public, names))
+
+    def _follow(self, value: Any, path: Path) -> None:
+        if type(value) is str and "{" in value:
+            self._names.update(names_in_template(value))
+        if _is_atom(value) or isinstance(value, Symbolic):
+            return
+        if isinstance(value, (*_ATOMS, torch.Tensor)):
+            path = path.at_most(Use.LIKELY)
+        if isinstance(value, torch.Tensor):
+            if self._is_new("value", value):
+                self._holders.append(_Holder(value, path))
+            return
+        if not self._is_new("value", path.use, value):
+            return
+        if is_unguardable(value):
+            if path.use is Use.NAMED or (path.use is Use.LIKELY and not _is_function(value)):
+                refuse_unguardable(value, path.place, path.text)
+            return
+        self._any_name |= any(value is builtin for builtin in _BY_COMPUTED_NAME)
+        if isinstance(value, operator.attrgetter | operator.methodcaller):
+            self._any_name = True
+            self._words.update(word for part in gc.get_referents(value) if type(part) is str for word in [part])
+        if isinstance(value, types.ModuleType | type) and is_library(value):
+            return
+        self._reached[id(value)] = value
+        self.reaches_script |= isinstance(value, torch.jit.ScriptFunction | torch.ScriptMethod | torch.jit.ScriptModule)
+        inside: list[Any] = []
+        if value is sys.modules:
+            self._modules(path.at_most(Use.LIKELY))
+        elif (body := _body_of(value)) is not None:
+            backward = self._read(Access.ATTRIBUTE, body, "backward", path)
+            inside = [body.function, backward, getattr(value, "__self__", None)]
+        elif isinstance(value, types.MethodType) and isinstance(value.__func__, types.FunctionType):
+            self._method(value.__self__, value.__func__, path)
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
+            inside = [getattr(value, "__func__", None), value.__self__]
+        elif isinstance(value, weakref.ref):
+            self._read(Access.REFERENT, value, None, path)
+            inside = [value()]
+        elif isinstance(value, functools.partial):
+            inside = [value.func, value.args, value.keywords]
+        elif isinstance(value, types.CellType):
+            inside = [self._cell(value, path)]
+        elif isinstance(value, _WRAPPERS):
+            inside = gc.get_referents(value)
+        elif isinstance(value, types.FunctionType):
+            inside = [vars(value)] if vars(value) else []  # `__wrapped__`, a dispatch registry, or a user's attributes
+            self._function_value(value, path)
+        elif isinstance(value, np.ndarray):
+            self._array(value, path)
+        else:
+            self._contents(value, path)
+            self._instance(value, path)
+        self._pending += [(item, path) for item in inside]
+
+    def _modules(self, path: Path) -> None:
+        """Of `sys.modules`, those that the code names, and all that are not installed packages."""
+        for name in sorted(self._words):
+            self.escape(self._read(Access.ENTRY, sys.modules, name, path), path.named(name))
+        for name, module in list(sys.modules.items()):
+            if type(module) is types.ModuleType and "-packages" not in str(vars(module).get("__file__")):
+                self.escape(module, path.named(name))
+
+    def _function_value(self, function: types.FunctionType, path: Path) -> None:
+        if is_library(function):
+            return
+        self._note_function(function)
+        self._holders.append(_Holder(function, path))
+        if path.use is Use.NAMED:  # any other waits until it is entered
+            self.function(function, {}, path)
+
+    def _array(self, value: np.ndarray, path: Path) -> None:
+        if value.nbytes > MOST_ARRAY_BYTES:
+            if path.use is not Use.POSSIBLE:
+                raise TraceError(
+                    f"{path.place}the NumPy array `{path.text}` is too large to guard. Make it a tensor outside the op."
+                )
+            return
+        self._read(Access.ARRAY, value, None, path)
+        if value.dtype.hasobject:  # its bytes are addresses, which must not be used again for other objects
+            self.escape(self._read(Access.ITEM, (tuple(value.ravel().tolist()),), 0, path), path.then("[...]"))
+        if type(value) is not np.ndarray:
+            self._holders.append(_Holder(value, path))
+
+    def _kept(self, values: Iterable[Any], path: Path) -> None:
+        """For values that their owner gives no way to read."""
+        for value in values:
+            _make_real(value)
+            if _is_real_tensor(value) and self._is_new("kept", value):
+                self._read(Access.ITEM, (value,), 0, path)
+            self.escape(value, path)
+
+    def _contents(self, value: Any, path: Path) -> None:
+        if isinstance(value, dict | set | frozenset | types.MappingProxyType | MappingView) or value is os.environ:
+            members = self._read(Access.MEMBERS, value, None, path)
+            self._pending += [
+                (member, path.at_most(Use.POSSIBLE) if isinstance(value, Mapping) else path) for member in members
+            ]
+            keys = members if isinstance(value, Mapping) else ()
+        elif type(value) in (tuple, torch.Size):  # which cannot change
+            keys = [position for position, item in enumerate(value) if not _is_atom(item)]
+        elif isinstance(value, list | tuple | collections.deque | bytearray | array.array):
+            keys = range(self._read(Access.LENGTH, value, None, path))
+        else:
+            if _is_small_buffer(value):
+                self._read(Access.BUFFER, value, None, path)
+            return
+        for key in keys:
+            step = path.then(f"[{key!r}]" if _is_atom(key) else "[...]")
+            self.escape(self._read(Access.ITEM, value, key, step), step)
+
+    def _instance(self, value: Any, path: Path) -> None:
+        if type(value) in _PLAIN_CONTAINERS:
+            return
+        self._holders.append(_Holder(value, path))
+        self._class(value, path)
+        self.escape(inspect.getattr_static(value, "__wrapped__", None), path)
+        if isinstance(value, Memoised) and self._is_new("memoised", value):
+            self.memoised.append((value, path))
+        if isinstance(value, collections.defaultdict):
+            self.escape(self._read(Access.ATTRIBUTE, value, "default_factory", path), path.at_most(Use.POSSIBLE))
+        if isinstance(value, torch.nn.Module):
+            self._module(value, path)
+        ancestry = _ancestry(value)
+        for kind in ancestry:
+            is_foreign = is_library(kind)
+            if not is_foreign and not isinstance(value, torch.nn.Module | enum.Enum):
+                self._read(Access.LENGTH, self._table(kind), None, path)  # it may gain a special method
+            for name, found in list(vars(kind).items()):
+                is_used = name in _LIBRARY_PROTOCOL if is_foreign else name.startswith("__")
+                if is_used and isinstance(found, types.FunctionType) and value is not os.environ:
+                    if not is_foreign and (isinstance(value, type) or name not in _NOT_CALLED_BY_USE):
+                        self._versions(ancestry, name, path)
+                    if isinstance(value, type):
+                        self.escape(found, path)
+                    elif name not in _NOT_CALLED_BY_USE:
+                        self._method(value, found, path)
+
+    def _module(self, module: torch.nn.Module, path: Path) -> None:
+        """It may be called, which runs its hooks."""
+        self._names.add("forward")
+        is_foreign = is_library(type(module))
+        for name in [name for name in vars(module) if name in MODULE_TABLES or (name[0] != "_" and is_foreign)]:
+            step = path.then(f".{name}")
+            self.escape(self._read(Access.ATTRIBUTE, module, name, step), step)
+
+    def global_hooks(self, path: Path) -> None:
+        """Guard the hooks that run around every module."""
+        for table in GLOBAL_MODULE_HOOKS:
+            self.escape(table, path.named("a global module hook").at_most(Use.POSSIBLE))
+
+
+def _is_atom(value: Any) -> bool:
+    """A user's enum, or subclass of a number or a string, may have attributes too."""
+    if value is MISSING or issubclass(type(value), Settled | SymbolicNumber):
+        return True
+    if isinstance(value, np.void):  # a view of its array
+        return False
+    return isinstance(value, _ATOMS) and (not hasattr(value, "__dict__") or is_library(type(value)))
+
+
+def _make_real(value: Any) -> None:
+    """A constant that a failed trace has left in a cache."""
+    if type(value) is Symbolic and (real := value.constant()) is not None:
+        value.turn_into(real)
+
+
+def _is_real_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not isinstance(value, Symbolic)
+
+
+def _is_function(value: Any) -> bool:
+    return isinstance(value, types.FunctionType | types.BuiltinFunctionType | type)
+
+
+def _is_stored(owner: Any, name: str) -> bool:
+    """Whether an attribute that is written in C gives the same value each time."""
+    if isinstance(owner, np.ndarray) or name.startswith("__"):
+        return False
+    value = getattr(owner, name, MISSING)
+    return _is_atom(value) or value is getattr(owner, name, None)
+
+
+def _ancestry(value: Any) -> tuple[type, ...]:
+    return value.__mro__ if isinstance(value, type) else type(value).__mro__
+
+
+def _is_public(name: Any) -> bool:
+    return type(name) is str and not name.startswith(("__", "_abc_", OWN_ATTRIBUTE))
+
+
+def _is_code(found: Any) -> bool:
+    return hasattr(type(found), "__get__") and not isinstance(found, types.MemberDescriptorType)
+
+
+def _is_small_buffer(value: Any) -> bool:
+    try:
+        with memoryview(value) as view:
+            return view.nbytes <= MOST_ARRAY_BYTES
+    except (TypeError, ValueError):
+        return False
+
+
+def _body_of(value: Any) -> Body | None:
+    """If the value is an op."""
+    body = inspect.getattr_static(value.__func__ if type(value).__name__ == "BoundOp" else value, "_body", None)
+    return body if isinstance(body, Body) else None
+
+
+def _is_users(tensor: torch.Tensor, name: str) -> bool:
+    """Whether a tensor has an attribute that PyTorch did not give it."""
+    return name in vars(tensor) or any(name in vars(kind) and not is_library(kind) for kind in type(tensor).__mro__)
+
+
+def _may_have(holder: Any, name: str) -> bool:
+    if isinstance(holder, torch.Tensor):
+        return _is_users(holder, name)
+    if isinstance(holder, types.FunctionType):
+        return name in vars(holder)
+    if isinstance(holder, enum.Enum) and name in ("name", "value"):
+        return name == "value" and not _is_atom(holder.value)
+    if name in getattr(holder, "__dict__", ()) or inspect.getattr_static(holder, name, MISSING) is not MISSING:
+        return True
+    return isinstance(holder, torch.nn.Module) and any(name in vars(holder).get(table, ()) for table in MODULE_TABLES)
