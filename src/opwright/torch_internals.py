@@ -206,6 +206,15 @@ def plain_pytorch() -> Iterator[None]:
         modes.restore()
 
 
+def module_table_with(owner: Any, name: str) -> str | None:
+    """The attribute in which a module would find `name`, if it is a parameter, a buffer or a child."""
+    kind = type(owner)
+    if getattr(kind, "__getattr__", None) is not torch.nn.Module.__getattr__ or hasattr(kind, name):
+        return None
+    tables = [table for table in ("_parameters", "_buffers", "_modules") if name in vars(owner).get(table, ())]
+    return tables[0] if tables and name not in vars(owner) else None
+
+
 def in_dual_level() -> bool:
     try:
         return torch.autograd.forward_ad._current_level >= 0

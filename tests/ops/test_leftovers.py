@@ -69,6 +69,7 @@ CACHES = pytest.mark.parametrize("cached", [functools.cache, functools.lru_cache
     ("make", "use"),
     [
         (lambda n, k: (n // 2, 2), lambda x, shape: x.view(shape)),
+        (lambda n, k: (n, n), lambda x, shape: x + torch.ones(*shape)),
         (lambda n, k: [n, k], lambda x, pair: x * pair[0] + pair[1]),
         (lambda n, k: types.SimpleNamespace(scale=n**-0.5 * k), lambda x, found: found.scale * x),
         (lambda n, k: lambda x: F.pad(x, (n, 0), value=k), lambda x, pad: pad(x)),
@@ -157,7 +158,7 @@ def test_a_tensor_that_is_only_recorded_cannot_be_used_outside():
         lambda n, k: (isinstance(n, int), isinstance(k, float), list(range(n)), n.bit_length(), np.zeros(n).shape),
         lambda n, k: (pickle.loads(pickle.dumps(n)), copy.deepcopy([n, k])),
         lambda n, k: [
-            t.tolist() for t in (torch.ones(n, n), torch.ones(8).view(n, -1), torch.ones(8)[:n], torch.eye(n))
+            t.tolist() for t in (torch.ones(2, n), torch.ones(8).view(n, -1), torch.ones(8)[:n], torch.eye(n))
         ],
         lambda n, k: [t.tolist() for t in (torch.arange(n), torch.full((n,), k), k * torch.ones(2) * n)],
         lambda n, k: [t.tolist() for t in (F.leaky_relu(-torch.ones(2), k), torch.ones(2).clamp(max=k))],
@@ -268,7 +269,7 @@ def test_an_interrupt_at_any_line_of_a_trace_leaves_everything_as_it_was(caller,
         return y * settings.scale
 
     def traced(f):
-        return lambda: ow.ops.op.releasing_on_error(lambda: f._resolve((x,), {}))
+        return lambda: f(x)
 
     with caller():
         kept = ow.op(body)

@@ -18,7 +18,7 @@ _MODULES = (
     "typing weakref"
 )
 _START = """
-import numpy as np, opwright as ow
+import concurrent.futures, numpy as np, opwright as ow
 from torch import nn
 from unittest import mock
 from . import settings

@@ -171,7 +171,12 @@ class Op(Generic[P, R]):
         if (warm := self._warm.get(key)) is not None and (result := warm(args, kwargs)) is not MISS:
             self._recent = (warm, *self._recent[: _RECENT - 1])
             return result
-        return releasing_on_error(lambda: self._cold_call(key, args, kwargs))
+        records_gradients = torch.is_grad_enabled()
+        try:
+            return releasing_on_error(lambda: self._cold_call(key, args, kwargs))
+        except BaseException:  # Ctrl-C may have come inside the `__exit__` of a `no_grad`
+            torch.set_grad_enabled(records_gradients)
+            raise
 
     def _cold_call(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:

@@ -17,7 +17,7 @@ from opwright.ops.tensor_kinds import draw_seed, is_ordinary
 from opwright.trace.body import Body
 from opwright.trace.guards.observer import Observer
 from opwright.trace.guards.search import Search
-from opwright.trace.state import State
+from opwright.trace.state import Read, State
 from opwright.trace.symbolic import Symbolic
 from opwright.trace.tracer import Settings, Trace, Tracer, kind_of
 from opwright.trace.trees import Structure, flatten, has_objects
@@ -35,6 +35,7 @@ class Snapshot:
 
     search: Search  # which each trace may add to
     traces: dict[Any, list[Trace]] = field(default_factory=dict)
+    unsteady: list[Read] = field(default_factory=list)
     is_sound: bool = True  # False if a trace stopped in the middle of adding to the search
 
     @property
@@ -81,7 +82,8 @@ class Traces:
                     return snapshot, captured
             arguments = self._body.statics(structure)
             objects = {name: value for name, value in arguments.items() if has_objects(flatten(value, [], None))}
-            snapshot = Snapshot(Search(self._body, objects))
+            early = self._snapshots[structure][0].unsteady if structure in self._snapshots else []
+            snapshot = Snapshot(Search(self._body, objects, early))
             self._snapshots[structure] = [snapshot, *self._snapshots.pop(structure, [])[: _MOST_STATES - 1]]
             _trim(self._snapshots, _MOST_STRUCTURES)
             # An object made for one call, such as a batch, must not be kept for long, with its tensors.
@@ -110,7 +112,7 @@ class Traces:
     ) -> Found:
         was_sound, snapshot.is_sound = snapshot.is_sound, False
         observer = Observer(snapshot.search)
-        before = snapshot.state.current() or ()
+        before = snapshot.state.tensors()
         captured = _with_newer_tensors(captured, snapshot.state)
         tracer = Tracer(arguments.floats, snapshot.state, captured, settings, observer)
         found = tracer.trace(self._body, arguments.structure, arguments.tensors)
@@ -122,6 +124,7 @@ class Traces:
 
         # A body that changes what it reads must run again, and so must one whose next run would hit what it has cached.
         after, before = snapshot.state.current(), _with_newer_tensors(before, snapshot.state)
+        snapshot.unsteady = snapshot.search.unsteady()
         is_reusable = (
             after is not None
             and all(after[slot] is before[slot] for slot in found.extras if slot is not None)

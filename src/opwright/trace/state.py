@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from opwright.torch_internals import module_table_with
+
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
 UNREADABLE = (AttributeError, LookupError, ValueError, ReferenceError)  # an empty cell gives ValueError
 
@@ -45,6 +47,13 @@ class Read:
     value: Any
     description: str  # as the user would write it
 
+    def holds(self) -> bool:
+        try:
+            now = READERS[self.kind](self.owner, self.key)
+        except UNREADABLE:
+            return False
+        return now is self.value or is_same(now, self.value)
+
 
 def is_same(now: Any, before: Any) -> bool:
     """For values that may be equal without being one object. Unlike `==`, it tells 1 from 1.0, and 0.0 from -0.0."""
@@ -59,6 +68,10 @@ def is_same(now: Any, before: Any) -> bool:
 
 def _spelled(read: Read, owner: str, key: str) -> str:
     is_name = type(read.key) is str and read.key.isascii() and read.key.isidentifier()
+    if read.kind is Access.ENTRY and read.value is not MISSING and type(read.owner) in (dict, types.MappingProxyType):
+        return f"{owner}[{key}]"
+    if read.kind is Access.ATTRIBUTE and (table := module_table_with(read.owner, read.key)):
+        return f"(MISSING if {key} in {owner}.__dict__ else {owner}.{table}[{key}])"  # without its slow __getattr__
     if read.kind is Access.ATTRIBUTE and read.value is not MISSING and is_name and not keyword.iskeyword(read.key):
         return f"{owner}.{read.key}"  # which the interpreter specialises
     return read.kind.value.format(owner=owner, key=key)
@@ -86,6 +99,16 @@ class State:
             if isinstance(read.value, torch.Tensor):
                 first.setdefault(id(read.value), read)
         return list(first.values())
+
+    def tensors(self) -> list[Any]:
+        """What each tensor's place holds now. Unlike `current`, this generates no code and checks nothing."""
+        now: dict[int, Any] = {}
+        for read in self.tensor_reads:
+            try:
+                now[id(read.value)] = READERS[read.kind](now.get(id(read.owner), read.owner), read.key)
+            except UNREADABLE:
+                now[id(read.value)] = read.value
+        return list(now.values())
 
     @cached_property
     def current(self) -> Callable[[], tuple[torch.Tensor, ...] | None]:

@@ -145,7 +145,7 @@ class Tracer:
         self._observer = observer
         self._watch = observer.watch if observer else None
         self._dispatcher = Dispatcher(self._context, settings.device, self._capture, self._watch)
-        self._slots = {id(tensor): slot for slot, tensor in enumerate(state.current() or ())}
+        self._slots = {id(tensor): slot for slot, tensor in enumerate(state.tensors())}
         self._lifted: dict[int, Symbolic] = {}
         self._kinds: dict[Definition, Kind] = {}
         self._absent: dict[tuple[int, str], None] = {}

@@ -14,7 +14,7 @@ import torch
 from opwright.errors import TraceError
 from opwright.torch_internals import MODULE_CALL, private
 from opwright.trace.guards.bytecode import Import, reads_of
-from opwright.trace.guards.memo import table_of
+from opwright.trace.guards.memo import give_plain_numbers, table_of
 from opwright.trace.guards.paths import Path, Use
 from opwright.trace.guards.search import Search
 from opwright.trace.guards.unguardable import is_library, is_library_module
@@ -73,6 +73,8 @@ class Observer:
         code, search = frame.f_code, self._search
         if self._refusal is not None or not code.co_flags & inspect.CO_OPTIMIZED:  # as a module's code is not
             return
+        if any(code is getattr(function.__wrapped__, "__code__", None) for function, _ in search.memoised):
+            give_plain_numbers(frame)
         count = code.co_argcount + code.co_kwonlyargcount
         variables = frame.f_locals
         arguments = {name: variables[name] for name in code.co_varnames[:count] if name in variables}

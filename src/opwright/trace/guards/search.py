@@ -56,6 +56,7 @@ _NEWEST_ENTRIES = 8  # of a memoised function are guarded, which shows when it h
 _ATOMS = (*VALUES, float, complex, np.generic, types.CodeType)
 _PLAIN_CONTAINERS = (dict, list, tuple, set, frozenset, collections.OrderedDict, torch.Size)
 _CONSTANTS = {"pi", "e", "tau", "inf", "nan", "__name__"}
+_OF_EVERY_MODULE = {name for name in vars(torch.nn.Module()) if name.startswith("_")}
 _WRITE_ONLY = {"append", "add", "extend"}
 _BY_COMPUTED_NAME = (getattr, hasattr, vars, dir, AttributeError, operator.attrgetter, operator.methodcaller)
 _COMPUTES_NAMES = {"__getattribute__", "__match_args__"}
@@ -71,13 +72,15 @@ class _Holder:
     value: Any
     path: Path
     looked_up: set[str] = field(default_factory=set)
-    progress: tuple[int, int, bool] | None = None  # how many names and words there were when it was last looked at
 
 
 class Search:
-    """`arguments` are those of the call that are neither tensors nor floats, by parameter name."""
+    """`arguments` are those of the call that are neither tensors nor floats, by parameter name.
 
-    def __init__(self, body: Body, arguments: Mapping[str, Any]) -> None:
+    `early` are reads to make now, though only the trace will lead to them: by then the body may have changed them.
+    """
+
+    def __init__(self, body: Body, arguments: Mapping[str, Any], early: Iterable[Read] = ()) -> None:
         self.reads: list[Read] = []
         self.functions: dict[types.CodeType, list[types.FunctionType]] = {}  # all that were reached
         self.searched: set[types.CodeType] = set()  # users' code, nested functions included
@@ -89,7 +92,10 @@ class Search:
         self._words: set[str] = set()
         self._any_name = False
         self._holders: list[_Holder] = []
+        self._progress = 0, 0, False
+        self._looked_at = 0  # how many holders have been looked at under every name so far
         self._reached: dict[int, Any] = {}
+        self._early: dict[tuple[Any, ...], bool] = {}  # and whether a trace has since led to each
         self._seen: dict[Any, Any] = {}
         self.function(body.function, arguments, Path("", "the body"))
         if body.backward is not None:
@@ -97,6 +103,15 @@ class Search:
             for name, value in arguments.items():
                 self.escape(value, Path("", name))
         self.finish()
+        for read in early:
+            self._read(read.kind, read.owner, read.key, Path("", read.description))
+            self._early[_identity(read.kind, read.owner, read.key)] = False
+        self._late = len(self.reads)
+
+    def unsteady(self) -> list[Read]:
+        """Just after a trace: the reads that the next search must make early, as the body changes them for a while."""
+        again = [read for read in self.reads if self._early.get(_identity(read.kind, read.owner, read.key))]
+        return again + [read for read in self.reads[self._late :] if not read.holds()]
 
     @property
     def state(self) -> State:
@@ -117,12 +132,13 @@ class Search:
             while self._pending:
                 self._follow(*self._pending.pop())
             progress = len(self._names), len(self._words), self._any_name
-            behind = [holder for holder in self._holders if holder.progress != progress]
-            if not behind:
+            if progress != self._progress:
+                self._progress, self._looked_at = progress, 0
+            if self._looked_at == len(self._holders):
                 return
-            for holder in behind:
-                holder.progress = progress
+            for holder in self._holders[self._looked_at :]:
                 self._look_up_names(holder)
+                self._looked_at += 1
 
     def function(self, function: Any, bound: Mapping[str, Any], path: Path) -> None:
         """`bound` are the arguments that are known."""
@@ -208,7 +224,8 @@ class Search:
     def whole(self, value: Any, path: Path) -> None:
         """Guard every attribute, for an object that a library copies, prints or otherwise takes apart."""
         if self._is_new("whole", value) and not isinstance(value, type | types.ModuleType | torch.Tensor):
-            for name in self._all_names(value, path):
+            names = self._all_names(value, path)
+            for name in sorted(names - _OF_EVERY_MODULE if isinstance(value, torch.nn.Module) else names):
                 self.escape(self._attribute(value, name, path), path.then(f".{name}"))
 
     def remembered(self, function: Any, path: Path) -> None:
@@ -220,7 +237,7 @@ class Search:
         self._kept(results_of(function), path.then("()").at_most(Use.LIKELY))
 
     def _is_new(self, *key: Any) -> bool:
-        identity = tuple(part if type(part) is str else id(part) for part in key)
+        identity = _identity(*key)
         return identity not in self._seen and self._seen.setdefault(identity, key) is key
 
     def _read(self, kind: Access, owner: Any, key: Any, path: Path) -> Any:
@@ -231,6 +248,8 @@ class Search:
         _make_real(value)
         if self._is_new(kind, owner, key):
             self.reads.append(Read(kind, owner, key, value, path.text))
+        elif self._early and _identity(kind, owner, key) in self._early:
+            self._early[_identity(kind, owner, key)] = True
         if len(self.reads) > MOST_READS:
             raise TraceError(
                 f"{path.place}`{path.text}` holds over {MOST_READS:,} values to guard. "
@@ -498,6 +517,10 @@ class Search:
         """Guard the hooks that run around every module."""
         for table in GLOBAL_MODULE_HOOKS:
             self.escape(table, path.named("a global module hook").at_most(Use.POSSIBLE))
+
+
+def _identity(*parts: Any) -> tuple[Any, ...]:
+    return tuple([part if type(part) is str else id(part) for part in parts])
 
 
 def _is_atom(value: Any) -> bool:

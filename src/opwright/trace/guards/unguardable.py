@@ -1,6 +1,7 @@
 """The Python state that no guard can follow: a library's own, which is trusted, and what a body may not read."""
 
 import contextvars
+import functools
 import os
 import sys
 import types
@@ -45,7 +46,11 @@ def is_library(value: Any) -> bool:
 
 
 def is_library_module(name: object) -> bool:
-    package = str(name).partition(".")[0]
+    return _is_library_package(str(name).partition(".")[0])
+
+
+@functools.cache
+def _is_library_package(package: str) -> bool:
     if package not in _LIBRARIES:
         return False
     # A user's own module may share its name with one of the standard library's, as `test` and `code` often do.
