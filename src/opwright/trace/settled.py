@@ -94,7 +94,7 @@ def _replace_in(holder: Any, new: dict[int, Any]) -> None:
         _replace_in(attributes, new)
 
 
-def _forwarded(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+def _forwarded(function: Any, reflected: bool = False) -> Callable[..., Any]:
     if reflected:
         return lambda self, other: function(unsettled(other), self.value)
     return lambda self, *others: function(self.value, *map(unsettled, others))

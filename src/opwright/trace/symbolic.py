@@ -163,7 +163,7 @@ class Symbolic(torch.Tensor):
         return repr(self)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map(_outside, (tuple(args), kwargs or {}))
         return func(*args, **kwargs)
 

@@ -26,7 +26,7 @@ class HookWatch:
         self._profiles = sys.getprofile() is None or callable(sys.getprofile())
         self._get: Any = sys.getprofile if self._profiles else sys.gettrace
         self._set: Any = sys.setprofile if self._profiles else sys.settrace
-        self._other = self._get()
+        self._other: Any = self._get()
         self._hook = self._event
         self._is_on = False
         self.is_complete = True  # False once another tool has taken the hook
