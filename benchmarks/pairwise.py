@@ -1,4 +1,4 @@
-"""Pairwise, windowed and matrix operators, from the library and as a user would spell them."""
+"""Pairwise and windowed operators, from the library and as a user would spell them."""
 
 import json
 import subprocess
@@ -121,23 +121,17 @@ def point_clouds(_):
 
 
 _SCALING = """
-import json, re, sys
-from pathlib import Path
+import json, sys
 import opwright as ow, pairwise
-from timing import forward_and_backward, interleaved
-
-def kilobytes(field):
-    return int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
+from timing import extra_megabytes, forward_and_backward, interleaved
 
 function, count = eval(sys.argv[1], vars(pairwise)), int(sys.argv[2])
 def step(points):
     return forward_and_backward(function, pairwise.random(*[(points, 3), (points, 3), (points, 1)][:count]))
 small = step(4096)
 small()
-Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-before = kilobytes("VmRSS")
-times = interleaved({"small": small, "large": step(40960)}, rounds=3)
-print(json.dumps([(kilobytes("VmHWM") - before) / 1024, times["large"], times["large"] / times["small"]]))
+times, peak = extra_megabytes(lambda: interleaved({"small": small, "large": step(40960)}, rounds=3))
+print(json.dumps([peak, times["large"], times["large"] / times["small"]]))
 """
 
 
@@ -156,13 +150,6 @@ def scaling(_):
     show("40,960 points, forward plus backward", ["", "extra peak memory", "time", "over 4,096 points"], rows)
     verdict("extra memory", max(result[0] for result in results.values()), at_most=100, unit=" MB")
     verdict("time for 100 times the pairs", max(result[2] for result in results.values()), at_most=120)
-
-
-def matmul(_):
-    ours, rivals = {"@op": ow.op(lambda a, b: a @ b)}, {"torch.mm": torch.mm}
-    compare(
-        "Matmul, 1024 x 1024 x 1024", forward, random((1024, 1024), (1024, 1024)), ours, rivals, {("torch.mm",): 0.8}
-    )
 
 
 def convolution(_):

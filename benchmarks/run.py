@@ -5,9 +5,12 @@ import argparse
 import fused
 import gallery
 import graph
+import layers
+import matmul
 import pairwise
 import sparse
 import startup
+import timing
 import torch
 
 from opwright.backends.cpu.detection import host_target
@@ -20,11 +23,16 @@ SECTIONS = {
     "distances": pairwise.distances,
     "points": pairwise.point_clouds,
     "scaling": pairwise.scaling,
-    "matmul": pairwise.matmul,
+    "matmul": matmul.on_cpu,
+    "matmul-ocl": matmul.on_ocl,
+    "blocks": layers.blocks,
+    "batches": layers.batches,
+    "cross-entropy": layers.cross_entropy,
     "convolution": pairwise.convolution,
     "attention": pairwise.naive_attention,
     "gallery": gallery.gallery,
     "sparse": sparse.block_sparse,
+    "sparse-oblong": sparse.oblong,
     "graph": graph.training_step,
     "stacks": graph.deep_stacks,
 }
@@ -33,10 +41,13 @@ SECTIONS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {', '.join(SECTIONS)}")
-    parser.add_argument("--only", nargs="+", default=[], metavar="op", help="just these pointwise, row and gallery ops")
+    parser.add_argument("--only", nargs="+", default=[], metavar="op", help="just these ops, blocks or matmul sides")
+    timing.add_clock_option(parser)
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}")
+    if options.cpu_time:
+        timing.use_cpu_time()
     print(f"PyTorch {torch.__version__}, {host_target().cpu}, {torch.get_num_threads()} threads")
     for name in options.sections or SECTIONS:
         torch.manual_seed(0)

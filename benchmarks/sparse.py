@@ -1,7 +1,6 @@
 """Block-sparse products, as `matrix @ dense` and as a layer, beside PyTorch's dense and sparse ones."""
 
 import json
-import re
 import subprocess
 import sys
 import warnings
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from timing import duration, forward, forward_and_backward, interleaved, show, verdict
+from timing import duration, extra_megabytes, forward, forward_and_backward, interleaved, show, verdict
 
 from opwright.sparse import StaticSparseLinear, StaticSparseMatrix, block_coo_to_dense
 
@@ -73,6 +72,20 @@ def compare(block, density, batch, mode=forward, over_dense=None, layouts=(), ov
             verdict(f"{name} over {' and '.join(layouts)}", best / times[name], at_least=over_sparse)
 
 
+def oblong(_):
+    """Sides that are not powers of two, and a batch that is no multiple of the vector width."""
+    rows, columns, batch, block = 1536, 768, 1000, 16
+    grid = rows // block, columns // block
+    keys = torch.randperm(grid[0] * grid[1])[: grid[0] * grid[1] // 10]
+    indices, values = torch.stack(torch.unravel_index(keys, grid)), torch.randn(len(keys), block, block)
+    sparse = torch.sparse_coo_tensor(indices, values, (*grid, block, block), check_invariants=True)
+    matrix, weight, x = StaticSparseMatrix(sparse), block_coo_to_dense(sparse), torch.randn(columns, batch)
+    torch.testing.assert_close(matrix @ x, weight @ x, rtol=1e-3, atol=1e-3)
+    cases = {MATRIX: (lambda x: matrix @ x, [x]), "torch.mm": (torch.mm, [weight, x])}
+    times = measure(f"Blocks of {block}, density 0.1, {rows} x {columns} x {batch}, forward", cases)
+    verdict(f"{MATRIX} over torch.mm", times["torch.mm"] / times[MATRIX], at_least=6)
+
+
 def skew():
     uniform, skewed = (ours(random_sparse(16, 0.1, skewed=skewed), SIZE) for skewed in (False, True))
     cases = uniform | {f"skewed {name}": case for name, case in skewed.items()}
@@ -83,19 +96,15 @@ def skew():
 
 def growth(name, density):
     """At ten times the side: the extra peak megabytes, those that the tensors need, the time, and its growth."""
-
-    def megabytes(field):
-        return int(re.search(field + r":\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
     batch, large = 256, random_sparse(16, density, 10 * SIZE)
     small = forward_and_backward(*ours(random_sparse(16, 0.1), batch)[name])
     small()
     function, arguments = ours(large, batch)[name]
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = megabytes("VmRSS")
-    times = interleaved({"small": small, "large": forward_and_backward(function, arguments)}, rounds=5)
+    times, peak = extra_megabytes(
+        lambda: interleaved({"small": small, "large": forward_and_backward(function, arguments)}, rounds=5)
+    )
     needed = (arguments[1].nbytes + 3 * arguments[0].nbytes) / 2**20  # the result, and three gradients
-    return megabytes("VmHWM") - before, needed, times["large"], times["large"] / times["small"]
+    return peak, needed, times["large"], times["large"] / times["small"]
 
 
 def scaling():
