@@ -16,7 +16,7 @@ WAYS = {"compiled": compiled, "op": ow.op, "compiled op": lambda f: compiled(ow.
 @pytest.mark.parametrize("way", WAYS)
 def test_the_gradient_of_a_maximum_finds_it_again(device, way):
     x = torch.tensor([[1.1, 3.3]]).to(device, torch.bfloat16).requires_grad_()
-    k = torch.tensor([1.3, 1.7]).to(device, torch.bfloat16)
+    k = torch.tensor([1.3, 1.7]).to(device, torch.bfloat16).requires_grad_()  # so the product is computed again
     WAYS[way](lambda x, k: (x * k).amax(-1))(x, k).sum().backward()
     assert x.grad.tolist() == [[0, 1.703125]]
 

@@ -1,6 +1,7 @@
 """Fuzz the compiler until enough programs in a row pass, or one fails. A failure is shrunk, and printed as a test."""
 
 import argparse
+import logging
 import multiprocessing
 import os
 import random
@@ -63,6 +64,7 @@ def _batch(options, start):
     torch.set_num_threads(1)
     batch = f"{options.seed}.{start}", min(_BATCH, options.programs - start), not options.no_shrink
     if options.graphs:
+        logging.getLogger("opwright.dynamo").setLevel(logging.ERROR)  # it warns of each overlap
         return graphs.search(options.device, *batch)
     with Checker(options.device, options.kernels) as checker:
         return search(checker, *batch)
