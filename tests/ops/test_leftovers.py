@@ -141,6 +141,25 @@ def test_a_running_average_in_an_attribute_is_updated_at_every_call():
     assert state.mean.item() == 7
 
 
+def test_sizes_that_were_keys_become_plain():
+    counts, seen = {}, set()
+
+    @ow.op
+    def f(x):
+        counts.setdefault(x.shape[0], 1), counts.setdefault((x.shape[0], "n"), 2), seen.add(x.shape[0])
+        return x + 1
+
+    f(torch.ones(3))
+    assert json.dumps([[*counts.items()], [*seen]]) == '[[[3, 1], [[3, "n"], 2]], [3]]'
+
+
+def test_a_backward_may_record_what_it_computes():
+    log, f, x = {}, ow.op(lambda x: x * 2), torch.ones(2, requires_grad=True)
+    f.register_backward(lambda g, x: log.update(g=g * 3, ones=torch.ones(2)) or g * 3)
+    ow.op(lambda x: log.update(y=f(x) + 1) or f(x))(x).sum().backward()
+    assert (x.grad.tolist(), log["y"].tolist(), log["ones"].tolist()) == ([3, 3], [3, 3], [1, 1])
+
+
 def test_a_tensor_that_is_only_recorded_cannot_be_used_outside():
     log = []
     f = ow.op(lambda x: log.append((x * 2, x.shape)) or x + 1)

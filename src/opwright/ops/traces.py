@@ -153,7 +153,7 @@ def _fill_in(
     kept: Sequence[Symbolic], found: Trace, values: SizeValues, floats: Sequence[float], inputs: list[torch.Tensor]
 ) -> None:
     """Compute the tensors that a body has kept, as in a cache that it fills on its first run."""
-    outputs = [(tensor, output) for tensor in kept if (output := tensor.definition()) is not None]
+    outputs = [(tensor, output) for tensor in kept if (output := tensor.final_definition()) is not None]
     if outputs and all(map(is_ordinary, inputs)):
         instance = Instance(program(found.program.inputs, [output for _, output in outputs]), values)
         for (tensor, _), real in zip(outputs, apply(instance, tuple(map(float, floats)), inputs), strict=True):

@@ -57,7 +57,7 @@ def settle(number: Any, value: float) -> None:
 
 
 def replace_in_holders(numbers: Sequence[Settled]) -> None:
-    """In dicts, lists, attributes and cells, and in the tuples that those hold."""
+    """In dicts, sets, lists, attributes and cells, and in the tuples that those hold."""
     old: tuple[Any, ...] = tuple(numbers)
     new = {id(number): number.value for number in old}
     for _ in range(_DEEPEST_TUPLES + 1):
@@ -83,8 +83,15 @@ def _replace_in(holder: Any, new: dict[int, Any]) -> None:
     kind = type(holder)
     if kind in (dict, OrderedDict, defaultdict):
         # A class's own dict is left alone, since the interpreter keeps what it has looked up there.
-        if not {"__module__", "__doc__"} <= holder.keys():
-            holder.update([(key, new[id(item)]) for key, item in list(holder.items()) if id(item) in new])
+        if "__module__" not in holder or "__doc__" not in holder:
+            items = [(new.get(id(key), key), new.get(id(item), item)) for key, item in list(holder.items())]
+            if any(id(key) in new for key in holder):
+                holder.clear()
+            holder.update(items)
+    elif kind is set:
+        members = [member for member in holder if id(member) in new]
+        holder.difference_update(members)
+        holder.update(new[id(member)] for member in members)
     elif kind in (list, deque):
         for position in [position for position, item in enumerate(holder) if id(item) in new]:
             holder[position] = new[id(holder[position])]

@@ -29,7 +29,8 @@ class Access(enum.Enum):
     CLASS = "type({owner})"
     ARRAY = "({owner}.shape, {owner}.dtype, {owner}.tobytes())"
     BUFFER = "memoryview({owner}).tobytes()"
-    REFERENT = "id({owner}())"
+    REFERENT = "({owner}() is None)"
+    SUBCLASSES = "tuple(type.__subclasses__({owner}))"
     REMEMBERED = "({owner}.get({key}[0], MISSING) is {key}[1])"
 
 

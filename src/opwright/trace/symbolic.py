@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from opwright.errors import TraceError
-from opwright.ir.definitions import Definition, Input, defined, program
+from opwright.ir.definitions import Cotangent, Definition, Input, defined, program
 from opwright.ir.interpreter import interpret
 from opwright.ir.primitives import cast
 from opwright.torch_internals import private
@@ -118,8 +118,8 @@ class Symbolic(torch.Tensor):
             self._missed(name)
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
-    def definition(self) -> Definition | None:
-        """What the tensor came to, once its trace has ended. None for one that shares an argument's memory."""
+    def final_definition(self) -> Definition | None:
+        """What it came to, once its trace has ended. None if it shares an argument's memory or is a gradient."""
         try:
             value = self.cell.read()
         except Unsupported:
@@ -127,11 +127,12 @@ class Symbolic(torch.Tensor):
         if self.cell.shares_argument or not value.context.has_ended:
             return None
         whole = stored(value)
-        return value.context.resolved([whole])[whole]
+        whole = value.context.resolved([whole])[whole]
+        return None if any(isinstance(node, Cotangent) for node in program((), [whole]).definitions) else whole
 
-    def constant(self) -> torch.Tensor | None:
+    def evaluated(self) -> torch.Tensor | None:
         """Its value, if its trace has ended and no tensor went into it, as for a mask or a table of sines."""
-        if (definition := self.definition()) is None:
+        if (definition := self.final_definition()) is None:
             return None
         alone, value = program((), [definition]), self.cell.read()
         if any(isinstance(each, Input) for each in alone.definitions):
@@ -178,6 +179,6 @@ def _outside(item: Any) -> Any:
     if not (context := item.cell.read().context).has_ended:
         context.has_met_compiled_code = True
         raise Unsupported(COMPILED_CODE)
-    if (real := item.constant()) is None:  # a trace that failed leaves its constants symbolic
+    if (real := item.evaluated()) is None:  # a trace that failed leaves its constants symbolic
         raise TraceError("a tensor from inside an op's body was used outside it. Return it from the op instead.")
     return real

@@ -200,7 +200,7 @@ class Tracer:
         if numbers := self._settle_numbers():
             replace_in_holders(numbers)
         for tensor in self._leftovers(Symbolic):
-            if (real := tensor.constant()) is not None:
+            if (real := tensor.evaluated()) is not None:
                 tensor.turn_into(real)
             else:
                 self.kept_tensors.append(tensor)

@@ -25,13 +25,10 @@ def results_of(function: Any) -> list[Any]:
     table = table_of(function)
     if function.cache_info().maxsize is None:
         return list(table.values())
-    # A bounded cache shows the collector each key and then its result.
-    keys, parts, results = set(map(id, table)), iter(gc.get_referents(function)), []
-    for part in parts:
-        if id(part) in keys:
-            keys.remove(id(part))
-            results.append(next(parts))
-    return results
+    # A bounded cache shows the collector each key and then its result, among its own types, and then the rest.
+    kinds = (Memoised, *map(type, list(table.values())[:1]))
+    parts = [part for part in gc.get_referents(function) if not any(part is kind for kind in kinds)]
+    return parts[1 : 2 * len(table) : 2]
 
 
 def give_plain_numbers(frame: FrameType) -> None:

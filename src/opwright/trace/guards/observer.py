@@ -17,7 +17,7 @@ from opwright.trace.guards.bytecode import Import, reads_of
 from opwright.trace.guards.memo import give_plain_numbers, table_of
 from opwright.trace.guards.paths import Path, Use
 from opwright.trace.guards.search import Search
-from opwright.trace.guards.unguardable import is_library, is_library_module
+from opwright.trace.guards.unguardable import is_installed, is_library, is_library_module
 from opwright.trace.guards.watch import watch
 from opwright.trace.symbolic import Symbolic
 
@@ -109,7 +109,12 @@ class Observer:
         if code.co_name == "__del__" or first is sys.stdout or first is sys.stderr or _is_in_bookkeeping(frame, search):
             return False
         is_given = known or any(type(value) is Symbolic for value in arguments.values())
-        return bool(is_given) or code in search.functions or _caller(frame) in search.searched
+        return (
+            bool(is_given)
+            or code in search.functions
+            or _caller(frame) in search.searched
+            or not is_installed(code.co_filename)
+        )
 
     def _note_strangers(self, arguments: dict[str, Any]) -> None:
         for value in arguments.values():
@@ -140,8 +145,9 @@ class Observer:
             search.code(code, frame.f_globals, {}, known, path)
         else:  # a frame does not show its function, which holds the cells and the defaults
             functions = [each for each in gc.get_referrers(code) if isinstance(each, types.FunctionType)]
+            use = Use.NAMED if known else Use.POSSIBLE  # it may be only a signal's handler, or the collector's
             for function in filter(lambda function: _may_be_running(function, frame), functions):
-                search.function(function, known, path)
+                search.function(function, known, path.at_most(use))
 
     def _follow_library(self, frame: types.FrameType, known: dict[str, Any], path: Path) -> None:
         code, search = frame.f_code, self._search

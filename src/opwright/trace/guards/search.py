@@ -37,6 +37,7 @@ from opwright.trace.guards.memo import Memoised, results_of, table_of
 from opwright.trace.guards.paths import Path, Use
 from opwright.trace.guards.unguardable import (
     CHANGING_MODULES,
+    is_installed,
     is_library,
     is_library_module,
     is_unguardable,
@@ -57,6 +58,7 @@ _ATOMS = (*VALUES, float, complex, np.generic, types.CodeType)
 _PLAIN_CONTAINERS = (dict, list, tuple, set, frozenset, collections.OrderedDict, torch.Size)
 _CONSTANTS = {"pi", "e", "tau", "inf", "nan", "__name__"}
 _OF_EVERY_MODULE = {name for name in vars(torch.nn.Module()) if name.startswith("_")}
+_TENSOR_CLASS = "Parameter"  # code that names it, or another subclass, may ask which a tensor is
 _WRITE_ONLY = {"append", "add", "extend"}
 _BY_COMPUTED_NAME = (getattr, hasattr, vars, dir, AttributeError, operator.attrgetter, operator.methodcaller)
 _COMPUTES_NAMES = {"__getattribute__", "__match_args__"}
@@ -337,6 +339,10 @@ class Search:
 
     def _look_up_names(self, holder: _Holder) -> None:
         value, names = holder.value, self._names
+        if isinstance(value, torch.Tensor) and (_TENSOR_CLASS in names or not is_library(type(value))):
+            self._read(Access.CLASS, value, None, holder.path)
+        if isinstance(value, type) and "__subclasses__" in names:
+            self.escape(self._read(Access.SUBCLASSES, value, None, holder.path), holder.path.at_most(Use.LIKELY))
         computed: set[str] = set()
         if self._any_name:
             own = getattr(value, "__dict__", ())
@@ -389,6 +395,8 @@ class Search:
         if isinstance(value, operator.attrgetter | operator.methodcaller):
             self._any_name = True
             self._words.update(word for part in gc.get_referents(value) if type(part) is str for word in [part])
+        if isinstance(value, type) and issubclass(value, torch.Tensor) and value is not torch.Tensor:
+            self._names.add(_TENSOR_CLASS)
         if isinstance(value, types.ModuleType | type) and is_library(value):
             return
         self._reached[id(value)] = value
@@ -427,7 +435,7 @@ class Search:
         for name in sorted(self._words):
             self.escape(self._read(Access.ENTRY, sys.modules, name, path), path.named(name))
         for name, module in list(sys.modules.items()):
-            if type(module) is types.ModuleType and "-packages" not in str(vars(module).get("__file__")):
+            if type(module) is types.ModuleType and not is_installed(str(vars(module).get("__file__"))):
                 self.escape(module, path.named(name))
 
     def _function_value(self, function: types.FunctionType, path: Path) -> None:
@@ -534,7 +542,7 @@ def _is_atom(value: Any) -> bool:
 
 def _make_real(value: Any) -> None:
     """A constant that a failed trace has left in a cache."""
-    if type(value) is Symbolic and (real := value.constant()) is not None:
+    if type(value) is Symbolic and (real := value.evaluated()) is not None:
         value.turn_into(real)
 
 

@@ -45,6 +45,11 @@ def is_library(value: Any) -> bool:
     return True
 
 
+def is_installed(path: str) -> bool:
+    """Whether a file is some package's, and not one that the user is working on."""
+    return "site-packages" in path or "dist-packages" in path
+
+
 def is_library_module(name: object) -> bool:
     return _is_library_package(str(name).partition(".")[0])
 
