@@ -45,6 +45,7 @@ nav:
       - sparse.md
       - distributed.md
       - graph.md
+      - graph-large-models.md
   - Reference:
       - api.md
       - command-line.md

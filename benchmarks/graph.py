@@ -1,6 +1,8 @@
-"""The graph API: a whole training step against PyTorch, compilations as a stack deepens, and recomputation."""
+"""The graph API: a whole training step against PyTorch, deep stacks, recomputation, and remote variables."""
 
+import sys
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -130,3 +132,22 @@ def deep_stacks(only=()):
     rows = [[name, f"{memory[name] / 2**20:.1f} MB", duration(times[name])] for name in sessions]
     show("A training step of 24 feed-forward blocks on 1024 x 128", ["activations", "memory", "time"], rows)
     verdict("activation memory with recomputation", memory["recomputed"] / memory["kept"], at_most=0.5)
+
+
+def remote_variables(only=()):
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    import graph_gpt2 as gpt2
+
+    config, words = gpt2.Config(50257, 1024, 768, 12, 6), np.random.randint(50257, size=(4, 129))
+    parameters = {name: array / 15 for name, array in gpt2.random_parameters(config).items()}
+    programs = {"resident": gpt2.resident, "a layer at a time": gpt2.layer_at_a_time}
+    sessions = {name: program(config, parameters, (4, 128), 1e-4) for name, program in programs.items()}
+
+    def step(session):
+        return lambda: session.run({session.inputs.words: words[:, :-1], session.inputs.labels: words[:, 1:]})
+
+    times = interleaved({name: step(session) for name, session in sessions.items()}, rounds=5)
+    memory = {name: s.memory_info.variables + s.memory_info.activations for name, s in sessions.items()}
+    rows = [[name, f"{memory[name] / 2**20:.0f} MiB", duration(times[name])] for name in sessions]
+    show("A training step of distilgpt2's shape on 4 x 128 words", ["variables", "device memory", "time"], rows)
+    verdict("a layer at a time, over the resident step", times["a layer at a time"] / times["resident"], at_most=1.3)

@@ -35,6 +35,7 @@ SECTIONS = {
     "sparse-oblong": sparse.oblong,
     "graph": graph.training_step,
     "stacks": graph.deep_stacks,
+    "remote": graph.remote_variables,
 }
 
 

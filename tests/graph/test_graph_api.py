@@ -9,6 +9,7 @@ import opwright.graph as popxl
 
 FIXTURE = Path(__file__).parent / "fixtures" / "public-api.txt"
 MODULES = popxl, popxl.layers, popxl.transforms, popxl.ops, popxl.ops.collectives, popxl.ops.var_updates
+MODULES += popxl.remote, popxl.rts, popxl.array_munging
 MADE_BY_THE_LIBRARY = popxl.Graph, popxl.Tensor, popxl.HostToDeviceStream, popxl.DeviceToHostStream
 
 

@@ -1,6 +1,7 @@
 """The element types of graph tensors, and host data as arrays of them."""
 
 import builtins
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,11 @@ class dtype:
 
 bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, float32, float64 = map(dtype, _NAMES)
 half, float, double = float16, float32, float64
+_as_dtype = dtype.as_dtype
+
+HostTensor = np.ndarray | torch.Tensor | Iterable[Any]
+HostScalarTensor = HostTensor | builtins.float
+host_tensor_types = (np.ndarray, torch.Tensor, Iterable)
 
 
 def as_array(data: Any, what: str) -> np.ndarray:
@@ -74,6 +80,14 @@ def initial_data(data: Any, kind: Any, downcast: builtins.bool, what: str) -> np
         return array.astype(dtype.as_dtype(kind).name, order="C")
     name = _DOWNCAST.get(array.dtype.name, array.dtype.name) if downcast else array.dtype.name
     return converted(array, dtype.as_dtype(name), what).copy()
+
+
+def to_numpy(x: Any, dtype: Any = None, downcast: builtins.bool = True, copy: builtins.bool = True) -> np.ndarray:
+    """A contiguous array from a PyTorch tensor or other host data. Its dtype is chosen as a variable's is."""
+    array = as_array(x, "the data")
+    name = _DOWNCAST.get(array.dtype.name, array.dtype.name) if downcast else array.dtype.name
+    is_ready = array.flags.c_contiguous and array.dtype == (name if dtype is None else _as_dtype(dtype).name)
+    return array if is_ready and not copy else initial_data(array, dtype, downcast, "the data")
 
 
 def converted(array: np.ndarray, kind: dtype, what: str) -> np.ndarray:

@@ -12,10 +12,14 @@ from opwright.graph import dtypes, ops
 from opwright.graph.building.recording import value_of
 from opwright.graph.core.context import get_current_graph
 from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.groupings import ReplicaGrouping
+from opwright.graph.core.layouts import shards_of
 from opwright.graph.core.names import NamedTensors, named_tensors
 from opwright.graph.core.nodes import Call
 from opwright.graph.core.tensors import TensorByRef
+from opwright.graph.core.variables import Variable
 from opwright.graph.errors import mistake
+from opwright.graph.modules.factories import VariableFactory
 from opwright.graph.modules.module import Module
 from opwright.graph.ops import var_updates
 
@@ -43,7 +47,7 @@ class _Optimiser(Module):
             arguments = [variable, gradient, *([] if lr is None else [lr])]
             factories, graph = self.create_graph(*arguments)
             if variable not in self._states or self._states[variable].keys() != sorted(factories.keys()):
-                self._states[variable] = factories.init(variable.name)
+                self._states[variable] = factories.map(partial(_laid_out_as, variable)).init(variable.name)
             state.insert(name, own := self._states[variable])
             graph.bind(own).call(*arguments)
         return state
@@ -51,6 +55,14 @@ class _Optimiser(Module):
     def _state(self, name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
         dtype = dtypes.float64 if like.dtype == dtypes.float64 else dtypes.float32
         return self.add_variable_input(name, partial(np.zeros, shape), dtype, by_ref=True)
+
+
+def _laid_out_as(tensor: Tensor, state: VariableFactory) -> VariableFactory:
+    """The state of a grouped or sharded variable differs between the replicas as the variable does."""
+    if not isinstance(tensor, Variable) or not tensor.layout.is_split or state.shape != tensor.shape:
+        return state
+    zeros, shards = partial(np.zeros, tensor.shape_on_replica), tensor.layout.shards or 1
+    return VariableFactory(zeros, state.dtype, state.name, True, tensor.replica_grouping, shards)
 
 
 def _paired(variables: NamedTensors, grads: Any) -> dict[Tensor, tuple[str, Tensor]]:
@@ -122,8 +134,55 @@ class Adam(_Optimiser):
 
     def build(self, var: TensorByRef, grad: Tensor, lr: float | Tensor | None = None) -> None:
         first, second = self._state("first_order", var.shape, var), self._state("second_order", var.shape, var)
-        var_updates.accumulate_moving_average_(first, grad, self.beta1)
-        var_updates.accumulate_moving_average_square_(second, grad, self.beta2)
-        step = self._state("step", (), var)
-        update = var_updates.adam_updater(first, second, var, step, self.weight_decay, self.beta1, self.beta2, self.eps)
+        state = first, second, self._state("step", (), var)
+        update = _adam_update(var, grad, state, self.weight_decay, self.beta1, self.beta2, self.eps)
         var_updates.accumulate_(var, update, -(self.lr if lr is None else lr))
+
+
+class AdamOptimizerStep(Module):
+    """AdamW for one variable, or for one replica's shard of it, with the settings as arguments of `build`.
+
+    The gradient is first divided by `loss_scaling`, and scaled down if `global_norm` is above `global_norm_max`.
+    """
+
+    def build(
+        self,
+        var: TensorByRef,
+        grad: Tensor,
+        replica_grouping: ReplicaGrouping | None = None,
+        *,
+        lr: float | Tensor,
+        beta1: float | Tensor = 0.9,
+        beta2: float | Tensor = 0.999,
+        eps: float | Tensor = 1e-5,
+        weight_decay: float | Tensor = 1e-2,
+        first_order_dtype: dtypes.dtype = dtypes.float16,
+        bias_correction: bool = True,
+        loss_scaling: float | Tensor = 1,
+        global_norm: Tensor | None = None,
+        global_norm_max: float | Tensor | None = None,
+    ) -> None:
+        if global_norm is not None and global_norm_max is None:
+            raise mistake("global_norm needs a global_norm_max to clip it to.")
+        scale: Any = 1 / loss_scaling
+        if global_norm is not None:
+            scale = scale * global_norm_max / ops.maximum(global_norm, global_norm_max)
+        if isinstance(scale, Tensor) or scale != 1:
+            grad = ops.cast(grad, dtypes.float32) * scale
+        shards = shards_of(var.spec, var.graph.ir.checked_grouping(replica_grouping)) if var.meta_shape else 1
+        zeros = partial(np.zeros, var.meta_shape if shards > 1 else var.shape)
+        first, second = (
+            self.add_replica_sharded_variable_input(name, zeros, dtype, True, replica_grouping, shards)
+            for name, dtype in (("first_order", first_order_dtype), ("second_order", dtypes.float32))
+        )
+        step = self.add_variable_input("step", lambda: 0, dtypes.float32, by_ref=True) if bias_correction else None
+        ops.scaled_add_(var, _adam_update(var, grad, (first, second, step), weight_decay, beta1, beta2, eps), b=-lr)
+
+
+def _adam_update(
+    var: Tensor, grad: Tensor, state: Sequence[Any], decay: Any, beta1: Any, beta2: Any, eps: Any
+) -> Tensor:
+    first, second, step = state
+    var_updates.accumulate_moving_average_(first, grad, beta1)
+    var_updates.accumulate_moving_average_square_(second, grad, beta2)
+    return var_updates.adam_updater(first, second, var, step, decay, beta1, beta2, eps)

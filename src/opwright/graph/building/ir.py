@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, cast, get_args
 
 from opwright.graph.building.recording import graph_output
+from opwright.graph.building.session_options import PopartIr
 from opwright.graph.core import printing
 from opwright.graph.core.context import get_current_graph
 from opwright.graph.core.graphs import Graph, GraphSet, Tensor
@@ -23,6 +24,7 @@ class Ir(GraphSet):
         if replication is not None and not (hasattr(replication, "__index__") and replication > 0):
             raise mistake(f"replication is an int, 1 or more, but got {replication!r}. Under torchrun, leave it out.")
         super().__init__(launched_replicas() if replication is None else replication)
+        self._pb_ir = PopartIr(self)
 
     def create_graph(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Graph:
         """Runs `fn` once. Its tensor and `TensorSpec` arguments become the inputs, and what it returns the outputs."""
@@ -69,7 +71,7 @@ def _is_by_ref(annotation: Any) -> bool:
 
 def _as_inputs(value: Any, name: str, by_ref: bool) -> Any:
     if isinstance(value, Tensor | TensorSpec):
-        return graph_input(value.shape, value.dtype, name, by_ref)
+        return graph_input(value.shape, value.dtype, name, by_ref, value.meta_shape)
     if isinstance(value, NamedTensors):
         return NamedTensors.from_dict(_as_inputs(dict(sorted(value.to_dict().items())), name, by_ref))
     if type(value) is dict:

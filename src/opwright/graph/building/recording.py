@@ -15,6 +15,7 @@ from opwright.graph.core.graphs import Tensor, View
 from opwright.graph.core.nodes import Compute, Transfer
 from opwright.graph.core.specs import TensorSpec
 from opwright.graph.core.tensors import Constant, constant
+from opwright.graph.core.variables import Variable
 from opwright.graph.errors import mistake
 from opwright.ir.apply import apply, input_shapes
 from opwright.ir.definitions import Input, program
@@ -38,6 +39,8 @@ def value_of(tensor: Any) -> Tensor:
     if tensor.graph is not graph:
         owner = f"another graph, {tensor.graph.name}" if tensor.graph.ir is graph.ir else "another graph's Ir"
         raise mistake(f"the tensor {tensor.name} belongs to {owner}, and not to {graph.name}. Pass it as an input.")
+    if isinstance(tensor, Variable) and tensor.remote:
+        raise mistake(f"the variable {tensor.name} is in a remote buffer. Use ops.remote_load and ops.remote_store.")
     if tensor.earlier:
         return tensor.earlier()
     return compute("view", tensor.view.read, tensor.view.base) if tensor.view else tensor
@@ -99,9 +102,21 @@ def _record(name: str, traced: Callable[[Any], tuple[Trace, list[Any], Any]], ar
     captured = {id(item): item for item in inputs if item is not None and id(item) not in stood_for}
     stood_for |= {key: constant(tensor, tensor.dtype) for key, tensor in captured.items()}
     reads = tuple((seed or _fresh_seed()) if item is None else stood_for[id(item)] for item in inputs)
-    writes = tuple(Tensor(graph, spec_of_definition(output), name) for output in static.outputs)
+    writes = tuple(Tensor(graph, _sharded_like(spec_of_definition(output), reads), name) for output in static.outputs)
     graph.nodes.append(Compute(name, reads, writes, static, tuple(floats)))
     return unflatten(found.result, iter(writes), iter(()))
+
+
+def _sharded_like(spec: TensorSpec, operands: Sequence[Tensor]) -> TensorSpec:
+    """What is computed from a shard, and has its shape, is a shard too."""
+    labels = (t.meta_shape for t in operands if t.meta_shape and t.shape == spec.shape)
+    return TensorSpec(spec.shape, spec.dtype, next(labels, ()))
+
+
+def labelled(fresh: Tensor, meta_shape: Sequence[int] | None) -> Tensor:
+    """Sets the `meta_shape` of a tensor that nothing has used yet."""
+    fresh.spec = TensorSpec(fresh.shape, fresh.dtype, meta_shape)
+    return fresh
 
 
 def _fresh_seed() -> Tensor:

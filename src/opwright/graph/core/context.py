@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from opwright.graph.core.graphs import OPEN, Graph
 from opwright.graph.errors import mistake
@@ -12,6 +13,15 @@ def get_current_graph() -> Graph:
     if not OPEN.graphs:
         raise mistake("this is outside any graph. Put it inside `with ir.main_graph:` or in a graph's function.")
     return OPEN.graphs[-1]
+
+
+class Context(NamedTuple):
+    graph: Graph
+    main_graph: Graph
+
+
+def get_current_context() -> Context:
+    return Context(get_current_graph(), get_main_graph())
 
 
 def graphs_open() -> int:
@@ -32,15 +42,3 @@ def name_scope(name: str) -> Iterator[None]:
         yield
     finally:
         scopes.pop()
-
-
-@contextmanager
-def in_sequence(enabled: bool | str = True) -> Iterator[None]:
-    """Does nothing, because ops always take effect in the order that they are written."""
-    yield
-
-
-@contextmanager
-def ipu(ipu: int) -> Iterator[None]:
-    """Does nothing, because a session has one device."""
-    yield

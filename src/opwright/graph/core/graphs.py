@@ -6,11 +6,14 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, Protocol, Self
 
 import numpy as np
 
 from opwright.graph import dtypes
+from opwright.graph.core import groupings
+from opwright.graph.core.groupings import ReplicaGrouping
 from opwright.graph.core.operators import Operators
 from opwright.graph.core.specs import TensorSpec
 from opwright.graph.errors import mistake
@@ -61,6 +64,8 @@ class GraphSet(ABC):
         self.num_host_transfers = 1
         self.graphs: list[Graph] = []
         self.variables: list[Tensor] = []
+        self.remote_buffer_ids = count(1)
+        self.vocabularies: dict[int, int] = {}  # each unpadded embedding's size, and what popxl_addons pads that to
         self.stream_names = UniqueNames()
         self._graph_names = UniqueNames()
         self.main_graph = self.create_empty_graph("main")
@@ -70,6 +75,28 @@ class GraphSet(ABC):
         self.graphs.append(Graph(self, self._graph_names.take(name or "graph")))
         return self.graphs[-1]
 
+    @property
+    def instance_replication_factor(self) -> int:
+        """The same as `replication_factor`, because a variable's array on the host covers every replica."""
+        return self.replication_factor
+
+    def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
+        """Groups whose replicas are `stride` apart. By default they are as large as they can be."""
+        return groupings.strided(self.replication_factor, stride, group_size)
+
+    def replica_grouping_from_assignments(self, assignment: Sequence[int]) -> ReplicaGrouping:
+        """From the group of each replica."""
+        return self.checked_grouping(groupings.assigned(assignment))
+
+    def checked_grouping(self, grouping: Any) -> ReplicaGrouping:
+        """None stands for one group of all the replicas."""
+        if grouping is None:
+            return self.replica_grouping()
+        if not isinstance(grouping, ReplicaGrouping) or grouping.num_replicas != self.replication_factor:
+            total = self.replication_factor
+            raise mistake(f"expected a grouping of {total} replicas, from ir.replica_grouping, but got {grouping!r}.")
+        return grouping
+
     @abstractmethod
     def create_graph(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> "Graph": ...
 
@@ -78,7 +105,7 @@ class Graph:
     """A function of tensors, built once and called any number of times. Ops are added to it inside `with graph:`."""
 
     def __init__(self, ir: GraphSet, name: str) -> None:
-        self.ir = ir
+        self.ir = self._ir = ir  # the second is private in PopXL too, but its applications read it
         self.name = self.id = name
         self.inputs: tuple[Tensor, ...] = ()
         self.outputs: tuple[Tensor, ...] = ()
@@ -94,6 +121,14 @@ class Graph:
     @property
     def main_graph(self) -> "Graph":
         return self.ir.main_graph
+
+    @property
+    def called_graphs(self) -> "list[Graph]":
+        return list(dict.fromkeys(callee for node in self.nodes for callee in node.callees))
+
+    @property
+    def variables(self) -> "tuple[Tensor, ...]":
+        return tuple(self.ir.variables) if self is self.main_graph else ()
 
     def __enter__(self) -> Self:
         OPEN.graphs.append(self)
@@ -113,7 +148,7 @@ class Graph:
 
     def reachable(self) -> "list[Graph]":
         """This graph and those that it calls, each after all that it calls."""
-        return postorder([self], lambda graph: [callee for node in graph.nodes for callee in node.callees])
+        return postorder([self], lambda graph: graph.called_graphs)
 
 
 @dataclass(frozen=True)
@@ -142,6 +177,11 @@ class Tensor(Operators):
     @property
     def id(self) -> str:
         return self.name if self.graph is self.graph.main_graph else f"{self.graph.name}/{self.name}"
+
+    @property
+    def meta_shape(self) -> tuple[int, ...]:
+        """The shape of the whole tensor, if this is one replica's shard of it."""
+        return self.spec.meta_shape
 
     @property
     def rank(self) -> int:

@@ -1,9 +1,15 @@
 """Trees of names, such as `variables.block.gain`."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
+
+from opwright.graph.core.context import get_current_graph
 from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.groupings import ReplicaGrouping
+from opwright.graph.core.remote_buffers import RemoteBuffer
 from opwright.graph.core.specs import TensorSpec
 from opwright.graph.errors import mistake
 
@@ -62,17 +68,32 @@ class DotTree(Generic[Leaf]):
                 raise mistake(f"the name {part!r} is used twice, so {key!r} cannot be added. Choose another name.")
         if last in tree._children and not overwrite:
             raise mistake(f"the name {key!r} is used twice: it already exists. Choose another name.")
-        tree._children[last] = value.copy() if isinstance(value, DotTree) else value
+        # An empty tree is kept itself, since it can only be there to be filled later.
+        tree._children[last] = value.copy() if isinstance(value, DotTree) and value.keys() else value
 
     def update(self, values: "DotTree[Leaf]", overwrite: bool = False) -> None:
         for key, value in values.to_dict().items():
             self.insert(key, value, overwrite)
 
     def pop(self, key: str | int) -> Any:
-        return self._children.pop(str(key))
+        path, _, last = str(key).rpartition(".")
+        return (self.get(path) if path else self)._children.pop(last)
 
     def copy(self) -> Self:
-        return self.from_dict(self._children)
+        tree = type(self)()
+        tree._children = {
+            key: item.copy() if isinstance(item, DotTree) else item for key, item in self._children.items()
+        }
+        return tree
+
+    def filter_keys(self, keys: Iterable[str | int]) -> Self:
+        return self.from_dict({key: self.get(key) for key in keys})
+
+    def len(self) -> int:
+        return len(self._children)
+
+    def len_flat(self) -> int:
+        return len(self.to_dict())
 
     def keys(self) -> list[str]:
         return list(self._children)
@@ -136,6 +157,29 @@ class NamedTensors(DotTree[Tensor]):
 
     def remap(self, mapping: Mapping[Tensor, Tensor]) -> Self:
         return self.map(mapping.__getitem__)
+
+
+class NamedTensorData(DotTree[np.ndarray]):
+    """A tree of arrays."""
+
+
+class NamedRemoteBuffers(DotTree[RemoteBuffer]):
+    """A tree of remote buffers."""
+
+
+class NamedReplicaGrouping(DotTree[ReplicaGrouping]):
+    """A tree of replica groupings."""
+
+    @classmethod
+    def build_groups(cls, names: Iterable[str], value: ReplicaGrouping | None = None) -> Self:
+        """The same grouping under every name. By default it is one group of all the replicas."""
+        return cls.from_dict(dict.fromkeys(names, value or get_current_graph().ir.replica_grouping()))
+
+
+def sanitise(name: str) -> str:
+    """The nearest Python identifier."""
+    identifier = re.sub(r"\W", "_", name)
+    return f"_{identifier}" if identifier[:1].isdigit() else identifier
 
 
 def named_tensors(given: Any, taker: str) -> NamedTensors:

@@ -1,9 +1,13 @@
 """The steps that a graph is made of. They run in order, and each assigns whole tensors: new ones, or old in place."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Literal
 
 from opwright.graph.core.graphs import Graph, Node, Tensor
+from opwright.graph.core.groupings import ReplicaGrouping
+from opwright.graph.core.remote_buffers import RemoteBuffer
 from opwright.graph.core.streams import Stream
 from opwright.ir.definitions import Program
 
@@ -37,13 +41,54 @@ class Transfer(_Leaf):
 
 
 @dataclass(eq=False)
-class Collective(_Leaf):
-    """An exchange with the other replicas. A gather adds a first axis, and a reduce-scatter takes it away."""
+class RemoteAccess(_Leaf):
+    """It reads the number of an entry. A load writes the entry's value, and a store reads one."""
 
-    name: Literal["all_reduce", "all_gather", "reduce_scatter"]
+    name: Literal["remote_load", "remote_store"]
     reads: tuple[Tensor, ...]
     writes: tuple[Tensor, ...]
-    replicas: int
+    buffer: RemoteBuffer
+
+
+class Exchange(Enum):
+    """A linear map across a group. A gather adds a first axis, which a scatter or a slice takes away.
+
+    The last four treat a value that every replica holds as one value, whose gradient each of them has in full.
+    """
+
+    ALL_REDUCE = "all_reduce"
+    ALL_GATHER = "all_gather"
+    REDUCE_SCATTER = "reduce_scatter"
+    SUM_OF_PARTS = "sum_of_parts"
+    COPY_TO_PARTS = "copy_to_parts"
+    GATHER_OF_PARTS = "gather_of_parts"
+    OWN_SLICE = "own_slice"
+
+    @property
+    def transpose(self) -> "Exchange":
+        return next(pair[1 - pair.index(self)] for pair in _TRANSPOSES if self in pair)
+
+
+_TRANSPOSES = (
+    (Exchange.ALL_REDUCE, Exchange.ALL_REDUCE),
+    (Exchange.ALL_GATHER, Exchange.REDUCE_SCATTER),
+    (Exchange.SUM_OF_PARTS, Exchange.COPY_TO_PARTS),
+    (Exchange.GATHER_OF_PARTS, Exchange.OWN_SLICE),
+)
+
+
+@dataclass(eq=False)
+class Collective(_Leaf):
+    """An exchange with the other replicas of a group."""
+
+    exchange: Exchange
+    reads: tuple[Tensor, ...]
+    writes: tuple[Tensor, ...]
+    grouping: ReplicaGrouping
+
+    @property
+    def name(self) -> str:
+        return self.exchange.value
 
 
 @dataclass(eq=False)
@@ -102,4 +147,20 @@ class Conditional:
 
 def has_effects(node: Node) -> bool:
     inner = (other for callee in node.callees for graph in callee.reachable() for other in graph.nodes)
-    return any(isinstance(other, Transfer | Collective) for other in (node, *inner))
+    return any(isinstance(other, Transfer | RemoteAccess | Collective) for other in (node, *inner))
+
+
+def renamed(node: Node, new: Mapping[Tensor, Tensor]) -> Node:
+    """The same step, on other tensors."""
+
+    def each(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(new.get(tensor, tensor) for tensor in tensors)
+
+    match node:
+        case Conditional(condition, (first, second)):
+            branches = replace(first, reads=each(first.reads)), replace(second, reads=each(second.reads))
+            return Conditional(new.get(condition, condition), branches)
+        case Call():
+            return replace(node, reads=each(node.reads))
+    assert isinstance(node, Compute | Transfer | RemoteAccess | Collective)
+    return replace(node, reads=each(node.reads), writes=each(node.writes))

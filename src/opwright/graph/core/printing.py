@@ -46,8 +46,11 @@ def _drawing(graph: Graph, prefix: str) -> Iterable[str]:
 
 
 def _stored(graph: Graph) -> list[Tensor]:
-    variables = graph.ir.variables if graph is graph.main_graph else []
-    used = [*variables, *(tensor for node in graph.nodes for tensor in (*node.reads, *node.writes)), *graph.outputs]
+    used = [
+        *graph.variables,
+        *(tensor for node in graph.nodes for tensor in (*node.reads, *node.writes)),
+        *graph.outputs,
+    ]
     return [tensor for tensor in dict.fromkeys(used) if isinstance(tensor, Stored)]
 
 

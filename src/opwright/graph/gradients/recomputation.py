@@ -7,7 +7,7 @@ from opwright.graph.building.calls import call
 from opwright.graph.building.recording import graph_output
 from opwright.graph.core.composition import compose
 from opwright.graph.core.graphs import Node, Tensor
-from opwright.graph.core.nodes import Call, Compute, has_effects
+from opwright.graph.core.nodes import Call, Collective, Compute, has_effects
 from opwright.graph.core.tensors import graph_input
 from opwright.graph.gradients.connections import ExpectedConnectionType, GradGraphInfo
 from opwright.graph.gradients.tape import Tape
@@ -45,7 +45,8 @@ def _replay(info: GradGraphInfo, needed: set[Tensor]) -> dict[Tensor, Tensor]:
         if needed.isdisjoint(tape.writes[position]):
             continue
         node = compose(stage, needed) if isinstance(stage[0], Compute) else stage[0]
-        can_repeat = isinstance(node, Compute) or (isinstance(node, Call) and not (node.modified or has_effects(node)))
+        is_pure_call = isinstance(node, Call) and not (node.modified or has_effects(node))
+        can_repeat = is_pure_call or isinstance(node, Compute | Collective)
         steps.append((position, node if can_repeat else None, [tensor for tensor in node.writes if tensor in needed]))
         needed = (needed - tape.writes[position]).union(node.reads if can_repeat else ())
 
@@ -59,6 +60,8 @@ def _replay(info: GradGraphInfo, needed: set[Tensor]) -> dict[Tensor, Tensor]:
         if isinstance(step, Call):
             results = [(inner, values[outer]) for inner, outer in step.results]
             info.graph.nodes.append(replace(step, reads=reads, results=results))
+        elif isinstance(step, Collective):
+            info.graph.nodes.append(replace(step, reads=reads, writes=(values[writes[0]],)))
         elif isinstance(step, Compute):
             info.graph.nodes.append(
                 replace(step, name="recompute", reads=reads, writes=tuple(map(values.__getitem__, writes)))

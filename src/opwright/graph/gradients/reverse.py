@@ -20,12 +20,6 @@ from opwright.ir.definitions import Program
 from opwright.ir.sizes import Sizes
 from opwright.plan.residuals import choose_residuals
 
-_TRANSPOSES: dict[str, Any] = {
-    "all_reduce": "all_reduce",
-    "all_gather": "reduce_scatter",
-    "reduce_scatter": "all_gather",
-}
-
 
 class Gradients:
     """Makes each gradient graph once, however many calls need it. `given` are ones that the user made."""
@@ -104,7 +98,7 @@ class _Sweep:
                 self._call(position, node, arrived)
             case Collective():
                 gradient, given = self._new_gradient(node.reads[0]), arrived[node.writes[0]]
-                self.graph.nodes.append(Collective(_TRANSPOSES[node.name], (given,), (gradient,), node.replicas))
+                self.graph.nodes.append(Collective(node.exchange.transpose, (given,), (gradient,), node.grouping))
                 self._add(node.reads[0], gradient)
             case Conditional():
                 raise mistake(f"{self.tape.graph.name} has a conditional, which has no gradient. Use ops.where.")

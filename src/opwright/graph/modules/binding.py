@@ -1,7 +1,7 @@
 """Graphs some of whose inputs have names, and graphs with tensors bound to those."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from opwright.graph.building.arguments import InputsDict
 from opwright.graph.building.call_sites import CallSiteInfo
@@ -35,6 +35,8 @@ class BoundGraph:
 class GraphWithNamedArgs:
     """`args` names some of the inputs of `graph`."""
 
+    _needs_exact_names = True
+
     def __init__(
         self, graph: Graph, args: NamedTensors | None = None, grad_graph_info: GradGraphInfo | None = None
     ) -> None:
@@ -48,6 +50,14 @@ class GraphWithNamedArgs:
             raise AttributeError(f"{self.graph.name} is not a gradient graph. Make one with autodiff.")
         return self._grad_graph_info
 
+    @grad_graph_info.setter
+    def grad_graph_info(self, info: GradGraphInfo) -> None:
+        self._grad_graph_info = info
+
+    @classmethod
+    def from_grad_graph(cls, grad_graph_info: GradGraphInfo, args: NamedTensors | None = None) -> Self:
+        return cls(grad_graph_info.graph, args, grad_graph_info)
+
     def bind(self, args: NamedTensors | Mapping[str, Any] | None = None) -> BoundGraph:
         """`args` has exactly the names of `self.args`, with their shapes and dtypes."""
         if args is None:
@@ -56,6 +66,9 @@ class GraphWithNamedArgs:
         if foreign := [name for name, tensor in named.to_dict().items() if tensor.graph.ir is not self.graph.ir]:
             raise mistake(f"{foreign} belong to another graph's Ir. Make variables for this one with `args.init()`.")
         expected, given = ({name: t.spec for name, t in tree.to_dict().items()} for tree in (self.args, named))
+        if not self._needs_exact_names:
+            common = [name for name in expected if name in given]
+            expected, given = ({name: specs[name] for name in common} for specs in (expected, given))
         if problems := differences(expected, given):
             raise mistake(f"these tensors cannot be bound to {self.graph.name}. {problems}.")
         return BoundGraph(self.graph, self.args.to_mapping(named))
@@ -73,3 +86,13 @@ class GraphWithNamedArgs:
 
     def print_schedule(self) -> str:
         return printing.to_text(self.graph)
+
+
+class PhaseGraph(GraphWithNamedArgs):
+    """A graph that loads, stores, exchanges, serialises or accumulates, as one phase of a step.
+
+    Several take their inputs from one tree, so `bind` takes the names that it knows and leaves the rest. A call still
+    needs every input.
+    """
+
+    _needs_exact_names = False

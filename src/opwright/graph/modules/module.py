@@ -12,12 +12,14 @@ from typing import Any, Self
 from opwright.graph.building.ir import get_ir
 from opwright.graph.core.context import graphs_open
 from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.groupings import ReplicaGrouping
+from opwright.graph.core.layouts import shard_count
 from opwright.graph.core.names import NamedTensors
 from opwright.graph.errors import mistake
 from opwright.graph.gradients.connections import GradGraphInfo
 from opwright.graph.gradients.own_gradients import hand_written_gradient
 from opwright.graph.modules.binding import GraphWithNamedArgs
-from opwright.graph.modules.cache import GraphCache, is_plain, signature_of
+from opwright.graph.modules.cache import GraphCache, has_own_hash, is_plain, signature_of
 from opwright.graph.modules.factories import NamedVariableFactories, VariableFactory
 from opwright.trace.trees import leaves_of
 
@@ -32,7 +34,19 @@ class _Build:
     factories: NamedVariableFactories = field(default_factory=NamedVariableFactories)
     args: NamedTensors = field(default_factory=NamedTensors)
     paths: dict[int, str] = field(default_factory=dict)
+    # The variables of modules that were made in `build`, and get their names when they are put in an attribute.
+    unnamed: list[tuple["Module", str, VariableFactory]] = field(default_factory=list)
     depth: int = field(default_factory=lambda: graphs_open() + 1)  # tells its own graph from those made inside it
+
+    def declare(self, path: str, factory: VariableFactory, tensor: Tensor) -> Tensor:
+        if path in self.factories:
+            raise mistake(
+                f"the name {path!r} is used twice: it already exists. Choose another name, or to share variables, "
+                "create the child's graph, bind it to add_variable_inputs, and call that twice."
+            )
+        self.factories.insert(path, factory)
+        self.args.insert(path, tensor)
+        return tensor
 
     def path(self, module: "Module") -> str:
         """The attributes that lead from the root to the module, each followed by a dot."""
@@ -125,12 +139,15 @@ class Module:
         made = self._graph_cache.made if self._graph_cache else {}
 
         def current_key() -> Any:
-            settings = [entry for entry in _contents(self) if is_plain(entry[1])] if self._graph_cache else []
+            is_listed = self._graph_cache and not has_own_hash(self)
+            settings = [entry for entry in _contents(self) if is_plain(entry[1])] if is_listed else []
             return signature_of(self, [settings, *args], kwargs)
 
         if (key := current_key()) not in made:
             with _building(_Build(self)) as build:
                 graph = get_ir().create_graph(self, *args, **kwargs)
+            for module, key_there, factory in build.unnamed:
+                build.declare(build.path(module) + key_there, factory, module[key_there])
             if self.implements_grad_graph:
                 graph.own_gradient = partial(self._gradient, GraphWithNamedArgs(graph, build.args), build.aux)
             lost = graph.written() - graph.by_ref
@@ -140,31 +157,54 @@ class Module:
         build, graph = made[key]
         return build.factories.copy(), GraphWithNamedArgs(graph, build.args.copy())
 
-    def add_variable_input(self, name: str, data_iter: Any, dtype: Any = None, by_ref: bool = False) -> Tensor:
+    def add_variable_input(
+        self,
+        name: str,
+        data_iter: Any,
+        dtype: Any = None,
+        by_ref: bool = False,
+        replica_grouping: ReplicaGrouping | None = None,
+        overwrite: bool = False,
+    ) -> Tensor:
         """An input for a variable. `data_iter` makes its initial value, which is cast to `dtype`.
 
-        With `by_ref`, the graph's updates in place reach the variable.
+        With `by_ref`, the graph's updates in place reach the variable. Each group of a `replica_grouping` has a value
+        of its own. Dotted names always merge, and a name cannot be used twice even with `overwrite`.
         """
-        return self.add_variable_factory(VariableFactory(data_iter, dtype, str(name), by_ref), str(name))
+        factory = VariableFactory(data_iter, dtype, str(name), by_ref, replica_grouping)
+        return self.add_variable_factory(factory, str(name))
+
+    def add_replica_sharded_variable_input(
+        self,
+        name: str,
+        data_iter: Any,
+        dtype: Any = None,
+        by_ref: bool = False,
+        replica_grouping: ReplicaGrouping | None = None,
+        shard_over: int | None = None,
+    ) -> Tensor:
+        """An input for this replica's shard of a variable, which by default its whole group shares."""
+        shards = shard_count(shard_over, get_ir().checked_grouping(replica_grouping))
+        factory = VariableFactory(data_iter, dtype, str(name), by_ref, replica_grouping, shards)
+        return self.add_variable_factory(factory, str(name))
 
     def add_variable_factory(self, variable_f: VariableFactory, name: str | None = None) -> Tensor:
         build = _current(self)
         path = build.path(self) + (variable_f.name if name is None else name)
-        if path in build.factories:
-            raise mistake(
-                f"the name {path!r} is used twice: it already exists. Choose another name, or to share variables, "
-                "create the child's graph, bind it to add_variable_inputs, and call that twice."
-            )
-        build.factories.insert(path, variable_f)
-        build.args.insert(path, tensor := variable_f.create_input(path))
-        return tensor
+        return build.declare(path, variable_f, variable_f.create_input(path))
 
-    def add_variable_inputs(self, name: str | int, variable_f: NamedVariableFactories) -> NamedTensors:
-        """Inputs for a fresh set of another graph's variables, ready to be bound to that graph."""
+    def add_variable_inputs(
+        self, name: str | int, variable_f: NamedVariableFactories, overwrite: bool = False
+    ) -> NamedTensors:
+        """Inputs for a fresh set of another graph's variables, ready to be bound to that graph.
+
+        With `overwrite` they may join others under the same name.
+        """
         build = _current(self)
         if not isinstance(variable_f, NamedVariableFactories):
             raise mistake(f"add_variable_inputs takes the factories that create_graph gives, but got {variable_f!r}.")
-        build.factories.insert(build.path(self) + str(name), NamedVariableFactories())
+        if (path := build.path(self) + str(name)) not in build.factories or not overwrite:
+            build.factories.insert(path, NamedVariableFactories())
         factories = variable_f.to_dict().items()
         return NamedTensors.from_dict({key: self.add_variable_factory(f, f"{name}.{key}") for key, f in factories})
 
@@ -178,6 +218,18 @@ class Module:
         module = cls()
         vars(module).update((str(position), child) for position, child in enumerate(sub_modules))
         return module
+
+    @classmethod
+    def from_variable_factories(cls, inputs: Sequence[VariableFactory]) -> Self:
+        """In `build`, a module whose items 0, 1, 2, ... are inputs for these variables. Keep it in an attribute."""
+        module = cls()
+        for position, factory in enumerate(inputs):
+            _current(module).unnamed.append((module, str(position), factory))
+            setattr(module, str(position), factory.create_input())
+        return module
+
+    def get(self, key: str | int) -> Any:
+        return getattr(self, str(key))
 
     def __getitem__(self, key: str | int) -> Any:
         return getattr(self, str(key))

@@ -12,6 +12,7 @@ from opwright.graph.ops.indexing import (
     gather,
     onehot,
     scatter,
+    scatter_reduce,
     subscript,
     tied_gather,
 )
@@ -29,6 +30,7 @@ from opwright.graph.ops.pointwise import (
     add_,
     cast,
     ceil,
+    clamp,
     clip,
     cos,
     div,
@@ -80,6 +82,7 @@ from opwright.graph.ops.reductions import (
     argmax,
     argmin,
     cumsum,
+    grad_reduce_square_add,
     l1,
     l2,
     lamb_square,
@@ -92,6 +95,10 @@ from opwright.graph.ops.reductions import (
     sum,
     sumsquare,
 )
+from opwright.graph.ops.remote import remote_load, remote_load_, remote_store
+from opwright.graph.ops.resampling import interpolate
+from opwright.graph.ops.rotary import rotary_pos_embed
+from opwright.graph.ops.selection import topk
 from opwright.graph.ops.shapes import (
     concat,
     detach,
@@ -109,8 +116,14 @@ from opwright.graph.ops.shapes import (
     transpose,
     transpose_,
 )
-from opwright.graph.ops.transfers import host_load, host_store, ipu_copy, print_tensor
-from opwright.graph.ops.windows import average_pool, conv, max_pool
+from opwright.graph.ops.tensor_parallel import (
+    cross_entropy_sharded_loss,
+    layer_norm_distributed,
+    replicated_all_reduce_identical_grad_inputs,
+    replicated_all_reduce_identical_inputs,
+)
+from opwright.graph.ops.transfers import host_load, host_store, io_tile_copy, ipu_copy, print_tensor, remote_code_load
+from opwright.graph.ops.windows import average_pool, conv, conv_transpose, max_pool
 
 __all__ = [
     "CallSiteInfo",
@@ -125,13 +138,16 @@ __all__ = [
     "call_with_info",
     "cast",
     "ceil",
+    "clamp",
     "clip",
     "collectives",
     "concat",
     "conditional",
     "conv",
+    "conv_transpose",
     "cos",
     "cross_entropy",
+    "cross_entropy_sharded_loss",
     "cross_entropy_with_grad",
     "cumsum",
     "detach",
@@ -154,6 +170,7 @@ __all__ = [
     "gelu_",
     "geluerf",
     "geluerf_",
+    "grad_reduce_square_add",
     "greater",
     "greater_equal",
     "group_norm",
@@ -163,6 +180,8 @@ __all__ = [
     "increment_mod",
     "increment_mod_",
     "init",
+    "interpolate",
+    "io_tile_copy",
     "ipu_copy",
     "isfinite",
     "isinf",
@@ -171,6 +190,7 @@ __all__ = [
     "l2",
     "lamb_square",
     "layer_norm",
+    "layer_norm_distributed",
     "log",
     "log_softmax",
     "logical_and",
@@ -199,13 +219,21 @@ __all__ = [
     "random_uniform",
     "relu",
     "relu_",
+    "remote_code_load",
+    "remote_load",
+    "remote_load_",
+    "remote_store",
     "repeat",
     "repeat_with_info",
+    "replicated_all_reduce_identical_grad_inputs",
+    "replicated_all_reduce_identical_inputs",
     "reshape",
     "reshape_",
+    "rotary_pos_embed",
     "scaled_add",
     "scaled_add_",
     "scatter",
+    "scatter_reduce",
     "sigmoid",
     "sign",
     "sin",
@@ -226,6 +254,7 @@ __all__ = [
     "swish_",
     "tanh",
     "tied_gather",
+    "topk",
     "transpose",
     "transpose_",
     "var_updates",

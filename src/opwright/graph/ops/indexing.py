@@ -12,7 +12,10 @@ from opwright.graph.core.graphs import Tensor
 from opwright.graph.core.tensors import Constant, constant
 from opwright.graph.errors import mistake
 from opwright.graph.ops.pointwise import in_place
+from opwright.graph.ops.shapes import init
 from opwright.trace.trees import leaves_of
+
+_SCATTER_REDUCTIONS = {"sum": "sum", "mul": "prod", "min": "amin", "max": "amax", "none": ""}
 
 
 def as_indices(indices: Any) -> Tensor:
@@ -47,6 +50,42 @@ def scatter(t: Tensor, indices: Any, values: Tensor, axis: int = 0, available_me
     """`torch.scatter`."""
     arguments = value_of(t), as_indices(indices), value_of(values)
     return compute("scatter", lambda x, where, new: x.scatter(axis, where.long(), new), *arguments)
+
+
+def scatter_reduce(
+    data: Tensor,
+    indices: Any,
+    reduction: str,
+    initial_values: Tensor | None = None,
+    axis: int = 0,
+    axis_size: int | None = None,
+    available_memory_proportion: Any = None,
+) -> Tensor:
+    """Combines each element of `data` into the place along `axis` that `indices` gives. They may be one for each slice.
+
+    `reduction` is "sum", "mul", "min", "max" or "none", which overwrites. Without `initial_values` the result has
+    `axis_size` places, and those that get nothing are zero.
+    """
+    if reduction not in _SCATTER_REDUCTIONS:
+        raise mistake(f"{reduction!r} is not a reduction. Use one of {', '.join(_SCATTER_REDUCTIONS)}.")
+    if not -value_of(data).rank <= axis < data.rank:
+        raise mistake(f"{data.name} has no axis {axis}: its shape is {data.shape}.")
+    shape: list[Any] = list(data.shape)
+    shape[axis] = axis_size
+    if initial_values is None and axis_size is None:
+        raise mistake("scatter_reduce needs initial_values or axis_size.")
+    start = init(shape, data.dtype) if initial_values is None else value_of(initial_values)
+    if axis_size not in (None, start.shape[axis]):
+        raise mistake(f"axis_size is {axis_size}, but initial_values has the shape {start.shape}.")
+
+    def traced(start: torch.Tensor, where: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        where = where.long()[(..., *[None] * (x.ndim - 1 - axis % x.ndim))] if where.ndim == 1 else where.long()
+        if reduction == "none":
+            return start.scatter(axis, where.expand_as(x), x)
+        combine, includes_start = _SCATTER_REDUCTIONS[reduction], initial_values is not None or reduction == "sum"
+        return start.scatter_reduce(axis, where.expand_as(x), x, combine, include_self=includes_start)
+
+    return compute("scatter_reduce", traced, start, as_indices(indices), data)
 
 
 def onehot(t: Tensor, num_classes: int | Constant, values: Any = (0.0, 1.0), axis: int = -1) -> Tensor:

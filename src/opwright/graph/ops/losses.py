@@ -14,13 +14,15 @@ class _Labels:
     """Inside a trace: which labels count, and the reduction over them. If none counts, the mean is zero."""
 
     def __init__(self, scores: torch.Tensor, labels: torch.Tensor, ignore_index: int | None, reduction: str) -> None:
+        if labels.ndim == scores.ndim and labels.shape[-1] == 1:
+            labels = labels[..., 0]
         if scores.shape[:-1] != labels.shape:
-            raise ValueError("the labels must have the shape of the scores without their last axis.")
+            raise ValueError("the labels must have the shape of the scores without their last axis, or with 1 for it.")
         self.counted = torch.ones_like(labels, dtype=torch.bool)
         if ignore_index is not None:
             self.counted = labels.long() != ignore_index
         self.classes = torch.where(self.counted, labels.long(), 0)[..., None]
-        self.reduction = _checked(reduction)
+        self.reduction = checked_reduction(reduction)
         self.count: Any = max(1, int(labels.numel())) if ignore_index is None else self.counted.sum().clamp(min=1)
 
     def pick(self, scores: torch.Tensor) -> torch.Tensor:
@@ -37,7 +39,7 @@ class _Labels:
         return torch.where(self.counted[..., None], (probs - is_label.to(probs.dtype)) * scale, 0).to(probs.dtype)
 
 
-def _checked(reduction: str) -> str:
+def checked_reduction(reduction: str) -> str:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction is "mean", "sum" or "none", but got {reduction!r}.')
     return reduction
@@ -88,5 +90,5 @@ def mse_loss(x: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
     if value_of(x).shape != value_of(target).shape:
         raise mistake(f"mse_loss takes tensors of one shape, but got {x.shape} and {target.shape}.")
     return compute(
-        "mse_loss", lambda a, b: torch.nn.functional.mse_loss(a, b, reduction=_checked(reduction)), x, target
+        "mse_loss", lambda a, b: torch.nn.functional.mse_loss(a, b, reduction=checked_reduction(reduction)), x, target
     )

@@ -102,6 +102,9 @@ def clip(t: Tensor, min: float = -math.inf, max: float = math.inf) -> Tensor:
     return identity(t) if low is high is None else compute("clip", ordered(torch.clamp), value_of(t), low, high)
 
 
+clamp = clip
+
+
 def cast(t: Tensor, data_type: Any) -> Tensor:
     return compute("cast", lambda x: x.to(dtypes.dtype.as_dtype(data_type).as_pytorch()), value_of(t))
 

@@ -8,8 +8,11 @@ import torch
 
 from opwright.graph import dtypes
 from opwright.graph.building.recording import compute, value_of
+from opwright.graph.core.context import get_current_graph
 from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.groupings import ReplicaGrouping
 from opwright.graph.core.specs import TensorSpec, spec_of
+from opwright.graph.core.variables import Variable, variable
 from opwright.graph.errors import mistake
 
 
@@ -19,6 +22,16 @@ def create_seeds(
     """Unrelated seeds, with an axis for each count that is above 1. Give each run another `offset`."""
     shape = [count for count in (batches_per_step, gradient_accumulation_factor, replicas) if count > 1]
     return np.random.default_rng([seed, offset]).integers(2**32, size=(*shape, 2), dtype=np.uint32)
+
+
+def seed_variable(seed: int, replica_grouping: ReplicaGrouping | None = None) -> tuple[Variable, Tensor]:
+    """A variable that holds a seed, twice: for a session, and for ops. By default each replica's differs.
+
+    The replicas of one group have the same seed. Add 1 to it at each run.
+    """
+    grouping = replica_grouping or get_current_graph().ir.replica_grouping(group_size=1)
+    created = variable(create_seeds(seed, replicas=grouping.num_groups), name="random_seed", replica_grouping=grouping)
+    return created, created
 
 
 def _seeded(name: str, seed: Tensor | None, function: Callable[..., Any], *args: Any) -> Any:

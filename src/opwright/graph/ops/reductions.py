@@ -45,6 +45,11 @@ def lamb_square(t: Tensor) -> Tensor:
     return compute("lamb_square", lambda x: x.float().square().sum(), value_of(t))
 
 
+def grad_reduce_square_add(t: Tensor, loss_scaling: float | Tensor) -> Tensor:
+    """The sum of the squares of `t / loss_scaling`, in float32."""
+    return compute("square_add", lambda x, scale: (x.float() / scale).square().sum().float(), value_of(t), loss_scaling)
+
+
 def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
     return compute("argmax", lambda x: x.argmax(dim, keepdim).int(), value_of(t))
 

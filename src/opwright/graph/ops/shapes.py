@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opwright.graph.building.recording import alias, compute, value_of
+from opwright.graph.building.recording import alias, compute, labelled, value_of
 from opwright.graph.core.graphs import Tensor
 from opwright.graph.core.specs import spec_of
 from opwright.graph.errors import mistake
@@ -16,12 +16,19 @@ from opwright.graph.ops.unsigned import widened
 Bounds = int | Sequence[int | None] | None
 
 
-def init(shape: Iterable[int], dtype: Any, name: str | None = None, init_type: str = "zero") -> Tensor:
+def init(
+    shape: Iterable[int],
+    dtype: Any,
+    name: str | None = None,
+    init_type: str = "zero",
+    meta_shape: Iterable[int] | None = None,
+) -> Tensor:
     """Zeros, at every run. They also serve for the `init_type` "undef"."""
     spec = spec_of(shape, dtype)
     if init_type not in ("zero", "undef"):
         raise mistake(f'init_type is "zero" or "undef", but got {init_type!r}.')
-    return compute(name or "init", lambda: torch.zeros(spec.shape, dtype=spec.dtype.as_pytorch()))
+    zeros = compute(name or "init", lambda: torch.zeros(spec.shape, dtype=spec.dtype.as_pytorch()))
+    return labelled(zeros, _sizes(meta_shape or ()))
 
 
 def _sizes(shape: Any) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
 """Ops that move tensors to and from the host."""
 
+from typing import Any
+
 from opwright.graph.building.ir import get_ir
 from opwright.graph.building.recording import value_of
 from opwright.graph.core.context import get_current_graph
@@ -36,3 +38,12 @@ def print_tensor(t: Tensor, title: str | None = None) -> Tensor:
 def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
     """A plain copy, because a session has one device."""
     return identity(t)
+
+
+def io_tile_copy(t: Tensor) -> Tensor:
+    """A plain copy, because there are no IO tiles."""
+    return identity(t)
+
+
+def remote_code_load(graph: Any, destination: str) -> None:
+    """Does nothing, because kernels are always loaded."""

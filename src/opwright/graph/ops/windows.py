@@ -15,6 +15,7 @@ from opwright.graph.errors import mistake
 from opwright.graph.ops.unsigned import widened
 
 Setting = int | Sequence[int] | None
+PadType = str
 
 
 def _listed(setting: Any) -> list[int]:
@@ -81,6 +82,43 @@ def conv(
     convolve = getattr(F, f"conv{t.rank - 2}d")
     settings = None, windows.stride, 0, windows.dilation, groups
     return compute("conv", lambda x, w: convolve(windows.padded(x, 0), w, *settings), t, weight)
+
+
+def conv_transpose(
+    t: Tensor,
+    weight: Tensor,
+    stride: Setting = None,
+    padding: Setting = None,
+    dilation: Setting = None,
+    groups: int = 1,
+    pad_type: str = "not_set",
+    output_padding: Setting = (),
+    output_shape: Setting = (),
+    available_memory_proportions: Any = None,
+    partials_types: Any = None,
+    enable_conv_dithering: Any = None,
+) -> Tensor:
+    """The transpose of `conv`: (N, C, ...) with (C, M / groups, ...). `padding` is cut from the result.
+
+    `output_padding` lengthens the end of each axis. An `output_shape` decides the padding, as in ONNX, and so do the
+    "same" kinds, which multiply each size by the stride.
+    """
+    windows = _Windows.of(t, value_of(weight).shape[2:], stride, padding, dilation, pad_type)
+    rank, is_same = t.rank - 2, pad_type.startswith("same")
+    extra = np.array(_listed(output_padding or 0))
+    wanted = _listed(output_shape or ())[-rank:] or (np.multiply(t.shape[2:], windows.stride) if is_same else [])
+    if len(extra) not in (1, rank) or extra.min() < 0 or len(wanted) not in (0, rank):
+        raise mistake(f"output_padding and output_shape need {rank} sizes, but got {output_padding}, {output_shape}.")
+    reach = np.subtract(t.shape[2:], 1) * windows.stride + np.subtract(windows.size, 1) * windows.dilation + 1
+    before, after = np.array(windows.before), np.array(windows.after)
+    if len(wanted):
+        total = reach + extra - wanted
+        before = np.maximum(total // 2 if pad_type == "same_upper" else total - total // 2, 0)
+        after = total - before
+    widths = np.stack([-before, extra - after], 1)[::-1].ravel().tolist()
+    convolve = getattr(F, f"conv_transpose{rank}d")
+    settings = None, windows.stride, 0, 0, groups, windows.dilation
+    return compute("conv_transpose", lambda x, w: F.pad(convolve(x, w, *settings), widths), t, weight)
 
 
 def _refuse(**settings: Any) -> None:

@@ -9,18 +9,24 @@ import torch
 
 from opwright.graph import dtypes
 from opwright.graph.core.nodes import Transfer
+from opwright.graph.core.replicas import own_replica
 from opwright.graph.core.streams import Stream
 from opwright.graph.errors import mistake
 from opwright.ops.tensor_kinds import draw_seed
 
 
 class Host:
-    """With several `transfers`, an array has one more first axis, and each load or store takes its next item."""
+    """With several `transfers`, an array has one more first axis, and each load or store takes its next item.
 
-    def __init__(self, transfers: int) -> None:
+    An input may also have an axis of `replicas` after that, from which this process takes its own.
+    """
+
+    def __init__(self, transfers: int, replicas: int) -> None:
         if not isinstance(transfers, int) or transfers < 1:
             raise mistake(f"num_host_transfers must be an int, 1 or more, but is {transfers!r}.")
         self._transfers = transfers
+        self._replicas = replicas
+        self.had_replica_axis = False  # in the last run
         # The streams that the program uses, and the shapes of their arrays.
         self.inputs: dict[Stream, tuple[int, ...]] = {}
         self.outputs: dict[Stream, tuple[int, ...]] = {}
@@ -47,6 +53,7 @@ class Host:
             problems = [f"the input for the stream {s.name} is missing" for s in self.inputs if s not in inputs]
             problems += [f"{key!r} is not a stream that the program loads" for key in inputs if key not in self.inputs]
             raise mistake(f"{'; '.join(problems)}. Give one array for each of {list(self.inputs)}.")
+        self.had_replica_axis = False
         self._arrays = {stream: self._checked(stream, data) for stream, data in inputs.items()} | dict(outputs)
         self._turns = dict.fromkeys(self._arrays, 0)
 
@@ -56,6 +63,11 @@ class Host:
     def _checked(self, stream: Stream, data: Any) -> np.ndarray:
         what = f"the stream {stream.name}"
         array = dtypes.as_array(data, f"the input for {what}")
+        outer = self.full_shape(())
+        if stream.shape == (1,) and array.shape == outer:
+            array = array[..., None]
+        if self._replicas > 1 and array.shape == (*outer, self._replicas, *stream.shape):
+            array, self.had_replica_axis = np.moveaxis(array, len(outer), 0)[own_replica(), ...], True
         if array.shape != self.inputs[stream]:
             raise mistake(f"{what} takes the shape {self.inputs[stream]}, but got {array.shape}. Reshape or pad it.")
         return dtypes.converted(array, stream.dtype, what)
@@ -75,4 +87,7 @@ class Host:
 
 def upload(buffer: torch.Tensor, array: np.ndarray) -> None:
     is_plain = array.flags.c_contiguous and array.flags.writeable and min(array.strides, default=0) >= 0
-    buffer.copy_(torch.from_numpy(array if is_plain else array.copy()))
+    if not is_plain and buffer.is_cpu:
+        np.copyto(buffer.numpy(), array)
+    else:
+        buffer.copy_(torch.from_numpy(array if is_plain else array.copy()))

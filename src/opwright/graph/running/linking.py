@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from opwright.graph.core.graphs import Graph, Tensor
-from opwright.graph.core.nodes import Call, Collective, Conditional, Transfer
+from opwright.graph.core.groupings import ReplicaGrouping
+from opwright.graph.core.nodes import Call, Collective, Conditional, RemoteAccess, Transfer
 from opwright.graph.core.tensors import Stored
 from opwright.graph.running.host import Host
 from opwright.graph.running.memory import Buffer
-from opwright.graph.running.replicas import EXCHANGES
+from opwright.graph.running.remote_memory import RemoteMemory
+from opwright.graph.running.replicas import exchange
 from opwright.graph.running.routines import Kernels, Routines
 
 Places = dict[Tensor, Buffer]
@@ -52,12 +54,13 @@ def runner(steps: Sequence[Step]) -> Callable[[], None]:
 
 
 class Linker:
-    def __init__(self, routines: Routines, host: Host) -> None:
+    def __init__(self, routines: Routines, host: Host, remote: RemoteMemory) -> None:
         self._routines = routines
         self._host = host
+        self._remote = remote
         self._written = {graph: {t for node in nodes for t in node.writes} for graph, nodes in routines.of.items()}
         self.stored: dict[Stored, Buffer] = {}
-        self.replicas: set[int] = set()  # the counts that the collectives were built for
+        self.groupings: list[ReplicaGrouping] = []  # those of the collectives
 
     def link(self, graph: Graph, places: Places) -> list[Step]:
         steps: list[Step] = []
@@ -67,9 +70,11 @@ class Linker:
                     steps.append(Step(partial(node.launch, node.floats), self._buffers(node.tensors, places)))
                 case Transfer():
                     steps.append(Step(self._host.action(node), self._buffers(node.reads + node.writes, places)))
+                case RemoteAccess():
+                    steps.append(Step(self._remote.action(node), self._buffers(node.reads + node.writes, places)))
                 case Collective():
-                    self.replicas.add(node.replicas)
-                    steps.append(Step(partial(_exchange, node), self._buffers(node.writes + node.reads, places)))
+                    self.groupings.append(node.grouping)
+                    steps.append(Step(partial(exchange, node), self._buffers(node.writes + node.reads, places)))
                 case Conditional():
                     condition = self._buffers([node.condition], places)
                     steps.append(Step(_choose, condition, [self._call(branch, places) for branch in node.branches]))
@@ -138,7 +143,3 @@ def _repeat(count: int, body: Callable[[], None]) -> None:
 
 def _choose(then: Callable[[], None], otherwise: Callable[[], None], condition: torch.Tensor) -> None:
     (then if condition.item() else otherwise)()
-
-
-def _exchange(node: Collective, target: torch.Tensor, source: torch.Tensor) -> None:
-    target.copy_(EXCHANGES[node.name](source.cpu(), node.replicas))

@@ -1,6 +1,5 @@
 """Gradient graphs: plain, accumulating, and recomputing their activations."""
 
-import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, overload
@@ -9,13 +8,13 @@ import numpy as np
 
 from opwright.graph import dtypes
 from opwright.graph.core.graphs import Graph, Tensor
-from opwright.graph.core.names import NamedTensors
+from opwright.graph.core.names import NamedReplicaGrouping, NamedTensors, sanitise
 from opwright.graph.errors import mistake
 from opwright.graph.gradients.connections import GradGraphInfo
 from opwright.graph.gradients.recomputation import with_recomputation
 from opwright.graph.gradients.requests import Chosen, gradient_of, listed
-from opwright.graph.modules.binding import GraphWithNamedArgs
-from opwright.graph.modules.factories import NamedVariableFactories, VariableFactory
+from opwright.graph.modules.binding import GraphWithNamedArgs, PhaseGraph
+from opwright.graph.modules.factories import NamedVariableFactories, add_variable_input
 from opwright.graph.ops import var_updates
 
 
@@ -47,10 +46,12 @@ def autodiff_with_accumulation(
     *,
     grads_provided: Chosen = None,
     called_graphs_grad_info: Mapping[Any, Any] | None = None,
+    replica_groupings: NamedReplicaGrouping | None = None,
 ) -> tuple[NamedVariableFactories, GraphWithNamedArgs]:
     """A gradient graph that keeps the running mean of some gradients, and returns only those of `grads_required`.
 
     Its variables are `accum.<name>` and `mean_accum_counter`. Zeroing the counter starts a new mean.
+    `replica_groupings` has the accumulators' groupings, under the names of their tensors.
     """
     graph = GraphWithNamedArgs(graph) if isinstance(graph, Graph) else graph
     returned, accumulated = listed(grads_required or ()), listed(tensors_to_accumulate_grads)
@@ -59,20 +60,23 @@ def autodiff_with_accumulation(
     gradients = dict(zip(info.outputs, info.graph.outputs, strict=True))
     names = {tensor: name for name, tensor in graph.args.to_dict().items()}
     factories, args = NamedVariableFactories(), NamedTensors()
+    groupings = replica_groupings.to_dict() if replica_groupings else {}
 
-    def state(name: str, shape: tuple[int, ...], dtype: dtypes.dtype) -> Tensor:
-        factories.insert(name, factory := VariableFactory(partial(np.zeros, shape), dtype, name, by_ref=True))
-        args.insert(name, tensor := factory.create_input())
+    def state(name: str, shape: tuple[int, ...], dtype: dtypes.dtype, grouping: Any = None) -> Tensor:
+        tensor, factory = add_variable_input(name, partial(np.zeros, shape), dtype, True, grouping)
+        factories.insert(name, factory)
+        args.insert(name, tensor)
         return tensor
 
     with info.graph:
         counter = state("mean_accum_counter", (), dtypes.float32)
         for tensor in dict.fromkeys(accumulated):
-            name = names.get(tensor) or re.sub(r"\W|^(?=\d)", "_", tensor.name)
-            var_updates.accumulate_mean_(state(f"accum.{name}", *tensor.spec), gradients[tensor], counter)
+            name = names.get(tensor) or sanitise(tensor.name)
+            mean = state(f"accum.{name}", tensor.shape, tensor.dtype, groupings.get(name))
+            var_updates.accumulate_mean_(mean, gradients[tensor], counter)
         counter += 1
     info.outputs, info.graph.outputs = tuple(returned), tuple(gradients[tensor] for tensor in returned)
-    return factories, GraphWithNamedArgs(info.graph, args, info)
+    return factories, PhaseGraph(info.graph, args, info)
 
 
 def recompute_graph(grad_graph: GraphWithNamedArgs | GradGraphInfo) -> GraphWithNamedArgs:
@@ -82,4 +86,4 @@ def recompute_graph(grad_graph: GraphWithNamedArgs | GradGraphInfo) -> GraphWith
     if not hasattr(grad_graph, "grad_graph_info"):
         raise mistake("recompute_graph takes a gradient graph. Pass it what autodiff gave.")
     info, passed = with_recomputation(grad_graph.grad_graph_info)
-    return GraphWithNamedArgs(info.graph, grad_graph.args.remap(passed), info)
+    return PhaseGraph(info.graph, grad_graph.args.remap(passed), info)
