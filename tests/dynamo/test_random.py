@@ -112,3 +112,14 @@ def test_a_reentrant_checkpoint_around_compiled_code_draws_the_same_numbers(devi
     y = checkpoint(compiled(noisy), x, w, use_reentrant=True)[0]
     y.sum().backward()
     assert_near(x.grad, y.cpu())
+
+
+def test_a_checkpoint_draws_the_same_numbers_in_a_call_whose_inputs_overlap(device):
+    def body(x, a, b):
+        a.add_(b * 1)
+        return checkpoint(F.dropout, x, use_reentrant=False)
+
+    x, memory = torch.ones(512).to(device).requires_grad_(), torch.ones(5).to(device)
+    y = compiled(body)(x, memory[1:], memory[:-1])
+    y.sum().backward()
+    assert_near(x.grad, y.cpu())

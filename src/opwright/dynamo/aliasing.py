@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.utils.checkpoint import checkpoint
 
 from opwright.dynamo.region import LOG
 from opwright.dynamo.torch_internals import captured_example, private
@@ -35,12 +36,13 @@ def checking_overlap(
     positions = [n for n, x in enumerate(inputs) if _has_memory(x)]
     written = {k for k, n in enumerate(positions) if n in updated}
     recorded = [k for k in written if updated[positions[k]]]
-    is_reported = False
+    is_first = True
 
     def in_pytorch(*arguments: Any) -> Any:
-        nonlocal is_reported
-        if not is_reported:
-            is_reported = True
+        nonlocal is_first
+        if is_first:
+            _restore_checkpoints(module)
+            is_first = False
             LOG.warning("1 x left to PyTorch: a whole graph, because it updates an input that %s", reason)
         return module(*arguments)
 
@@ -69,6 +71,15 @@ def checking_overlap(
         return compiled(*arguments)
 
     return checked
+
+
+def _restore_checkpoints(module: GraphModule) -> None:
+    """A captured checkpoint leaves it to the partitioner to repeat random numbers, so on its own it would draw anew."""
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            for node in part.graph.find_nodes(op="call_function", target=private("captured_checkpoint")):
+                node.target, node.kwargs = checkpoint, {"use_reentrant": False}
+            part.recompile()
 
 
 def _shares_storage(tensors: Sequence[Tensor], recorded: Sequence[int]) -> bool:

@@ -13,6 +13,7 @@ from opwright.errors import OpwrightError
 
 NAMES = {
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "captured_checkpoint": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
     "cse": "torch._functorch.compile_utils:fx_graph_cse",
     "fake_mode": "torch._guards:detect_fake_mode",
     "fma": "torch._inductor.inductor_prims:fma",
