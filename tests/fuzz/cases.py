@@ -1,5 +1,6 @@
 """A program and its arguments as plain data, whose `repr` can be pasted into a test."""
 
+import itertools
 import math
 import re
 import warnings
@@ -103,6 +104,32 @@ def places(x, count):
     return (x.detach().nan_to_num(0, 0, 0) * 4).long() % max(count, 1)
 
 
+def offsets(x, count, length):
+    """`count` + 1 offsets up to `length` that depend on data and never decrease."""
+    steps = places(torch.cat([x.flatten(), x.new_ones(count + 1)])[: count + 1], 2 + length // count)
+    return steps.cumsum(0).clamp(max=length).int()
+
+
+def grouped(a, b, cuts):
+    """A grouped product. PyTorch's own takes neither float64 nor most strides, so outside an op it is a loop."""
+    ends = offsets(cuts, (b if b.ndim == 3 else a).shape[0] if 3 in (a.ndim, b.ndim) else 5, _grouped_length(a, b))[1:]
+    if type(a) is not torch.Tensor:
+        return F.grouped_mm(a, b, offs=ends)
+    if sorted([a.ndim, b.ndim]) not in ([2, 2], [2, 3]) or not a.is_floating_point() or a.shape[-1] != b.shape[-2]:
+        raise RuntimeError("these are no operands of a grouped product")
+    if a.ndim == 3:
+        return grouped(b.mT, a.mT, cuts).mT
+    groups = [slice(*pair) for pair in itertools.pairwise([0, *ends.tolist()])]
+    if b.ndim == 2:
+        return torch.stack([a[:, group] @ b[group] for group in groups])
+    rows = [a[group] @ matrix for group, matrix in zip(groups, b, strict=True)]
+    return torch.cat([*rows, a.new_zeros(len(a) - int(ends[-1]), b.shape[2])])
+
+
+def _grouped_length(a, b):
+    return a.shape[0] if b.ndim == 3 else b.shape[a.ndim - 2]
+
+
 def finite(x):
     return x.nan_to_num(0, 1, -1)
 
@@ -125,4 +152,4 @@ def where_positive(function, x):
 
 
 NAMES = {"torch": torch, "F": F, "math": math, "places": places, "updated": updated, "added": added}
-NAMES |= {"np": np, "finite": finite, "where_positive": where_positive}
+NAMES |= {"np": np, "finite": finite, "where_positive": where_positive, "offsets": offsets, "grouped": grouped}

@@ -113,12 +113,19 @@ INDICES = _family(
         x.index_fill({dim}, places(y, x.shape[{dim}]).flatten()[:3], 2)
         x.index_copy({dim}, (torch.arange(y.shape[{dim}]) + 2) % y.shape[{dim}], y)
     """,
-    chooses="x.scatter_reduce({dim}, places(z, x.shape[{dim}]).expand_as(y), y, «'amax'|'amin'»)",
+    chooses="""
+        x.scatter_reduce({dim}, places(z, x.shape[{dim}]).expand_as(y), y, «'amax'|'amin'»)
+        torch.segment_reduce(x.detach(), «'max'|'min'», offsets=offsets(y, «1|3|40», x.shape[0])«|, initial=0.5»)
+        places(x, 7).flatten().bincount(minlength=«7|64»)
+    """,
     sums="""
         x.index_add({dim}, torch.arange(y.shape[{dim}]) // 3, y)
         x.scatter_add({dim}, places(z, x.shape[{dim}]).expand_as(y), y)
         x.new_zeros(64).scatter_add(0, places(y, «1|5|64»).expand_as(x).flatten(), x.flatten())
         x.index_put((places(z, x.shape[0]).flatten()[:x.shape[0]],), y, accumulate=True)
+        torch.segment_reduce(x, «'sum'|'mean'», offsets=offsets(y, «1|3|40», x.shape[0]), initial=«0|0.5»)
+        places(y, 7).expand_as(x).flatten().bincount(x.detach().flatten().double(), «7|64»)
+        grouped(x, torch.stack([y.mT, z.mT, -y.mT]), z) ~ grouped(torch.stack([x, y]), y.mT, z) ~ grouped(x.mT, y, z)
     """,
 )
 

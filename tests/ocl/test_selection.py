@@ -10,6 +10,7 @@ from torch import nn
 QUICK = table("""
     x.nonzero() ~ x[x > 0] ~ x.masked_select(x > 100) ~ x[torch.tensor([2, 0, 2])]
     y = x.clone(); y[x > 0] = 5; y
+    x[0].abs().long().bincount(minlength=2) ~ torch.segment_reduce(x, "max", lengths=torch.arange(4, device=x.device))
 """)
 OFTEN_MISSED = table("""
     i = (y > 1).long(); x.index_select(0, i[0]), x.gather(0, i), x[i[0]]

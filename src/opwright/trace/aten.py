@@ -14,10 +14,11 @@ from opwright.trace.overloads import own_lowering
 from opwright.trace.table import OPERATORS
 from opwright.trace.torch_internals import Overload, is_decomposed, is_dispatched, schema_of
 
-# These share a name with an entry that means something else, or could never be traced.
+# These share a name with an entry that means something else, or could never be traced. In an op `bincount` has
+# a fixed size, and `_grouped_mm` lacks the padded strides that PyTorch gives its result.
 _OTHER_MEANINGS = frozenset(
     "addmm.dtype baddbmm.dtype bmm.dtype mm.dtype repeat_interleave.Tensor randint_like.Tensor "
-    "randint_like.Tensor_generator native_channel_shuffle.default".split()
+    "randint_like.Tensor_generator native_channel_shuffle.default bincount.default _grouped_mm.default".split()
 )
 
 

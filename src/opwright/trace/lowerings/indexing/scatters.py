@@ -52,7 +52,7 @@ def overwritten(x: Value, place: Place, source: Value) -> Value:
     return x if source.numel is ZERO else x.new(x.shape, element)
 
 
-def _reduced(x: Value, place: Place, source: Value, reduce: str, include_self: bool) -> Value:
+def reduced(x: Value, place: Place, source: Value, reduce: str, include_self: bool) -> Value:
     reducers = {"sum": SUM, "mean": SUM, "prod": PRODUCT, "amax": MAX, "amin": MIN}
     if reduce not in reducers:
         raise RuntimeError(f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}")
@@ -97,7 +97,7 @@ def _apply(x: Value, place: Place, source: Value, reduce: str | None, include_se
     if source.dtype is not x.dtype:
         raise RuntimeError(f"expected a source of dtype {x.dtype}, but got {source.dtype}")
     flat = at_least(x, 1)
-    result = overwritten(flat, place, source) if reduce is None else _reduced(flat, place, source, reduce, include_self)
+    result = overwritten(flat, place, source) if reduce is None else reduced(flat, place, source, reduce, include_self)
     return reshape(result, x.shape)
 
 
