@@ -116,8 +116,9 @@ class Kernel:
 
     @cached_property
     def sources(self) -> list[Buffer]:
-        """The buffers that it reads."""
-        read = dict.fromkeys(node.source for node in self.nodes if isinstance(node, Load))
+        """The buffers that it reads, if only for the length of a loop."""
+        nodes = [*self.nodes, *local_nodes(axis.extent for axis in self.axes if axis.extent.constant is None)]
+        read = dict.fromkeys(node.source for node in nodes if isinstance(node, Load))
         return [source for source in read if isinstance(source, Buffer)]
 
     @cached_property
