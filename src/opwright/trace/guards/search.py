@@ -31,8 +31,24 @@ import torch
 
 from opwright.errors import TraceError
 from opwright.torch_internals import GLOBAL_MODULE_HOOKS, MODULE_TABLES
-from opwright.trace.body import OWN_ATTRIBUTE, Body
+from opwright.trace.body import Body
 from opwright.trace.guards.bytecode import Import, Scope, names_in_template, reads_of
+from opwright.trace.guards.kinds import (
+    ATOMS,
+    MOST_ARRAY_BYTES,
+    ancestry,
+    body_of,
+    is_atom,
+    is_code,
+    is_function,
+    is_public,
+    is_real_tensor,
+    is_small_buffer,
+    is_stored,
+    is_users,
+    make_real,
+    may_have,
+)
 from opwright.trace.guards.memo import Memoised, results_of, table_of
 from opwright.trace.guards.paths import Path, Use
 from opwright.trace.guards.unguardable import (
@@ -44,17 +60,12 @@ from opwright.trace.guards.unguardable import (
     refuse_changing,
     refuse_unguardable,
 )
-from opwright.trace.numbers import SymbolicNumber
-from opwright.trace.settled import Settled
 from opwright.trace.state import MISSING, READERS, UNREADABLE, Access, Read, State
 from opwright.trace.symbolic import Symbolic
-from opwright.trace.trees import VALUES
 
 MOST_READS = 20_000
-MOST_ARRAY_BYTES = 1 << 16
 _NEWEST_ENTRIES = 8  # of a memoised function are guarded, which shows when it has been cleared
 
-_ATOMS = (*VALUES, float, complex, np.generic, types.CodeType)
 _PLAIN_CONTAINERS = (dict, list, tuple, set, frozenset, collections.OrderedDict, torch.Size)
 _CONSTANTS = {"pi", "e", "tau", "inf", "nan", "__name__"}
 _OF_EVERY_MODULE = {name for name in vars(torch.nn.Module()) if name.startswith("_")}
@@ -194,7 +205,7 @@ class Search:
             for name in chain.attributes:
                 if isinstance(value, list | set | collections.deque) and name in _WRITE_ONLY:
                     value = None
-                if _is_atom(value) or (isinstance(value, torch.Tensor) and not _is_users(value, name)):
+                if is_atom(value) or (isinstance(value, torch.Tensor) and not is_users(value, name)):
                     break
                 value, step = self._attribute(value, name, step), step.then(f".{name}")
             self.escape(value, step)
@@ -218,7 +229,7 @@ class Search:
     def method_entered(self, owner: Any, code: types.CodeType, path: Path) -> None:
         """Guard the name under which a method was found, since the code may have computed it."""
         if self._any_name:
-            for kind in _ancestry(owner):
+            for kind in ancestry(owner):
                 for name, found in list(vars(kind).items()):
                     if type(found) is types.FunctionType and found.__code__ is code:
                         self._attribute(owner, name, path)
@@ -247,7 +258,7 @@ class Search:
             value = READERS[kind](owner, key)
         except UNREADABLE:
             return MISSING
-        _make_real(value)
+        make_real(value)
         if self._is_new(kind, owner, key):
             self.reads.append(Read(kind, owner, key, value, path.text))
         elif self._early and _identity(kind, owner, key) in self._early:
@@ -286,22 +297,22 @@ class Search:
         if not hasattr(type(found), "__get__") or isinstance(found, types.MemberDescriptorType):
             return self._read(Access.ATTRIBUTE, owner, name, path)
         is_hidden = is_own and not isinstance(owner, type) and not inspect.isdatadescriptor(found)
-        is_function = isinstance(found, types.FunctionType | Memoised) or _body_of(found)
-        if is_hidden or (isinstance(owner, type) and is_function):
+        is_callable = isinstance(found, types.FunctionType | Memoised) or body_of(found)
+        if is_hidden or (isinstance(owner, type) and is_callable):
             return self._read(Access.ATTRIBUTE, owner, name, path)
 
         # A descriptor. Guard which one is found, and then what it can read.
         self._class(owner, whole)
-        ancestry = (*owner.__mro__, *kind.__mro__) if isinstance(owner, type) else kind.__mro__
-        versions = self._versions(ancestry, name, path)
+        kinds = (*owner.__mro__, *kind.__mro__) if isinstance(owner, type) else kind.__mro__
+        versions = self._versions(kinds, name, path)
         if isinstance(getattr(owner, "__dict__", None), dict) and not inspect.isdatadescriptor(found):
             self._read(Access.ENTRY, owner.__dict__, name, path)  # an instance may come to hide its class's method
         if isinstance(found, classmethod | staticmethod):
             self._pending += [(found.__func__, path), (owner if isinstance(found, classmethod) else None, whole)]
-        elif isinstance(found, types.FunctionType | property | functools.cached_property) or _body_of(found):
+        elif isinstance(found, types.FunctionType | property | functools.cached_property) or body_of(found):
             for version in versions:
                 self._method(owner, version, path)
-        elif isinstance(found, types.GetSetDescriptorType) and _is_stored(owner, name):
+        elif isinstance(found, types.GetSetDescriptorType) and is_stored(owner, name):
             self.escape(owner, whole)
             return self._read(Access.ATTRIBUTE, owner, name, path)
         else:
@@ -320,10 +331,10 @@ class Search:
         """One view of a class's dict, where `vars` makes a new one each time."""
         return self._seen.setdefault(("table", id(kind)), vars(kind))
 
-    def _versions(self, ancestry: Iterable[type], name: str, path: Path) -> list[Any]:
+    def _versions(self, kinds: Iterable[type], name: str, path: Path) -> list[Any]:
         """Every definition of a name in a class's ancestry, because super() may reach any."""
         versions: list[Any] = []
-        for kind in ancestry:
+        for kind in kinds:
             is_here = name in vars(kind)
             if not is_library(kind) and (is_here or not versions):
                 self._read(Access.ENTRY, self._table(kind), name, path)
@@ -346,21 +357,21 @@ class Search:
         computed: set[str] = set()
         if self._any_name:
             own = getattr(value, "__dict__", ())
-            names = names.union(name for name in own if _is_public(name) and not isinstance(value, torch.Tensor))
+            names = names.union(name for name in own if is_public(name) and not isinstance(value, torch.Tensor))
             computed = self._all_names(value, holder.path) | self._words
         for name in sorted((names | computed) - holder.looked_up):
             holder.looked_up.add(name)
-            if _may_have(value, name):
+            if may_have(value, name):
                 path = holder.path if name in names else holder.path.at_most(Use.POSSIBLE)
                 self.escape(self._attribute(value, name, path), path.then(f".{name}"))
                 self._hidden_data(value, name, path.then(f".{name}").at_most(Use.LIKELY))
 
     def _hidden_data(self, value: Any, name: str, path: Path) -> None:
         """Guard the class attributes that another of the same name hides, and `type()` or `super()` may reach."""
-        kinds = [kind for kind in _ancestry(value) if name in vars(kind) and not is_library(kind)]
+        kinds = [kind for kind in ancestry(value) if name in vars(kind) and not is_library(kind)]
         is_own = not isinstance(value, type) and name in getattr(value, "__dict__", ())
         for kind in kinds if is_own else kinds[1:]:
-            if not _is_code(vars(kind)[name]):
+            if not is_code(vars(kind)[name]):
                 self.escape(self._read(Access.ATTRIBUTE, kind, name, path), path)
 
     def _all_names(self, value: Any, path: Path) -> set[str]:
@@ -368,18 +379,18 @@ class Search:
         names = set()
         if isinstance(getattr(value, "__dict__", None), dict):
             names.update(self._read(Access.NAMES, value, None, path))
-        for kind in _ancestry(value):
+        for kind in ancestry(value):
             if not is_library(kind):
                 self._read(Access.NAMES, kind, None, path)
-                names.update(name for name, found in vars(kind).items() if not _is_code(found))
-        return set(filter(_is_public, names))
+                names.update(name for name, found in vars(kind).items() if not is_code(found))
+        return set(filter(is_public, names))
 
     def _follow(self, value: Any, path: Path) -> None:
         if type(value) is str and "{" in value:
             self._names.update(names_in_template(value))
-        if _is_atom(value) or isinstance(value, Symbolic):
+        if is_atom(value) or isinstance(value, Symbolic):
             return
-        if isinstance(value, (*_ATOMS, torch.Tensor)):
+        if isinstance(value, (*ATOMS, torch.Tensor)):
             path = path.at_most(Use.LIKELY)
         if isinstance(value, torch.Tensor):
             if self._is_new("value", value):
@@ -388,7 +399,7 @@ class Search:
         if not self._is_new("value", path.use, value):
             return
         if is_unguardable(value):
-            if path.use is Use.NAMED or (path.use is Use.LIKELY and not _is_function(value)):
+            if path.use is Use.NAMED or (path.use is Use.LIKELY and not is_function(value)):
                 refuse_unguardable(value, path.place, path.text)
             return
         self._any_name |= any(value is builtin for builtin in _BY_COMPUTED_NAME)
@@ -404,7 +415,7 @@ class Search:
         inside: list[Any] = []
         if value is sys.modules:
             self._modules(path.at_most(Use.LIKELY))
-        elif (body := _body_of(value)) is not None:
+        elif (body := body_of(value)) is not None:
             backward = self._read(Access.ATTRIBUTE, body, "backward", path)
             inside = [body.function, backward, getattr(value, "__self__", None)]
         elif isinstance(value, types.MethodType) and isinstance(value.__func__, types.FunctionType):
@@ -462,8 +473,8 @@ class Search:
     def _kept(self, values: Iterable[Any], path: Path) -> None:
         """For values that their owner gives no way to read."""
         for value in values:
-            _make_real(value)
-            if _is_real_tensor(value) and self._is_new("kept", value):
+            make_real(value)
+            if is_real_tensor(value) and self._is_new("kept", value):
                 self._read(Access.ITEM, (value,), 0, path)
             self.escape(value, path)
 
@@ -475,15 +486,15 @@ class Search:
             ]
             keys = members if isinstance(value, Mapping) else ()
         elif type(value) in (tuple, torch.Size):  # which cannot change
-            keys = [position for position, item in enumerate(value) if not _is_atom(item)]
+            keys = [position for position, item in enumerate(value) if not is_atom(item)]
         elif isinstance(value, list | tuple | collections.deque | bytearray | array.array):
             keys = range(self._read(Access.LENGTH, value, None, path))
         else:
-            if _is_small_buffer(value):
+            if is_small_buffer(value):
                 self._read(Access.BUFFER, value, None, path)
             return
         for key in keys:
-            step = path.then(f"[{key!r}]" if _is_atom(key) else "[...]")
+            step = path.then(f"[{key!r}]" if is_atom(key) else "[...]")
             self.escape(self._read(Access.ITEM, value, key, step), step)
 
     def _instance(self, value: Any, path: Path) -> None:
@@ -498,8 +509,8 @@ class Search:
             self.escape(self._read(Access.ATTRIBUTE, value, "default_factory", path), path.at_most(Use.POSSIBLE))
         if isinstance(value, torch.nn.Module):
             self._module(value, path)
-        ancestry = _ancestry(value)
-        for kind in ancestry:
+        kinds = ancestry(value)
+        for kind in kinds:
             is_foreign = is_library(kind)
             if not is_foreign and not isinstance(value, torch.nn.Module | enum.Enum):
                 self._read(Access.LENGTH, self._table(kind), None, path)  # it may gain a special method
@@ -507,7 +518,7 @@ class Search:
                 is_used = name in _LIBRARY_PROTOCOL if is_foreign else name.startswith("__")
                 if is_used and isinstance(found, types.FunctionType) and value is not os.environ:
                     if not is_foreign and (isinstance(value, type) or name not in _NOT_CALLED_BY_USE):
-                        self._versions(ancestry, name, path)
+                        self._versions(kinds, name, path)
                     if isinstance(value, type):
                         self.escape(found, path)
                     elif name not in _NOT_CALLED_BY_USE:
@@ -529,77 +540,3 @@ class Search:
 
 def _identity(*parts: Any) -> tuple[Any, ...]:
     return tuple([part if type(part) is str else id(part) for part in parts])
-
-
-def _is_atom(value: Any) -> bool:
-    """A user's enum, or subclass of a number or a string, may have attributes too."""
-    if value is MISSING or issubclass(type(value), Settled | SymbolicNumber):
-        return True
-    if isinstance(value, np.void):  # a view of its array
-        return False
-    return isinstance(value, _ATOMS) and (not hasattr(value, "__dict__") or is_library(type(value)))
-
-
-def _make_real(value: Any) -> None:
-    """A constant that a failed trace has left in a cache."""
-    if type(value) is Symbolic and (real := value.evaluated()) is not None:
-        value.turn_into(real)
-
-
-def _is_real_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not isinstance(value, Symbolic)
-
-
-def _is_function(value: Any) -> bool:
-    return isinstance(value, types.FunctionType | types.BuiltinFunctionType | type)
-
-
-def _is_stored(owner: Any, name: str) -> bool:
-    """Whether an attribute that is written in C gives the same value each time."""
-    if isinstance(owner, np.ndarray) or name.startswith("__"):
-        return False
-    value = getattr(owner, name, MISSING)
-    return _is_atom(value) or value is getattr(owner, name, None)
-
-
-def _ancestry(value: Any) -> tuple[type, ...]:
-    return value.__mro__ if isinstance(value, type) else type(value).__mro__
-
-
-def _is_public(name: Any) -> bool:
-    return type(name) is str and not name.startswith(("__", "_abc_", OWN_ATTRIBUTE))
-
-
-def _is_code(found: Any) -> bool:
-    return hasattr(type(found), "__get__") and not isinstance(found, types.MemberDescriptorType)
-
-
-def _is_small_buffer(value: Any) -> bool:
-    try:
-        with memoryview(value) as view:
-            return view.nbytes <= MOST_ARRAY_BYTES
-    except (TypeError, ValueError):
-        return False
-
-
-def _body_of(value: Any) -> Body | None:
-    """If the value is an op."""
-    body = inspect.getattr_static(value.__func__ if type(value).__name__ == "BoundOp" else value, "_body", None)
-    return body if isinstance(body, Body) else None
-
-
-def _is_users(tensor: torch.Tensor, name: str) -> bool:
-    """Whether a tensor has an attribute that PyTorch did not give it."""
-    return name in vars(tensor) or any(name in vars(kind) and not is_library(kind) for kind in type(tensor).__mro__)
-
-
-def _may_have(holder: Any, name: str) -> bool:
-    if isinstance(holder, torch.Tensor):
-        return _is_users(holder, name)
-    if isinstance(holder, types.FunctionType):
-        return name in vars(holder)
-    if isinstance(holder, enum.Enum) and name in ("name", "value"):
-        return name == "value" and not _is_atom(holder.value)
-    if name in getattr(holder, "__dict__", ()) or inspect.getattr_static(holder, name, MISSING) is not MISSING:
-        return True
-    return isinstance(holder, torch.nn.Module) and any(name in vars(holder).get(table, ()) for table in MODULE_TABLES)
