@@ -17,7 +17,7 @@ from opwright.ops.autograd import apply
 from opwright.ops.op import Call, Op
 from opwright.ops.tensor_kinds import NoBackEnd
 from opwright.ops.traces import Arguments
-from opwright.torch_internals import as_constant, from_constant, guard_compiled_frame
+from opwright.torch_internals import as_constant, from_constant, guard_compiled_frame, hide_from_dynamo
 from opwright.trace.state import MISSING, Access, Read, State
 from opwright.trace.trees import FLOAT, TENSOR, rebuild, unflatten
 
@@ -205,3 +205,8 @@ def _apply(call: Call, hand_written: Any) -> Sequence[torch.Tensor]:
     # PyTorch keeps a float symbolic only where it is an operand of tensor arithmetic.
     numbers = [torch.ones((), dtype=torch.float64, device=call.settings.device) * number for number in call.floats]
     return apply(call.instance.with_floats_as_inputs(len(numbers)), (), inputs + numbers)
+
+
+# After a graph break these run as plain Python, and Dynamo must not go on to compile the compiler.
+hide_from_dynamo(_probe.__code__)
+hide_from_dynamo(_run.__code__)
