@@ -95,7 +95,7 @@ def _outside_graph(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
 
 def _is_compared(read: Read) -> bool:
     """Whether Dynamo can repeat the read, and so see a change that the graph makes before it calls the op."""
-    if read.kind not in _REPLAYED or isinstance(read.owner, types.MappingProxyType):
+    if read.kind not in _REPLAYED or isinstance(read.owner, types.MappingProxyType | torch.autocast):
         return False
     return read.value is None or type(read.value) in (bool, int, float, str, torch.dtype)
 
