@@ -85,6 +85,11 @@ def test_values_and_gradients(name, device):
     assert_all_close(evaluate(with_gradients(ours), *arrays, device=device), wanted)
 
 
+def test_a_label_in_no_shard_is_an_error():
+    with pytest.raises(IndexError):
+        evaluate(ops.cross_entropy_sharded_loss, normal(3, 2), np.int32([0, 2, 1]))
+
+
 def test_topk_orders_ties_infinities_nan_and_unsigned_integers():
     def function(x, words):
         return ops.topk(x, 6)[1], ops.topk(x, 6, 0, False)[1], ops.topk(words, 2)[0]

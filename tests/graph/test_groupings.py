@@ -77,7 +77,10 @@ def test_replicas_update_a_mapped_variable_once_whether_or_not_it_is_sharded(siz
     with shared_folder() as folder, (ir := popxl.Ir()).main_graph:
         factories = popxl.NamedVariableFactories.from_dict({k: popxl.VariableFactory(lambda: normal(4)) for k in "ab"})
         buffers = popxl.named_variable_buffers(factories, shard_over_dict={"a": 1, "b": 2})
-        variables = factories.init_remote(buffers, memmap_dir=folder)
+        for turn in reversed(range(size)):  # so the first replica finds files that are new
+            if turn == dist.get_rank():
+                variables = factories.init_remote(buffers, memmap_dir=folder, read_only_if_exists=True)
+            dist.barrier()
         loaded = popxl.load_remote(buffers)
         assert (loaded.a.shape, loaded.b.shape, loaded.b.meta_shape) == ((4,), (2,), (4,))
         popxl.store_remote(buffers, loaded.map(lambda t: t + 1))
@@ -108,7 +111,7 @@ def test_a_split_classifier_has_the_whole_ones_loss_and_gradients(size):
     results = evaluate(with_gradients(split, recompute=True), x, weight[:, own], labels - 3 * rank)
     assert_all_close(results, [*expected, of_weight[:, own]])
     with pytest.raises(IndexError):
-        evaluate(with_gradients(split, recompute=True), x, weight[:, own], labels + 1 - 3 * rank)
+        evaluate(split, x, weight[:, own], labels + 1 - 3 * rank)
 
 
 @on_ranks(2)

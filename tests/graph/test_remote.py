@@ -102,8 +102,8 @@ class Residual(popxl.Module):
         return x
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_serialised_layers_give_the_gradients_of_the_whole_batch(recompute, device):
+@pytest.mark.parametrize(("recompute", "x_rows"), [(False, (0, 1)), (True, (0, 1)), (True, (None, None))])
+def test_serialised_layers_give_the_gradients_of_the_whole_batch(recompute, x_rows, device):
     steps, layers, (data, cotangents) = 3, 2, normal(2, 3, 2)
     with (ir := popxl.Ir()).main_graph:
         streams, sinks = popxl.InputStreams(x=((2,), "float32"), dy=((2,), "float32")), popxl.OutputStreams()
@@ -112,8 +112,8 @@ def test_serialised_layers_give_the_gradients_of_the_whole_batch(recompute, devi
         means, backward = popxl.autodiff_with_accumulation(forward, forward.args, [x])
         backward = popxl.recompute_graph(backward) if recompute else backward
         xs, dxs = popxl.batch_serial_buffer(x, steps), popxl.batch_serial_buffer(x, steps, layers + 1)
-        loads = {x: (xs, 0), backward.graph.inputs[0]: popxl.RemoteHandle(dxs, lambda row: row + 1)}
-        stores = {y: (xs, 1), backward.graph.outputs[0]: (dxs, 0)}
+        loads = {x: (xs, x_rows[0]), backward.graph.inputs[0]: popxl.RemoteHandle(dxs, lambda row: row + 1)}
+        stores = {y: (xs, x_rows[1]), backward.graph.outputs[0]: (dxs, 0)}
         fwd, grad = popxl.batch_serialise_fwd_and_grad(
             forward, backward, forward.args, steps, loads, {}, stores, rows=2
         )

@@ -79,7 +79,8 @@ def sharded_loss(logits: Tensor, indices: Tensor, ignore_index: Any, replica_gro
 
     def combine(parts: torch.Tensor, ignored: torch.Tensor) -> torch.Tensor:
         is_lost = (parts[:, 2].sum(0) == 0) & ~ignored
-        picked = parts[:, 1].sum(0, True).gather(0, is_lost.long()[None])[0]  # row 1 is out of range
+        # Row 1 of each replica's summary, or for a lost label row 3, which is out of range.
+        picked = parts.gather(1, torch.where(is_lost, 3, 1).expand(len(parts), 1, -1)).sum((0, 1))
         losses = torch.where(ignored, 0, parts[:, 0].logsumexp(0) - picked)
         if checked_reduction(reduction) != "none":
             losses = losses.sum() / ((~ignored).sum().clamp(min=1) if reduction == "mean" else 1)

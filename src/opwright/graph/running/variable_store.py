@@ -1,6 +1,7 @@
 """A session's variables, wherever each is kept and however it is shared out among the replicas."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,9 @@ import torch
 
 from opwright.graph import dtypes
 from opwright.graph.core.graphs import Tensor
+from opwright.graph.core.mapped_files import map_file
 from opwright.graph.core.replicas import own_replica
+from opwright.graph.core.specs import spec_of
 from opwright.graph.core.tensors import Constant, Stored
 from opwright.graph.core.variables import Variable
 from opwright.graph.errors import mistake
@@ -31,17 +34,12 @@ class VariableStore:
             if isinstance(tensor, Constant):
                 upload(buffer, tensor.data)
         for variable in self._variables:
-            is_sent = is_replicated and variable.is_from_initialiser
-            part = variable.layout.part(from_first_replica(variable.data) if is_sent else variable.data, own_replica())
-            if variable.remote is None or is_sent:
-                self._write_part(variable, part)
-                continue
-            is_mapped = isinstance(variable.data, np.memmap) and variable.data.flags.writeable
-            if is_mapped and variable.layout.grouping.num_replicas > 1:
-                # One replica writes to each part of the file, or another might load what it had already updated.
-                is_first = variable.layout.is_first_holder(own_replica())
-                part = part if is_first else scratch_copy(part, variable.data.filename)  # type: ignore[attr-defined]
-            self._remote[variable.remote[0]].start_as(variable.remote[1], part, is_owned=is_mapped)
+            if is_replicated and variable.is_from_initialiser:
+                self._write_part(variable, variable.layout.part(from_first_replica(variable.data), own_replica()))
+            elif variable.remote is None:
+                self._write_part(variable, variable.layout.part(variable.data, own_replica()))
+            else:
+                self._remote[variable.remote[0]].start_as(variable.remote[1], *_first_entry(variable, is_replicated))
         if is_replicated:
             wait_for_all()
 
@@ -81,3 +79,20 @@ class VariableStore:
             self._remote[variable.remote[0]].to_overwrite(variable.remote[1])[...] = part
         else:
             upload(self._on_device[variable], part)
+
+
+def _first_entry(variable: Variable, is_replicated: bool) -> tuple[np.ndarray, bool]:
+    """This replica's part of a remote variable, and whether it may be written to."""
+    data, layout, replica = variable.data, variable.layout, own_replica()
+    if not isinstance(data, np.memmap):
+        return layout.part(data, replica), False
+    if not is_replicated:
+        return layout.part(data, replica), data.flags.writeable
+    # A replica that found the file, which another had only just made, may have opened it to read alone.
+    if not from_every_replica(np.array(data.flags.writeable)).any():
+        return layout.part(data, replica), False
+    path = str(data.filename)
+    if not layout.is_first_holder(replica):  # or it might load what the first had already updated
+        return scratch_copy(layout.part(data, replica), path), True
+    writable = data if data.flags.writeable else map_file(Path(path), spec_of(data.shape, data.dtype), "r+")
+    return layout.part(writable, replica), True

@@ -116,7 +116,7 @@ def batch_serialise_fwd_and_grad(
         raise mistake(f"{gradient_graph.graph.name} is not the gradient graph of {forward.name}.")
     names = {tensor: name for name, tensor in named_inputs_for_grad_graph.to_dict().items()}
     args, backward = gradient_graph.args.copy(), traffic.within(info.graph)
-    loads, activations = dict(backward.loads), {}
+    loads, activations, outward = dict(backward.loads), {}, traffic.within(forward)
     for own, connection in info.connections.items():
         tensor = connection.fwd_tensor
         if connection.connection_type is ExpectedConnectionType.FwdGrad:
@@ -124,9 +124,9 @@ def batch_serialise_fwd_and_grad(
                 raise mistake(f"the gradient graph's input {own.name} needs an entry in load_handles.")
         elif tensor in names:
             args.insert(names[tensor], own)
-        elif isinstance(loaded := traffic.loads.get(tensor), RemoteHandle):
+        elif isinstance(loaded := traffic.loads.get(tensor), RemoteHandle) and not _is_overwritten(loaded, outward):
             loads[own] = loaded
-        elif tensor in traffic.buffers and not (tensor in forward.inputs and tensor in forward.written()):
+        elif tensor in traffic.buffers and (tensor not in forward.inputs or _is_stored_as_passed(tensor, traffic)):
             loads[own] = traffic.buffers[tensor]
         else:
             group = shard_groups.get(tensor)
@@ -134,9 +134,7 @@ def batch_serialise_fwd_and_grad(
                 loads[own] = activations[tensor] = RemoteHandle(
                     batch_serial_buffer(tensor, steps, rows, group), 0, group
                 )
-    first = _serialised(
-        forward, forward_graph.args, replace(traffic.within(forward), activations=activations), seed_input
-    )
+    first = _serialised(forward, forward_graph.args, replace(outward, activations=activations), seed_input)
     second = _serialised(info.graph, args, replace(backward, loads=loads), None)
     second.graph.grad_graph_info = info
     return first, second
@@ -223,6 +221,16 @@ def _step(graph: Graph, traffic: _Traffic, position: Tensor, given: dict[Tensor,
 def _is_only_input(tensor: Tensor, graph: Graph) -> bool:
     """If so, and it is loaded from a buffer, it is not stored again."""
     return tensor in graph.inputs and tensor not in graph.outputs
+
+
+def _is_overwritten(loaded: RemoteHandle, traffic: _Traffic) -> bool:
+    """Whether a step stores a result in the entry that it loaded."""
+    results = (handle for tensor, handle in traffic.buffers.items() if tensor in tensor.graph.outputs)
+    return any((handle.buffer, handle.row_offset) == (loaded.buffer, loaded.row_offset) for handle in results)
+
+
+def _is_stored_as_passed(tensor: Tensor, traffic: _Traffic) -> bool:
+    return tensor not in tensor.graph.written() and not isinstance(traffic.loads.get(tensor), RemoteHandle)
 
 
 def _is_sharded(handle: RemoteHandle) -> bool:
