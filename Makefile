@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 JOBS ?= 2
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n $(JOBS)
 
-.PHONY: demo test test-slow test-cuda fuzz compare operators lint docs bench bench-cuda
+.PHONY: demo test test-slow test-cuda test-windows test-arm fuzz compare operators lint docs bench bench-cuda
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/quickstart.py
@@ -30,6 +30,21 @@ test-slow: $(VENV)/.models
 test-cuda: $(VENV)/.dev
 	$(PYTEST) --device cuda
 	$(PYTEST) --kernels cuda
+
+# Every strategy, dtype and vector function, forward and backward. The first run of each sets up a system in build/.
+SAMPLE ?= tests/compiler/test_strategies.py tests/language/test_pointwise.py \
+	tests/maths/test_elementary.py::test_compiled_function_is_within_four_ulp \
+	tests/maths/test_special.py::test_values_agree_with_pytorch \
+	tests/maths/test_special.py::test_first_and_second_derivatives_agree_with_pytorch
+ON_FILES := tests/test_hosts.py tests/runtime tests/graph/test_checkpoints.py tests/compiler/test_tuning.py tests/cli
+
+test-windows: $(VENV)/.dev
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python tools/on_windows.py -m pytest -q $(SAMPLE) $(ON_FILES)
+
+test-arm: $(VENV)/.dev
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python tools/on_arm.py -m pytest -q $(SAMPLE)
+	OMP_WAIT_POLICY=PASSIVE QEMU_CPU=max,sve=off,pauth=off \
+		$(BIN)/python tools/on_arm.py -m pytest -q -p tools.as_apple_silicon --one-in 6 $(SAMPLE)
 
 # As in: make fuzz FUZZ="--device ocl --programs 500", or for torch.compile: make fuzz FUZZ="--graphs --programs 2000"
 fuzz: $(VENV)/.dev

@@ -2,6 +2,8 @@ import os
 import shutil
 import tempfile
 import zlib
+from importlib import metadata
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -32,7 +34,16 @@ def pytest_addoption(parser):
     parser.addoption("--one-in", type=int, default=1, metavar="N", help="run a fixed sample of the tests")
 
 
+def _has_opencl_driver():
+    """One that was installed with the tests must work, so its absence is never a reason to skip."""
+    from opwright.backends.opencl import drivers
+
+    return any(metadata.distributions(name="pocl-binary-distribution")) or (find_spec("pyopencl") and drivers.found())
+
+
 def pytest_configure(config):
+    if (config.getoption("device") == "ocl" or config.getoption("kernels") == "opencl") and not _has_opencl_driver():
+        pytest.exit("skipped: this machine has no OpenCL driver", 0)
     # Registering a device changes the whole process, so each device has a run of its own.
     if config.getoption("device") == "ocl":
         import opwright.ocl  # noqa: F401

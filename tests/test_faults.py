@@ -12,6 +12,7 @@ import warnings
 
 import pytest
 import torch
+from needs import needs_fork
 from torch.testing import assert_close
 
 import opwright as ow
@@ -76,10 +77,12 @@ disk_cache.os.replace = lambda *paths: signal.raise_signal(signal.SIGINT)
 ow.cube(torch.ones(5).to(device))
 """
     done = script(text, device, env=os.environ | {"OPWRIGHT_CACHE_DIR": str(tmp_path)})
-    assert done.returncode == -signal.SIGINT and done.stderr.endswith("KeyboardInterrupt\n")
+    control_c_exit = 0xC000013A if sys.platform == "win32" else -signal.SIGINT
+    assert done.returncode == control_c_exit and done.stderr.endswith("KeyboardInterrupt\n")
     assert list(tmp_path.iterdir()) == []
 
 
+@needs_fork
 def test_a_forked_child_that_has_run_an_op_on_threads_can_exit():
     text = """
 torch.set_num_threads(2)
@@ -93,6 +96,7 @@ print(os.wait()[1])
     assert script(text, "cpu").stdout == "0\n"
 
 
+@needs_fork
 def test_a_fork_during_a_compile_and_an_exit_with_work_queued_end_cleanly(device):
     text = """
 torch.set_num_threads(2)

@@ -11,9 +11,10 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from needs import needs_posix
 from packaging.requirements import Requirement
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_posix]
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -104,7 +105,7 @@ def test_a_wheel_works_and_gives_editors_an_ops_signature(wheel, tmp_path):
     environment.assert_usable()
     compiled = "import torch; print(torch.compile(lambda x: x.sin() + 2, backend='opwright')(torch.zeros(())).item())"
     assert environment("python", "-c", compiled) == "2.0\n"
-    with pytest.raises(AssertionError, match=r"pip install 'opwright\[opencl\]'"):
+    with pytest.raises(AssertionError, match=r'pip install "opwright\[opencl\]"'):
         environment("opwright", "run", "cube", "1", "--device", "ocl")
 
     (tmp_path / "typed.py").write_text(TYPED)

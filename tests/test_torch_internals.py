@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from needs import needs_fork
 
 import opwright as ow
 from opwright import torch_internals
@@ -58,11 +59,13 @@ def test_pytorch_still_has_the_private_name(key):
     assert torch_internals.has_private(key), f"torch.{torch_internals.NAMES[key]} has gone"
 
 
+@needs_fork
 def test_a_missing_name_costs_only_the_feature_that_needs_it():
     assert outcomes(_WITHOUT) == _WITHOUT
 
 
 @pytest.mark.slow
+@needs_fork
 def test_no_missing_name_stops_the_import_or_gives_a_wrong_number():
     assert _WITHOUT.items() <= outcomes(torch_internals.NAMES).items()
 

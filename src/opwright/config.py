@@ -42,7 +42,7 @@ def recycles_memory() -> bool:
 def cache_directory() -> Path:
     import platformdirs
 
-    return _path("OPWRIGHT_CACHE_DIR") or platformdirs.user_cache_path("opwright")
+    return _path("OPWRIGHT_CACHE_DIR") or platformdirs.user_cache_path("opwright", appauthor=False)
 
 
 def cache_bytes() -> int:
@@ -59,7 +59,7 @@ def chosen_tuning_file() -> Path | None:
 def tuning_file() -> Path:
     import platformdirs
 
-    return chosen_tuning_file() or platformdirs.user_data_path("opwright") / "tuning.json"
+    return chosen_tuning_file() or platformdirs.user_data_path("opwright", appauthor=False) / "tuning.json"
 
 
 def tuning_seconds() -> float | None:

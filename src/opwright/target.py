@@ -108,7 +108,12 @@ class Target:
 
     @property
     def has_bessel_library(self) -> bool:
-        return self.language is not Language.OPENCL
+        """Microsoft's C library has them under other names, and less exactly."""
+        return self.language is not Language.OPENCL and "windows" not in self.triple
+
+    @property
+    def converts_float16(self) -> bool:
+        return "f16c" in self.features or not self.is_x86
 
     @property
     def vector_bytes(self) -> int:

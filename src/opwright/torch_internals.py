@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from opwright import host
 from opwright.errors import OpwrightError
 
 NAMES = {
@@ -334,5 +335,4 @@ def size_hint(size: Any) -> Any:
 
 @cache
 def c_function_address(name: str) -> int:
-    library = next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"))
-    return ctypes.cast(getattr(ctypes.CDLL(str(library)), name), ctypes.c_void_p).value or 0
+    return host.address_in(Path(torch.__file__).with_name("lib") / host.library_file("torch_cpu"), name)

@@ -1,6 +1,7 @@
 """Code for other CPUs than this one, and kernels that stay inside their buffers."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -32,16 +33,10 @@ def test_random_programs_on_avx2():
     )
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        Target("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"neon"}), 2),
-        Target("x86_64-unknown-linux-gnu", "x86-64-v3", frozenset({"avx2", "fma", "f16c"}), 2),
-    ],
-    ids=lambda target: target.cpu,
-)
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
-def test_kernels_compile_to_vector_code_for(target, dtype, monkeypatch):
+NEOVERSE = Target("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"neon"}), 2)
+
+
+def explain_for(target, monkeypatch):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     try:
@@ -49,28 +44,67 @@ def test_kernels_compile_to_vector_code_for(target, dtype, monkeypatch):
     except RuntimeError:
         pytest.skip("this build of LLVM has no such back end")
     monkeypatch.setattr("opwright.ops.explain.host_target", lambda: target)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        NEOVERSE,
+        Target("x86_64-unknown-linux-gnu", "x86-64-v3", frozenset({"avx2", "fma", "f16c"}), 2),
+    ],
+    ids=lambda target: target.cpu,
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_kernels_compile_to_vector_code_for(target, dtype, monkeypatch):
+    explain_for(target, monkeypatch)
     f = ow.op(lambda x, w: (F.gelu(x @ w).softmax(-1), x.max(0).values, x.T.sin()))
     text = f.source(torch.randn(40, 50, dtype=dtype), torch.randn(50, 60, dtype=dtype), target="asm")
     assert ("ymm" in text and "zmm" not in text) if target.is_x86 else "fmla\tv" in text
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_tile_keeps_its_sums_in_neons_32_registers(dtype, monkeypatch):
+    explain_for(NEOVERSE, monkeypatch)
+    text = ow.op(lambda x, w: (x @ w).relu()).source(*torch.randn(2, 192, 192, dtype=dtype), target="asm")
+    innermost = max(re.split(r"^\.LBB\w+:|^\s+b\.\w+\s.*", text, flags=re.M), key=lambda block: block.count("fmla"))
+    assert len(set(re.findall(r"fmla\s+(v\d+)", innermost))) >= 20
+    assert not re.search(r"\b(str|stp|stur)\s+q", innermost)
+
+
+@pytest.mark.skipif(not host_target().is_x86, reason="it runs code for an older x86 CPU")
+def test_float16_rounds_as_pytorch_does_without_f16c():
+    program = """
+import torch, opwright as ow
+from dataclasses import replace
+from opwright.backends.cpu import detection
+from oracle import assert_conforms, formula
+
+nehalem = replace(detection.host_target(), cpu="x86-64-v2", features=frozenset())
+detection.host_target = lambda: nehalem
+halves = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16)
+ties = (halves[1:].float() + halves[:-1].float()) / 2
+floats = torch.cat([ties, torch.tensor([65520.0, -65520.0, torch.inf]), halves.float()]).view(torch.int32)
+floats = torch.cat([floats - 1, floats, floats + 1, torch.randint(-(1 << 31), 1 << 31, (100_000,)).int()])
+floats = floats.view(torch.float32)
+expected = halves.float(), floats.half()
+torch.set_flush_denormal(True)  # float16's subnormals are normal float32s, and must survive it
+for got, exact in zip(ow.op(lambda h, f: (h.float(), f.half()))(halves, floats), expected):
+    torch.testing.assert_close(got, exact, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got.signbit() & ~got.isnan(), exact.signbit() & ~exact.isnan())
+assert_conforms(formula("(x @ y).softmax(-1), torch.where(x > 0, x, y.T).amax(0)"), *torch.randn(2, 37, 37).half())
+assert ow.backends.cpu.launch.Cpu().target is nehalem
+"""
+    run(program)
+
+
 _GUARDED = """
-import ctypes, mmap, torch, opwright as ow
+import torch, opwright as ow
 from compiler.random_programs import body_of, random_program
 from opwright.backends.cpu.launch import Cpu
+from fuzz import guards
 
-protect = ctypes.CDLL(None).mprotect
-protect.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
-
-def guarded(shape, strides, dtype):
-    count = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides))
-    size, page = count * dtype.itemsize, mmap.PAGESIZE
-    room = -(-size // page) * page
-    memory = mmap.mmap(-1, room + 2 * page)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    assert protect(start, page, 0) == protect(start + page + room, page, 0) == 0
-    offset = page + (room - size if at_end else 0)
-    return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).as_strided(shape, strides)
+def guarded(*layout):
+    return guards.guarded(*layout, at_start=not at_end)
 
 Cpu.allocator = lambda self, *layout: lambda: guarded(*layout)
 for seed in range(SEEDS):

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from needs import GLOO_ON_LOOPBACK
 
 PATIENCE = 300  # Seconds after which a silent rank counts as hung.
 DIED = 17  # The exit code of a rank that a test has told to die.
@@ -53,7 +54,7 @@ def _run(path, name, arguments):
 
 
 def _start(rank):
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo"])  # Imported once, not by each rank.
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(rank, theirs), daemon=True)
@@ -75,7 +76,7 @@ def _outcome(rank):
 
 
 def _serve(rank, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_ON_LOOPBACK)
     os.environ.pop("OPWRIGHT_CHECK_COLLECTIVES", None)
     torch.set_num_threads(1)
     load = functools.cache(runpy.run_path)

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from distributed.ranks import on_ranks
+from needs import GLOO_ON_LOOPBACK
 
 from opwright import collectives, sharded
 
@@ -30,7 +31,7 @@ def launch(command, *machines):
         port = str(probe.getsockname()[1])
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        **GLOO_ON_LOOPBACK,
         **dict.fromkeys(("HOST", "PET_MASTER_ADDR"), "127.0.0.1"),
         **dict.fromkeys(("PORT", "PET_MASTER_PORT"), port),
     }

@@ -3,12 +3,22 @@
 import ctypes
 import mmap
 import random
+import sys
 
 import torch
 
+_LIBC = None if sys.platform == "win32" else ctypes.CDLL(None)
 _POISON = 0xFF  # as a float it is NaN, so an element that is never written, or a gap that is read, shows
-_protect = ctypes.CDLL(None).mprotect
-_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def _protect(address, size, access):
+    """`access` is "", "r" or "rw"."""
+    where = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    if sys.platform == "win32":
+        before = ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(*where, {"": 1, "r": 2, "rw": 4}[access], ctypes.byref(before))
+    else:
+        assert _LIBC.mprotect(*where, mmap.PROT_READ * ("r" in access) | mmap.PROT_WRITE * ("w" in access)) == 0
 
 
 def guarded(shape, strides, dtype, at_start=False, values=None):
@@ -24,8 +34,8 @@ def guarded(shape, strides, dtype, at_start=False, values=None):
         shape, strides
     )
     tensor = tensor.detach() if values is None else tensor.copy_(values).detach()
-    assert _protect(start, len(memory), 0) == 0
-    assert _protect(start + mmap.PAGESIZE, usable, mmap.PROT_READ | mmap.PROT_WRITE * (values is None)) == 0
+    _protect(start, len(memory), "")
+    _protect(start + mmap.PAGESIZE, usable, "rw" if values is None else "r")
     return tensor
 
 

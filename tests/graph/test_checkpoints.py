@@ -2,11 +2,13 @@
 
 import os
 import signal
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from needs import needs_fork
 
 import opwright.graph as popxl
 
@@ -82,6 +84,7 @@ def test_a_missing_file_is_pythons_error(tmp_path):
         popxl.load_checkpoint(tmp_path / "absent", *blank())
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_kill_during_a_save_leaves_the_old_file_whole(tmp_path):
     import resource
@@ -101,9 +104,20 @@ def test_a_kill_during_a_save_leaves_the_old_file_whole(tmp_path):
     np.testing.assert_equal(held(*other), VALUES)
 
 
+def test_a_save_outlasts_a_reader_of_the_old_file(tmp_path):
+    path, other = tmp_path / "Zoë's run", blank()
+    popxl.save_checkpoint(path, *other)
+    closing = threading.Timer(0.1, path.open("rb").close)
+    closing.start()
+    popxl.save_checkpoint(path, *session_with(VALUES))
+    closing.join()
+    popxl.load_checkpoint(path, *other)
+    np.testing.assert_equal(held(*other), VALUES)
+
+
 def test_a_failed_save_leaves_nothing_behind(tmp_path):
     (tmp_path / "folder").mkdir()
-    with pytest.raises(IsADirectoryError):
+    with pytest.raises((IsADirectoryError, PermissionError)):
         popxl.save_checkpoint(tmp_path / "folder", *blank())
     assert os.listdir(tmp_path) == ["folder"]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from needs import needs_fork
 from ocl.processes import run_script
 
 from opwright.backends.opencl import drivers, memory
@@ -118,7 +119,7 @@ def test_the_commands_list_and_use_the_device(capsys):
 @pytest.mark.parametrize(
     ("removal", "remedy"),
     [
-        ("import pyopencl; pyopencl.get_platforms = list", "opwright[pocl]"),
+        ("import pyopencl; pyopencl.get_platforms = list", "a driver that runs on the CPU"),
         pytest.param("sys.modules['pyopencl'] = None", "opwright[opencl]", marks=pytest.mark.slow),
     ],
 )
@@ -138,6 +139,7 @@ def test_without_a_driver_the_import_works_and_the_first_use_says_what_to_instal
     """)
 
 
+@needs_fork
 def test_a_process_forks_and_exits_with_work_queued():
     assert (
         run_script("""

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from needs import needs_fork
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -349,11 +350,12 @@ def test_threads_may_compile_and_call_one_op_at_once():
     assert not failures
 
 
-def test_dataloader_workers_may_call_and_compile_ops():
+@needs_fork
+def test_forked_dataloader_workers_may_call_and_compile_ops():
     items = [torch.full((300_000,), float(n)) for n in range(4)]
     ow.cube(items[0])  # the parent has used its threads before it forks
     fresh = ow.op(lambda x: x.mean() + 0.25)
     loader = torch.utils.data.DataLoader(
-        items, None, num_workers=2, collate_fn=lambda x: fresh(ow.cube(x)), timeout=120
+        items, None, num_workers=2, collate_fn=lambda x: fresh(ow.cube(x)), timeout=120, multiprocessing_context="fork"
     )
     assert [float(item) for item in loader] == [0.25, 1.25, 8.25, 27.25]

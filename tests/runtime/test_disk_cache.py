@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from needs import needs_fork, needs_posix
 
 import opwright as ow
 from opwright.backends.cpu import jit
@@ -55,6 +56,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@needs_fork
 def test_a_second_process_compiles_only_what_changed_or_was_damaged(folder):
     script = """
 in_processes(1), in_processes(1)
@@ -68,12 +70,14 @@ in_processes(1), in_processes(1)
     assert run(folder, "factor = 5; step()") == ["10.0 0 2"]
 
 
+@needs_fork
 def test_eight_processes_compile_one_op_at_once(folder):
     *together, after = run(folder, "assert in_processes(8) == {0}; step()")
     assert [line.split()[0] for line in together] == ["6.0"] * 8
     assert after == "6.0 0 2" and sorted(path.suffix for path in folder.iterdir()) == [".kernel"] * 2 + [".plan"] * 2
 
 
+@needs_fork
 def test_a_kill_in_mid_write_leaves_no_entry_and_its_remains_go_later(folder):
     script = f"""
 def die(unfinished, path):
@@ -111,6 +115,7 @@ def test_different_cpus_keep_different_entries(folder):
     assert ow.cache_info().compiles - before == len(disk_cache.entries()) == 3
 
 
+@needs_posix
 def test_entries_are_private_and_one_that_others_could_write_is_ignored(folder, monkeypatch):
     disk_cache.save(KEY, b"code")
     (entry,) = folder.iterdir()
@@ -130,10 +135,10 @@ def test_an_entry_under_another_key_is_ignored(folder):
     assert disk_cache.load(OTHER) is None
 
 
-@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+@pytest.mark.parametrize("make", ["mkdir", pytest.param("mkfifo", marks=needs_posix)])
 def test_an_entry_that_is_no_file_is_a_miss(folder, make):
     folder.mkdir()
-    make(folder / f"{KEY}.kernel")
+    getattr(os, make)(folder / f"{KEY}.kernel")
     assert disk_cache.load(KEY) is None
 
 
@@ -150,12 +155,13 @@ def test_a_read_only_folder_is_still_read(folder, monkeypatch):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
     disk_cache.save(KEY, b"code")
-    monkeypatch.setattr(disk_cache.tempfile, "mkstemp", refuse)  # permissions do not stop root
+    monkeypatch.setattr(disk_cache.host, "create_private", refuse)  # permissions do not stop root
     with pytest.warns(UserWarning, match="Read-only"):
         assert ow.op(lambda x: x * 7907 + 3)(torch.ones(2)).tolist() == [7910, 7910]
     assert disk_cache.load(KEY) == b"code"
 
 
+@needs_posix
 def test_a_write_that_runs_out_of_space_leaves_nothing(folder):
     script = """
 import resource, warnings

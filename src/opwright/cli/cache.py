@@ -13,12 +13,12 @@ def command(options: Namespace) -> str:
     folder, entries = config.cache_directory(), disk_cache.entries()
     if options.action == "show":
         return f"{_amount(entries)} in {folder}\nThe limit is {config.cache_bytes() >> 20} MiB."
-    for entry in entries:
-        try:
-            entry.path.unlink(missing_ok=True)
-        except OSError as error:
-            raise OpwrightError(f"cannot clear {folder}: {error.strerror}. Check that you may write to it.") from None
-    return f"Removed {_amount(entries)} from {folder}"
+    try:
+        removed = [entry for entry in entries if disk_cache.remove(entry)]
+    except OSError as error:
+        raise OpwrightError(f"cannot clear {folder}: {error.strerror}. Check that you may write to it.") from None
+    left = "\nFiles that other programs have open were left." * (len(removed) < len(entries))
+    return f"Removed {_amount(removed)} from {folder}{left}"
 
 
 def _amount(entries: Sequence[disk_cache.Entry]) -> str:

@@ -70,9 +70,9 @@ class NamedOp:
 def load(text: str) -> NamedOp:
     """`text` is the name of a library op, or `file.py:name`, where a plain function will do too."""
     file, colon, name = text.rpartition(":")
+    if text.endswith(".py") and not Path(file).is_file():  # its colon may be a drive's
+        raise UsageError(f"say which op of the file, as in {text}:name.")
     if not colon:
-        if text.endswith(".py"):
-            raise UsageError(f"say which op of the file, as in {text}:name.")
         library = _ops_of(opwright)
         if text not in library:
             raise UsageError(f"the library has no op {text!r}. Use file.py:name, or one of {', '.join(library)}.")

@@ -50,7 +50,7 @@ class CompiledKernel:
         known = rewrite(spans.values(), given=self.split_counts)
         scratch = (size for size, register in function.integers.items() if register is function.scratch_bytes)
         return KernelLaunch(
-            emit_llvm(function)
+            emit_llvm(function, self.target)
             if self.target.language is Language.LLVM
             else emit_c(function, self.target, self.on_host),
             {slot: BufferUse(use.dtype, known[spans[slot]], use.is_written) for slot, use in function.buffers.items()},

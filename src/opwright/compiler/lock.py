@@ -1,11 +1,12 @@
 """One lock for everything that builds IR or code. Warm calls never take it."""
 
 import gc
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
+
+from opwright import host
 
 T = TypeVar("T")
 
@@ -14,7 +15,7 @@ _is_held = COMPILING._is_owned  # type: ignore[attr-defined]
 _NEW_OBJECTS = 200_000  # between collections
 
 # A child forked in the middle of a compile would otherwise inherit a lock that nobody will release.
-os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
+host.at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """`CLKernel`."""
 
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from opwright import host
 from opwright.backends.opencl import drivers
 from opwright.backends.opencl.devices import Device
 from opwright.handwritten.buffers import device_for, with_buffers
@@ -30,7 +30,7 @@ class CLKernel:
             raise TypeError(f"name is that of a kernel in the source, but got {name!r}. Give the shapes to run().")
         self.source = source
         self.name = name
-        self._options = tuple(shlex.split(options) if isinstance(options, str) else options)
+        self._options = tuple(host.split_arguments(options) if isinstance(options, str) else options)
         self._built: dict[Device, Built] = {}
         self._launches: dict[Any, Launch] = {}
 

@@ -4,15 +4,14 @@ import contextlib
 import hashlib
 import os
 import re
-import stat
-import tempfile
+import secrets
 import time
 import warnings
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from opwright import config
+from opwright import config, host
 
 
 class Content(StrEnum):
@@ -29,6 +28,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _BLOCK_BYTES = 4096  # a file takes whole blocks
 _SLACK = 16  # a process counts the folder again after it has written this fraction of the limit
 _STALE_SECONDS = 3600
+_PATIENCE_SECONDS = 0.05  # for a file that is open elsewhere
 
 _room: dict[tuple[Path, int], int] = {}  # what this process may write before it counts again
 _warned: set[Path] = set()
@@ -49,11 +49,10 @@ def load(key: str, content: Content = Content.KERNEL) -> bytes | None:
     """None for an entry that is missing, damaged, filed under another key, or that another user could have written."""
     path = config.cache_directory() / (key + content)
     try:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            status = os.fstat(file.fileno())
-            if not _is_own(status) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-                return None
-            entry = file.read()
+        if (file := host.open_if_private(path)) is None:
+            return None
+        with file:
+            status, entry = os.fstat(file.fileno()), file.read()
     except OSError:
         return None
     code = entry[_DIGEST_BYTES:]
@@ -87,9 +86,21 @@ def entries() -> list[Entry]:
     with contextlib.suppress(OSError), os.scandir(config.cache_directory()) as listing:
         for item in listing:
             with contextlib.suppress(OSError):  # another process has removed it
-                if _OWN_NAME.fullmatch(item.name) and _is_own(status := item.stat(follow_symlinks=False)):
+                status = item.stat(follow_symlinks=False)
+                if _OWN_NAME.fullmatch(item.name) and host.is_own_file(item.path, status):
                     found.append(Entry(Path(item.path), _on_disk(status.st_size), status.st_mtime))
     return sorted(found, key=lambda entry: -entry.used)
+
+
+def remove(entry: Entry) -> bool:
+    """False for one that has to stay because it is open."""
+    try:
+        entry.path.unlink(missing_ok=True)
+    except OSError as error:
+        if not host.is_in_use(error, entry.path):
+            raise
+        return False
+    return True
 
 
 def _make_room(folder: Path, size: int) -> bool:
@@ -103,25 +114,24 @@ def _make_room(folder: Path, size: int) -> bool:
             is_abandoned = entry.path.name.startswith(_UNFINISHED) and time.time() - entry.used > _STALE_SECONDS
             total += 0 if is_abandoned else entry.size
             if is_abandoned or total > most:
-                entry.path.unlink(missing_ok=True)
+                remove(entry)
     _room[folder, most] -= size
     return True
 
 
 def _write(path: Path, entry: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    handle, unfinished = tempfile.mkstemp(path.suffix, _UNFINISHED, path.parent)
+    unfinished = path.with_stem(_UNFINISHED + secrets.token_hex(8))
     try:
-        with open(handle, "wb") as file:
+        with host.create_private(unfinished) as file:
             file.write(entry)
-        with contextlib.suppress(FileNotFoundError):  # another process has cleared the cache
-            os.replace(unfinished, path)
+        try:
+            host.when_free(lambda: os.replace(unfinished, path), _PATIENCE_SECONDS)
+        except OSError as error:  # harmless if another process has cleared the cache, or is reading this entry
+            if not isinstance(error, FileNotFoundError) and not host.is_in_use(error, path):
+                raise
     finally:
-        Path(unfinished).unlink(missing_ok=True)
-
-
-def _is_own(status: os.stat_result) -> bool:
-    return stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()
+        unfinished.unlink(missing_ok=True)
 
 
 def _on_disk(size: int) -> int:

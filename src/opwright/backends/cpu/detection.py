@@ -4,8 +4,7 @@ import os
 from functools import cache
 from typing import Any
 
-from opwright import config
-from opwright.backends import host
+from opwright import config, host
 from opwright.errors import OpwrightError
 from opwright.target import Target
 
@@ -19,14 +18,18 @@ def llvm_binding() -> Any:
     return binding
 
 
+def host_features() -> dict[str, bool]:
+    try:
+        return llvm_binding().get_host_cpu_features()
+    except RuntimeError:  # as on Apple silicon, where the CPU's name implies them
+        return {}
+
+
 @cache
 def host_target() -> Target:
     """This machine, or the lesser x86 level named by `OPWRIGHT_CPU`."""
     llvm = llvm_binding()
-    cpu, features = (
-        llvm.get_host_cpu_name(),
-        {name for name, present in llvm.get_host_cpu_features().items() if present},
-    )
+    cpu, features = llvm.get_host_cpu_name(), {name for name, present in host_features().items() if present}
     if config.keeps_to_avx2():
         if "avx2" not in features:
             raise OpwrightError("OPWRIGHT_CPU asks for AVX2, which this CPU lacks. Unset it.")

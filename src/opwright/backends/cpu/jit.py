@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from opwright import torch_internals
-from opwright.backends.cpu.detection import llvm_binding
+from opwright import host, torch_internals
+from opwright.backends.cpu.detection import host_features, llvm_binding
 from opwright.backends.cpu.forks import release_threads_at_forks
 from opwright.codegen.llvm.abi import ENTRY, PARALLEL_FOR
 from opwright.runtime import disk_cache
@@ -44,10 +44,10 @@ def assembly(source: str, target: Target) -> str:
 @cache
 def _machine(target: Target) -> Any:
     llvm = llvm_binding()
-    absent = set(llvm.get_host_cpu_features()) - target.features if target.cpu == llvm.get_host_cpu_name() else ()
+    absent = set(host_features()) - target.features if target.cpu == llvm.get_host_cpu_name() else ()
     features = ",".join([*(f"+{name}" for name in sorted(target.features)), *(f"-{name}" for name in sorted(absent))])
     family = llvm.Target.from_triple(target.triple)
-    return family.create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel="small")
+    return family.create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel=host.CODE_MODEL)
 
 
 def _optimised(source: str, target: Target) -> Any:
@@ -67,11 +67,13 @@ def _optimised(source: str, target: Target) -> Any:
 @cache
 def _jit() -> Any:
     release_threads_at_forks()
-    return llvm_binding().create_lljit_compiler(use_jit_link=True)
+    return llvm_binding().create_lljit_compiler(use_jit_link=host.HAS_JIT_LINK)
 
 
 def _link(code: bytes) -> tuple[Entry, Any]:
     builder = llvm_binding().JITLibraryBuilder().add_object_img(code).add_current_process()
     builder.import_symbol(PARALLEL_FOR, torch_internals.c_function_address(PARALLEL_FOR)).export_symbol(ENTRY)
+    for name, address in host.c_functions().items():
+        builder.import_symbol(name, address)
     library = builder.link(_jit(), f"kernel{next(_library_numbers)}")
     return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(library[ENTRY]), library

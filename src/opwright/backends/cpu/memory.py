@@ -1,18 +1,15 @@
 """Memory for large results. Touching fresh pages costs several times what a fused kernel does."""
 
-import ctypes
-import mmap
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from math import prod
-from typing import Any
 
 import torch
 
-from opwright import config
+from opwright import config, host
 from opwright.torch_internals import private, storage_users
 
 _RECYCLED_BYTES = range(1 << 20, (32 << 20) + 1)
@@ -44,7 +41,7 @@ def allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dty
     """A function that gives an uninitialised dense tensor."""
     size, empty = prod(shape) * dtype.itemsize, private("empty_strided")
     fresh: Callable[[], torch.Tensor] = partial(empty, shape, strides, dtype)
-    if size >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE") and config.uses_huge_pages():
+    if size >= _HUGE_PAGE_BYTES and host.HAS_HUGE_PAGES and config.uses_huge_pages():
         fresh = partial(_on_huge_pages, fresh, size)
     if size not in _RECYCLED_BYTES or not config.recycles_memory():
         return fresh
@@ -72,12 +69,5 @@ def allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dty
 
 def _on_huge_pages(fresh: Callable[[], torch.Tensor], size: int) -> torch.Tensor:
     tensor = fresh()
-    skipped = -tensor.data_ptr() % mmap.PAGESIZE
-    _madvise()(tensor.data_ptr() + skipped, size - skipped, mmap.MADV_HUGEPAGE)
+    host.ask_for_huge_pages(tensor.data_ptr(), size)
     return tensor
-
-
-@cache
-def _madvise() -> Any:
-    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
-    return signature(("madvise", ctypes.CDLL(None)))

@@ -7,7 +7,7 @@ from opwright.errors import OpwrightError
 from opwright.runtime import disk_cache
 from opwright.runtime.counters import COUNTERS
 
-MISSING = "CUDA kernels need NVIDIA's cuda-bindings and NVRTC. Install them with: pip install 'opwright[cuda]'"
+MISSING = 'CUDA kernels need cuda-bindings and NVRTC. Install them with: pip install "opwright[cuda]"'
 # A multiply and an add are fused only where the source says so.
 _OPTIONS = ("--std=c++17", "--fmad=false", "-w")
 

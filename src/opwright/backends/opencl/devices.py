@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opwright import config
+from opwright import config, host
 from opwright.backends.opencl import drivers
 from opwright.ir.primitives import CHECKS
 
@@ -139,4 +139,4 @@ def _forget_in_child() -> None:
 
 
 atexit.register(_drain)
-os.register_at_fork(after_in_child=_forget_in_child)
+host.at_fork(after_in_child=_forget_in_child)

@@ -6,14 +6,10 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from opwright import config
+from opwright import config, host
 from opwright.errors import OpwrightError
 
-NO_BINDINGS = "OpenCL needs pyopencl. Run `pip install 'opwright[opencl]'`, or 'opwright[pocl]' to get a driver too."
-NO_DRIVER = (
-    "no OpenCL device was found. Install your GPU's OpenCL driver, "
-    "or run `pip install 'opwright[pocl]'` for a driver that runs on the CPU."
-)
+NO_BINDINGS = 'OpenCL needs pyopencl. Run `pip install "opwright[opencl]"`.'
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ def bindings() -> ModuleType:
     try:
         import pyopencl
     except ImportError as error:
-        raise OpwrightError(NO_BINDINGS) from error
+        raise OpwrightError(f"{NO_BINDINGS} It needs a driver too. {host.opencl_driver_advice()}") from error
     return pyopencl
 
 
@@ -56,7 +52,7 @@ def found() -> tuple[Found, ...]:
 def visible() -> tuple[Found, ...]:
     """The devices that are `ocl:0`, `ocl:1` and so on: those in OPWRIGHT_DEVICE, or the best one and its siblings."""
     if not (devices := found()):
-        raise OpwrightError(NO_DRIVER)
+        raise OpwrightError(f"no OpenCL device was found. {host.opencl_driver_advice()}")
     if wanted := config.opencl_devices():
         return tuple(dict.fromkeys(_matching(part, devices) for part in wanted))
     best = devices[0]

@@ -6,13 +6,13 @@ low bits. Handles lie above every host address, so that neither is mistaken for 
 
 import gc
 import itertools
-import os
 import threading
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 
+from opwright import host
 from opwright.backends.opencl import drivers
 from opwright.backends.opencl.devices import Device, abandon, refuse_after_fork
 
@@ -176,4 +176,4 @@ def _forget_in_child() -> None:
     BUFFERS.clear()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+host.at_fork(after_in_child=_forget_in_child)

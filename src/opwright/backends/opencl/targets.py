@@ -1,11 +1,9 @@
 """What the scheduler is told about an OpenCL device."""
 
-import platform
 from dataclasses import replace
 from typing import Any
 
-from opwright import config
-from opwright.backends import host
+from opwright import config, host
 from opwright.backends.opencl import drivers
 from opwright.target import Language, Target, WorkGroups
 
@@ -31,7 +29,7 @@ def target_of(device: Any) -> Target:
         argument_bytes=device.max_parameter_size,
     )
     if schedules is config.Schedules.CPU:
-        is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+        is_x86 = host.is_x86()
         features = frozenset(_FEATURES.get(device.native_vector_width_float, ()) if is_x86 else ())
         return replace(target, triple="x86_64" * is_x86, features=features, caches=host.caches())
     most = min(device.max_work_group_size, device.max_work_item_sizes[0], _SAFE_ITEMS)

@@ -1,9 +1,10 @@
 """Primitives as LLVM instructions."""
 
+from opwright.codegen.llvm import narrow_floats
 from opwright.codegen.llvm.text import LlvmWriter, constant, suffix_of, type_of, vector_of
 from opwright.codegen.loop_ir.nodes import Arithmetic, Literal
 from opwright.codegen.maths.machine import Instruction, LibraryFunction
-from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, DType
+from opwright.ir.dtypes import BOOL, FLOAT32, INT32, DType
 
 # By kind: float, signed, unsigned, bool.
 _INSTRUCTIONS = {
@@ -93,26 +94,16 @@ def _divide(out: LlvmWriter, wants_quotient: bool, dtype: DType, lanes: int, is_
 
 def _convert(out: LlvmWriter, value: str, source: DType, target: DType, lanes: int) -> str:
     before, after, bits = type_of(source, lanes), type_of(target, lanes), type_of(INT32, lanes)
-
-    def integer(number: int) -> str:
-        return constant(INT32, (number,) * lanes)
-
+    if source in narrow_floats.DTYPES:
+        return _convert(out, narrow_floats.widened(out, value, source, lanes), FLOAT32, target, lanes)
     if target is BOOL:
         return out.value(f"{'fcmp une' if source.is_float else 'icmp ne'} {before} {value}, zeroinitializer")
     if source is BOOL and target.is_float:
         return out.value(
             f"select {before} {value}, {after} {constant(target, (1.0,) * lanes)}, {after} zeroinitializer"
         )
-    if source is BFLOAT16:
-        shifted = out.value(f"shl {bits} {out.value(f'zext {before} {value} to {bits}')}, {integer(16)}")
-        return out.value(f"bitcast {bits} {shifted} to {after}")
-    if target is BFLOAT16:  # to nearest, ties to even
-        raw = out.value(f"bitcast {before} {value} to {bits}")
-        odd = out.value(f"and {bits} {out.value(f'lshr {bits} {raw}, {integer(16)}')}, {integer(1)}")
-        rounded = out.value(f"add {bits} {out.value(f'add {bits} {raw}, {integer(0x7FFF)}')}, {odd}")
-        is_nan = out.value(f"fcmp uno {before} {value}, zeroinitializer")
-        rounded = out.value(f"select {type_of(BOOL, lanes)} {is_nan}, {bits} {integer(0x7FC00000)}, {bits} {rounded}")
-        return out.value(f"trunc {bits} {out.value(f'lshr {bits} {rounded}, {integer(16)}')} to {after}")
+    if target in narrow_floats.DTYPES:
+        return narrow_floats.rounded(out, _convert(out, value, source, FLOAT32, lanes), target, lanes)
     if source.is_float and not target.is_float:
         # Narrow types wrap, as they do in PyTorch. Freezing keeps a value that is out of range from spreading poison.
         wide = bits if target.size < 4 or target is INT32 else vector_of("i64", lanes)

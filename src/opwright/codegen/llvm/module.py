@@ -4,6 +4,7 @@ from opwright.codegen.llvm.abi import ENTRY, NO_STORAGE, OUT_OF_MEMORY, PARALLEL
 from opwright.codegen.llvm.statements import Printer
 from opwright.codegen.llvm.text import LlvmWriter, type_of
 from opwright.codegen.loop_ir.nodes import Function
+from opwright.target import Target
 
 _ENTRY = """
 define i32 @{entry}(ptr %arguments) #0 {{
@@ -34,8 +35,8 @@ attributes #0 = {{ noinline nounwind alignstack=64 "min-legal-vector-width"="512
 """
 
 
-def emit_llvm(function: Function) -> str:
-    out = LlvmWriter()
+def emit_llvm(function: Function, target: Target) -> str:
+    out = LlvmWriter(target)
     names: dict[object, str] = {function.begin: "%begin", function.end: "%end"}
     printer = Printer(out, names)
     out.label("entry")
@@ -62,12 +63,17 @@ def emit_llvm(function: Function) -> str:
     for memory in function.buffers.values():
         require(names[memory], NO_STORAGE)
     if function.scratch_bytes is not None:
-        out.declarations["aligned_alloc"] = "declare noalias ptr @aligned_alloc(i64, i64)"
-        out.line(f"%scratch = call ptr @aligned_alloc(i64 64, {printer.typed(function.scratch_bytes)})")
-        require("%scratch", OUT_OF_MEMORY)
+        # Aligned by hand, since the C libraries agree on no function that does it.
+        out.declarations["malloc"] = "declare noalias ptr @malloc(i64)"
+        size = out.value(f"add {printer.typed(function.scratch_bytes)}, 63")
+        out.line(f"%allocated = call ptr @malloc(i64 {size})")
+        require("%allocated", OUT_OF_MEMORY)
+        beyond = out.value("getelementptr i8, ptr %allocated, i64 63")
+        out.declarations["ptrmask"] = "declare ptr @llvm.ptrmask.p0.i64(ptr, i64)"
+        out.line(f"%scratch = call ptr @llvm.ptrmask.p0.i64(ptr {beyond}, i64 -64)")
     printer.print(function.body)
     if function.scratch_bytes is not None:
-        out.call("free", "void", "ptr %scratch")
+        out.call("free", "void", "ptr %allocated")
     out.line("ret void")
 
     tasks = ["define internal void @tasks(i64 %begin, i64 %end, ptr %context) #0 {", *out.lines, "}"]

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
+from opwright.target import Target
 
-# bfloat16 is only ever moved or converted, and the conversions are done on its bits.
-_FLOATS = {FLOAT16: ("half", "f16"), FLOAT32: ("float", "f32"), FLOAT64: ("double", "f64")}
+# The 16-bit floats are only ever moved or converted, so they are held as their bits.
+_FLOATS = {FLOAT32: ("float", "f32"), FLOAT64: ("double", "f64")}
 
 
 def type_of(dtype: DType, lanes: int = 1) -> str:
@@ -41,6 +42,8 @@ def _scalar(dtype: DType, value: Any) -> str:
         return "true" if value else "false"
     if dtype is BFLOAT16:
         return str(int(np.float32(value).view(np.int32)) >> 16)
+    if dtype is FLOAT16:
+        return str(np.float16(value).view(np.int16))
     if dtype.is_float:
         return f"0x{struct.pack('>d', value).hex()}"
     half = 1 << (8 * dtype.size - 1)
@@ -48,7 +51,8 @@ def _scalar(dtype: DType, value: Any) -> str:
 
 
 class LlvmWriter:
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
         self._count = 0

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from opwright import config
+from opwright import config, host
 from opwright.errors import OpwrightError
 
 Choices = dict[str, int]
@@ -23,7 +23,7 @@ _MOST_BYTES = 64 << 20
 def read(path: Path) -> Winners:
     remedy = "Delete it to tune afresh, or name another in OPWRIGHT_TUNING_FILE."
     try:
-        with open(path, "rb") as file:
+        with host.when_free(lambda: path.open("rb")) as file:
             content = json.loads(file.read(_MOST_BYTES))
     except (FileNotFoundError, NotADirectoryError):
         return {}
@@ -54,9 +54,9 @@ def add(path: Path, new: Winners) -> Winners:
                 winners.setdefault(kernel, {}).update(by_sizes)
             handle, unfinished = tempfile.mkstemp(".json", "unfinished-", path.parent)
             try:
-                with open(handle, "w") as file:
+                with open(handle, "w", newline="\n") as file:
                     json.dump({"format": _FORMAT, "kernels": winners}, file, indent=1, sort_keys=True)
-                os.replace(unfinished, path)
+                host.when_free(lambda: os.replace(unfinished, path))
             finally:
                 Path(unfinished).unlink(missing_ok=True)
     except OSError as error:

@@ -17,6 +17,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from opwright import host
 from opwright.graph.core.graphs import Tensor
 from opwright.graph.core.names import NamedTensors, differences, named_tensors
 from opwright.graph.core.specs import TensorSpec, spec_of
@@ -133,7 +134,7 @@ def replace_whole(path: Path, write: Callable[[Path], Any]) -> None:
         with unfinished.open("r+b") as file:
             os.fsync(file.fileno())
         if path.is_file():
-            unfinished.chmod(path.stat().st_mode)
-        os.replace(unfinished, path)
+            host.copy_permissions(path, unfinished)
+        host.when_free(lambda: os.replace(unfinished, path))
     finally:
         unfinished.unlink(missing_ok=True)
