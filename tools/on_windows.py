@@ -14,21 +14,26 @@ from foreign_wheels import ROOT
 HOME = ROOT / "build" / "windows"
 PYTHON = HOME / "python"
 VERSION = "3.12"
+# A DataLoader's worker asks for its parent, with a call that Wine 8 lacks.
+_SITE_CUSTOMIZE = "import multiprocessing, os\nos.getppid = lambda: multiprocessing.parent_process().pid\n"
 
 
 def as_windows(path):
     return "Z:" + str(path).replace("/", "\\")
 
 
-ENVIRONMENT = os.environ | {
-    "WINEPREFIX": str(HOME / "prefix"),
-    "WINEDEBUG": "-all",
-    "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=",  # Microsoft's own C library, and no .NET or browser
-    "WINEPATH": f"{as_windows(PYTHON)};{as_windows(PYTHON / 'Library' / 'bin')}",
-    "PYTHONPATH": as_windows(ROOT / "src"),
-    "KMP_AFFINITY": "disabled",  # Wine lacks the calls with which OpenMP pins its threads
-    "LC_ALL": "C.UTF-8",  # for the names of files
-}
+ENVIRONMENT = (
+    os.environ
+    | {
+        "WINEPREFIX": str(HOME / "prefix"),
+        "WINEDEBUG": "-all",
+        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",  # Microsoft's C library; no .NET, browser or debugger
+        "WINEPATH": f"{as_windows(PYTHON)};{as_windows(PYTHON / 'Library' / 'bin')}",
+        "PYTHONPATH": as_windows(ROOT / "src"),
+        "KMP_AFFINITY": "disabled",  # Wine lacks the calls with which OpenMP pins its threads
+        "LC_ALL": "C.UTF-8",  # for the names of files
+    }
+)
 
 
 def add_random_numbers():
@@ -45,6 +50,7 @@ def set_up():
     subprocess.run([*create, f"python={VERSION}"], env=os.environ | {"CONDA_OVERRIDE_WIN": "10"}, check=True)
     (PYTHON / "DLLs" / "_wmi.pyd").unlink()  # its queries fail under Wine, and Python does without it
     add_random_numbers()
+    (PYTHON / "Lib" / "sitecustomize.py").write_text(_SITE_CUSTOMIZE)
     foreign_wheels.install(PYTHON / "Lib" / "site-packages", VERSION, ["win_amd64"], {"sys_platform": "win32"})
     subprocess.run(["wine", "winecfg", "-v", "win10"], env=ENVIRONMENT, check=True)
     (HOME / "ready").touch()
