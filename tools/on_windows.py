@@ -22,18 +22,15 @@ def as_windows(path):
     return "Z:" + str(path).replace("/", "\\")
 
 
-ENVIRONMENT = (
-    os.environ
-    | {
-        "WINEPREFIX": str(HOME / "prefix"),
-        "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",  # Microsoft's C library; no .NET, browser or debugger
-        "WINEPATH": f"{as_windows(PYTHON)};{as_windows(PYTHON / 'Library' / 'bin')}",
-        "PYTHONPATH": as_windows(ROOT / "src"),
-        "KMP_AFFINITY": "disabled",  # Wine lacks the calls with which OpenMP pins its threads
-        "LC_ALL": "C.UTF-8",  # for the names of files
-    }
-)
+ENVIRONMENT = os.environ | {
+    "WINEPREFIX": str(HOME / "prefix"),
+    "WINEDEBUG": "-all",
+    "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",  # Microsoft's C library, and no dialogues
+    "WINEPATH": f"{as_windows(PYTHON)};{as_windows(PYTHON / 'Library' / 'bin')}",
+    "PYTHONPATH": as_windows(ROOT / "src"),
+    "KMP_AFFINITY": "disabled",  # Wine lacks the calls with which OpenMP pins its threads
+    "LC_ALL": "C.UTF-8",  # for the names of files
+}
 
 
 def add_random_numbers():
