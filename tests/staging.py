@@ -8,7 +8,8 @@ import torch
 from opwright.compiler import launcher
 from opwright.ir.node import postorder
 from opwright.ir.primitives import CHECKS
-from opwright.ops import fused, instance
+from opwright.ops import fused
+from opwright.ops.calls import instance
 
 
 def _span(shape, strides):

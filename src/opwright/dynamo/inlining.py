@@ -12,7 +12,7 @@ from opwright.ir.expressions import Expr, operands_of
 from opwright.ir.index import index
 from opwright.ir.node import postorder
 from opwright.ir.primitives import cast, mul
-from opwright.ops.execution import instance_of
+from opwright.ops.calls.execution import instance_of
 from opwright.trace.context import Unsupported
 from opwright.trace.numbers import SymbolicNumber
 from opwright.trace.symbolic import Cell, Symbolic

@@ -18,6 +18,7 @@ from opwright.compiler.script import Script
 from opwright.dynamo.nodes import Layout
 from opwright.dynamo.recipe import Recipe, carried, fused_for
 from opwright.errors import TraceError
+from opwright.runtime.bounded_cache import BoundedCache
 from opwright.torch_internals import exact_check, private
 
 Tensors = Sequence[torch.Tensor]
@@ -47,7 +48,7 @@ class Region:
     def __init__(self, description: Description) -> None:
         self._description = description
         self._recent: tuple[Any, Callable[..., bool], Any] = (None, bool, None)
-        self._known: dict[Any, tuple[Any, Callable[..., bool], Launch]] = {}
+        self._known: BoundedCache[Any, tuple[Any, Callable[..., bool], Launch]] = BoundedCache(_MOST_LAYOUTS)
 
     def __call__(self, integers: tuple[int, ...], floats: tuple[float, ...], *bases: torch.Tensor) -> Tensors:
         """The new tensors among its results."""
@@ -58,13 +59,11 @@ class Region:
         key = (integers, *[(t.dtype, t.device, t.shape, t.stride()) for t in bases])
         entry = self._known.get(key)
         if entry is None or (results := entry[2](floats, *bases)) is None:
-            if len(self._known) >= _MOST_LAYOUTS:
-                self._known.clear()
             entry = integers, bool, _prepared(self._description, integers, floats, bases)
             results = entry[2](floats, *bases)
             assert results is not None
         if entry[1] is bool or not entry[1](*bases):  # the check also covers `requires_grad` and the class
-            entry = self._known[key] = integers, exact_check(bases) if bases else lambda: True, entry[2]
+            entry = self._known.remember(key, (integers, exact_check(bases) if bases else lambda: True, entry[2]))
         self._recent = entry
         return results
 

@@ -12,6 +12,7 @@ from opwright.backends.opencl.devices import Device
 from opwright.handwritten.buffers import device_for, with_buffers
 from opwright.handwritten.building import DEFAULT_NAME, Built, build
 from opwright.handwritten.launches import Launch, Shape, grid_of
+from opwright.runtime.bounded_cache import BoundedCache
 from opwright.torch_internals import hide_from_dynamo
 
 _MOST_GRIDS = 1024
@@ -32,7 +33,7 @@ class CLKernel:
         self.name = name
         self._options = tuple(host.split_arguments(options) if isinstance(options, str) else options)
         self._built: dict[Device, Built] = {}
-        self._launches: dict[Any, Launch] = {}
+        self._launches: BoundedCache[Any, Launch] = BoundedCache(_MOST_GRIDS)
 
     def __repr__(self) -> str:
         return f"<CLKernel {self.name}>"
@@ -79,9 +80,7 @@ def _run(kernel: CLKernel, args: Sequence[Any], global_shape: Shape, local_shape
     for copy, is_writable in staged:
         if is_writable:
             copy.write_back()
-    if len(kernel._launches) >= _MOST_GRIDS:
-        kernel._launches.clear()
-    kernel._launches[grid] = (known or launch) if staged else launch.repeatable_for(tensors)
+    kernel._launches.remember(grid, (known or launch) if staged else launch.repeatable_for(tensors))
 
 
 hide_from_dynamo(_run.__code__)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from opwright.handwritten.element_wise import ElementWiseOpKernel, apply, pair_for
+from opwright.handwritten.element_wise_kernels import ElementWiseOpKernel, apply, pair_for
 from opwright.ops.kernel_pair import KernelPair
 from opwright.torch_internals import as_constant, from_constant
 
@@ -20,7 +20,8 @@ def element_wise_in_graph(cls: type[ElementWiseOpKernel], args: Sequence[Any], x
 
 @torch.compiler.assume_constant_result
 def _number_of(cls: type[ElementWiseOpKernel], *constants: Any) -> int:
-    _PAIRS.append(pair := pair_for(cls, tuple(map(from_constant, constants))))
+    if (pair := pair_for(cls, tuple(map(from_constant, constants)))) not in _PAIRS:
+        _PAIRS.append(pair)
     return _PAIRS.index(pair)
 
 

@@ -6,20 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.runtime.bounded_cache import BoundedCache
+
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 # Takes the call's floats and tensors, flattened, and then the call as it came.
 Plan = Callable[[list[float], list[Tensor], Args, Kwargs], Any]
 
 _MOST_PLANS = 1024
+_MOST_FLOATS = 64
 _STATIC = frozenset((int, bool, str, type(None), torch.dtype))
 _SEQUENCES = frozenset((list, tuple, torch.Size))
 
 
 def planned(make_plan: Callable[[Args, Kwargs], Plan]) -> Callable[..., Any]:
     """A plan serves every call that differs only in its floats and in the data of its tensors."""
-    plans: dict[tuple[Any, ...], Plan] = {}
-    default_dtype = torch.get_default_dtype
+    plans: BoundedCache[tuple[Any, ...], Plan] = BoundedCache(_MOST_PLANS)
+    default_dtype, find = torch.get_default_dtype, plans.get
 
     def call(*args: Any, **kwargs: Any) -> Any:
         parts: list[Any] = [default_dtype()]
@@ -29,11 +32,9 @@ def planned(make_plan: Callable[[Args, Kwargs], Plan]) -> Callable[..., Any]:
         if kwargs:
             parts += kwargs
             _describe(kwargs.values(), parts, tensors, floats)
-        plan = plans.get(key := tuple(parts))
+        plan = find(key := tuple(parts))
         if plan is None:
-            if len(plans) >= _MOST_PLANS:
-                plans.clear()
-            plan = plans[key] = make_plan(args, kwargs)
+            plan = plans.remember(key, make_plan(args, kwargs))
         return plan(floats, tensors, args, kwargs)
 
     return call
@@ -42,7 +43,7 @@ def planned(make_plan: Callable[[Args, Kwargs], Plan]) -> Callable[..., Any]:
 def by_floats(make_plan: Callable[[Args, Kwargs], tuple[Plan, Any]], first: tuple[Plan, Any]) -> Plan:
     """For a function that branches on its floats. Each plan comes with a test, too slow for every call, or None."""
     known = [first]
-    chosen: dict[tuple[float, ...], Plan] = {}
+    chosen: BoundedCache[tuple[float, ...], Plan] = BoundedCache(_MOST_FLOATS)
 
     def choose(floats: list[float], tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
         plan = chosen.get(key := tuple(floats))
@@ -51,9 +52,7 @@ def by_floats(make_plan: Callable[[Args, Kwargs], tuple[Plan, Any]], first: tupl
             if plan is None:
                 known[:] = [make_plan(args, kwargs), *known[:7]]
                 plan = known[0][0]
-            if len(chosen) >= 64:
-                chosen.clear()
-            chosen[key] = plan
+            chosen.remember(key, plan)
         return plan(floats, tensors, args, kwargs)
 
     return choose

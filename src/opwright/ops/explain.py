@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -22,11 +21,9 @@ from opwright.ir.kernel.nodes import SharedTile, Stage
 from opwright.ir.printer import format_program
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes, SizeValues
-from opwright.ops.instance import Instance
+from opwright.ops.calls.instance import Instance
+from opwright.ops.calls.traces import ResolvedCall
 from opwright.target import ANY_CUDA_GPU, ANY_OPENCL_GPU, Language, Target
-
-if TYPE_CHECKING:
-    from opwright.ops.op import Call
 
 _META = torch.device("meta")
 
@@ -39,7 +36,7 @@ class _Pass:
     inputs: list[str]  # their names
 
 
-def explain(name: str, call: "Call") -> str:
+def explain(name: str, call: ResolvedCall) -> str:
     device = call.settings.device
     target = host_target() if device.type in ("cpu", "meta") else back_end_for(device).target
     passes, saved = _passes(call, target)
@@ -68,7 +65,7 @@ def explain(name: str, call: "Call") -> str:
     )
 
 
-def source(call: "Call", language: str) -> str:
+def source(call: ResolvedCall, language: str) -> str:
     """For the tensors' own device if it speaks that language, and otherwise for a typical one."""
     targets = {"cpu": host_target(), "asm": host_target(), "opencl": ANY_OPENCL_GPU, "cuda": ANY_CUDA_GPU}
     if language not in targets:
@@ -94,7 +91,7 @@ def source(call: "Call", language: str) -> str:
         return "\n".join(f"; {title}\n{text}" for title, text in zip(titled, texts, strict=True))
 
 
-def _passes(call: "Call", target: Target) -> tuple[list[_Pass], list[str]]:
+def _passes(call: ResolvedCall, target: Target) -> tuple[list[_Pass], list[str]]:
     """Backward is for the inputs that require a gradient, or for all that could if none does."""
     instance, inputs = call.instance, [torch.empty((), dtype=torch.int64) if t is None else t for t in call.inputs]
     names = [f"in{slot}" for slot in range(len(inputs))]

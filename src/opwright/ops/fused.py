@@ -11,15 +11,16 @@ from opwright.compiler.launcher import Launcher, launcher_for
 from opwright.compiler.lock import COMPILING, rare_collections
 from opwright.ir.definitions import Program
 from opwright.ir.index import index
-from opwright.ir.sizes import SizeValues
+from opwright.ops.calls.arguments import Arguments
+from opwright.ops.calls.trace_cache import Match, TraceCache
 from opwright.ops.tensor_kinds import device_of, draw_seed
+from opwright.runtime.bounded_cache import BoundedCache
 from opwright.trace.body import Body
 from opwright.trace.state import State
-from opwright.trace.tracer import Settings, Trace, kind_of, trace
+from opwright.trace.tracer import Settings, trace
 from opwright.trace.trees import Structure, flatten, unflatten
 from opwright.trace.value import to_torch
 
-_MOST_TRACES = 64
 _MOST_ENTRIES = 512
 _NO_BUDGET = index(1 << 56)
 
@@ -43,8 +44,8 @@ class Fused:
     def __init__(self, function: Callable[..., Any], stores_anything: bool = False) -> None:
         self._body = Body(function)
         self._stores_anything = stores_anything
-        self._traces: dict[Any, list[Trace]] = {}
-        self._prepared: dict[Any, Prepared] = {}
+        self._traces = TraceCache()
+        self._prepared: BoundedCache[Any, Prepared] = BoundedCache(_MOST_ENTRIES)
 
     def __call__(self, *args: Any, device: torch.device | None = None, into: Sequence[int | None] = ()) -> Any:
         tensors: list[torch.Tensor] = []
@@ -55,7 +56,7 @@ class Fused:
         prepared = self._prepared.get(key)
         if prepared is None or (prepared.holds_for and not prepared.holds_for(floats)):
             prepared = self.prepare(args, device or device_of([t for t in tensors if not t.is_meta]), into)
-            _remember(self._prepared, key, prepared)
+            self._prepared.remember(key, prepared)
         return unflatten(prepared.result, iter(prepared.launch(floats, *tensors)), iter(()))
 
     def prepare(
@@ -66,16 +67,13 @@ class Fused:
         allocator: Allocator | None = None,
     ) -> Prepared:
         """For arguments with exactly these shapes, strides and dtypes."""
-        tensors: list[torch.Tensor] = []
-        floats: list[float] = []
-        structure = flatten((tuple(args), {}), tensors, floats)
         with COMPILING, rare_collections():
-            found, values = self._trace(structure, tensors, floats, device)
+            found, tensors, values = self._trace(args, device)
             program = found.program
             if self._stores_anything:
                 program = Program(program.inputs, program.outputs, _NO_BUDGET, program.layouts)
-            seeds = [torch.empty((), dtype=torch.int64, device=device if device.type == "cuda" else "cpu")]
-            inputs = [*tensors, *seeds[: len(found.extras)]]
+            seed = torch.empty((), dtype=torch.int64, device=device if device.type == "cuda" else "cpu")
+            inputs = [seed if tensor is None else tensor for tensor in tensors]
             launch = launcher_for(program, values, inputs, device, tuple(into), allocator)
         if found.extras:
             launch = _seeded(launch, device)
@@ -84,35 +82,22 @@ class Fused:
 
     def describe(self, args: Sequence[Any], device: torch.device) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape and the dtype of each flat output. This traces, and compiles nothing."""
-        tensors: list[torch.Tensor] = []
-        floats: list[float] = []
-        structure = flatten((tuple(args), {}), tensors, floats)
         with COMPILING:
-            found, values = self._trace(structure, tensors, floats, device)
+            found, _, values = self._trace(args, device)
         return [(tuple(n.evaluate(values) for n in out.shape), to_torch(out.dtype)) for out in found.program.outputs]
 
-    def _trace(
-        self, structure: Structure, tensors: list[torch.Tensor], floats: list[float], device: torch.device
-    ) -> tuple[Trace, SizeValues]:
+    def _trace(self, args: Sequence[Any], device: torch.device) -> Match:
+        tensors: list[torch.Tensor] = []
+        floats: list[float] = []
+        arguments = Arguments(flatten((tuple(args), {}), tensors, floats), tensors, tuple(floats))
         settings = Settings(device, torch.get_default_dtype(), None)
-        key = (structure, settings, *map(kind_of, tensors))
-        known = self._traces.get(key, [])
-        for found in known:
-            if (values := found.sizes_for(found.inputs(tensors, ()), floats)) is not None:
-                return found, values
+        if match := self._traces.find(arguments, settings):
+            return match
         with torch.autocast(device.type, enabled=False):
-            found = trace(self._body, structure, tensors, floats, State(), (), settings)
-        _remember(self._traces, key, [found, *known[: _MOST_TRACES - 1]])
-        values = found.sizes_for(found.inputs(tensors, ()), floats)
-        assert values is not None, "a trace does not hold for the call that made it"
-        return found, values
+            found = trace(self._body, arguments.structure, tensors, floats, State(), (), settings)
+        self._traces.add(arguments, settings, found)
+        return Match.of(found, arguments, ())
 
 
 def _seeded(launch: Launcher, device: torch.device) -> Launcher:
     return lambda floats, *tensors: launch(floats, *tensors, draw_seed(device))
-
-
-def _remember(entries: dict[Any, Any], key: Any, value: Any) -> None:
-    if len(entries) >= _MOST_ENTRIES:
-        entries.clear()
-    entries[key] = value

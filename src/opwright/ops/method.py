@@ -2,12 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opwright.trace.body import OWN_ATTRIBUTE
-
-if TYPE_CHECKING:
-    from opwright.ops.op import Op
 
 
 class _OwnOps(dict[Any, Any]):
@@ -26,14 +23,15 @@ class _OwnOps(dict[Any, Any]):
 class BoundOp:
     __slots__ = ("__func__", "__self__")
 
-    def __init__(self, method: "Op[..., Any]", instance: Any) -> None:
+    def __init__(self, method: Any, instance: Any) -> None:
+        """`method` is the class's op, and `__func__` the copy of it that the object owns."""
         self.__self__, self.__func__ = instance, method
         attributes = getattr(instance, "__dict__", None)
         if isinstance(attributes, dict):
             own = attributes.get(OWN_ATTRIBUTE)
             if own is None or own.owner != id(instance):
                 own = attributes[OWN_ATTRIBUTE] = _OwnOps(id(instance))
-            key = method, method._body.backward, method._kernels.changes
+            key = method, method._body.backward, method._caller.kernels.changes
             self.__func__ = own.get(key) or own.setdefault(key, method._with_empty_caches())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,9 @@ of the state that the body depends on, so it makes the tensors inputs of its gra
 itself makes. The op's own check of the state is one of the frame's guards.
 """
 
+import itertools
 import types
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +15,11 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from opwright.ops import eager
-from opwright.ops.autograd import apply
-from opwright.ops.op import Call, Op
+from opwright.ops.caller import Caller
+from opwright.ops.calls.arguments import Arguments
+from opwright.ops.calls.autograd import apply
+from opwright.ops.calls.traces import ResolvedCall
 from opwright.ops.tensor_kinds import NoBackEnd
-from opwright.ops.traces import Arguments
 from opwright.torch_internals import as_constant, from_constant, guard_compiled_frame, hide_from_dynamo
 from opwright.trace.state import MISSING, Access, Read, State
 from opwright.trace.trees import FLOAT, TENSOR, rebuild, unflatten
@@ -25,14 +28,14 @@ from opwright.trace.trees import FLOAT, TENSOR, rebuild, unflatten
 class _Site:
     """One call of an op in a graph."""
 
-    def __init__(self, op: Op[..., Any], layout: Any, statics: Sequence[Any]) -> None:
-        self.op = op
+    def __init__(self, caller: Caller, layout: Any, statics: Sequence[Any]) -> None:
+        self.caller = weakref.ref(caller)
         self.layout = layout
         self.statics = statics
         self.result: Any = None
         placeholders = iter(lambda: _PLACEHOLDER, None)
         args, kwargs = _joined(layout, placeholders, iter(lambda: 0.0, None), iter(statics))
-        self.snapshot = op._traces.snapshot(Arguments.of(op._body, args, kwargs).structure)[0]
+        self.snapshot = caller.traces.snapshot(Arguments.of(caller.body, args, kwargs).structure)[0]
         self.is_probed = False
         self.is_reusable = True
         self.absent: list[tuple[int, str]] = []
@@ -53,29 +56,37 @@ class _Reads:
 
 
 class _Sites:
-    """An object, not a list, because Dynamo would keep the first contents that it saw of a list."""
+    """A graph can hold only a name for a site or its reads, which stay here for as long as the op lives.
+
+    An object, not a list, because Dynamo would keep the first contents that it saw of a list.
+    """
 
 
 _REPLAYED = (Access.ATTRIBUTE, Access.ITEM, Access.ENTRY, Access.LENGTH)
 _SITES = _Sites()
+_NUMBERS = itertools.count()
 _PLACEHOLDER = torch.empty(0)
 
 
-def call_in_graph(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_in_graph(op: Any, caller: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if _runs_eagerly():
-        return op.reference(*args, **kwargs)
+        return caller.body.function(*args, **kwargs)
     tensors: list[torch.Tensor] = []
     floats: list[float] = []
     statics: list[Any] = []
     layout = _split((args, kwargs), tensors, floats, statics)
     name = _new_site(
-        layout, *[as_constant(value) for value in (op, op._body.backward, guard_scalar(op._kernels.changes), *statics)]
+        layout,
+        *[
+            as_constant(value)
+            for value in (caller, caller.body.backward, guard_scalar(caller.kernels.changes), *statics)
+        ],
     )
     _probe(name, tensors, floats)
     reads, absent = _guard_state(name)
     site = getattr(_SITES, name)
     if reads is None or any(hasattr(tensors[slot], attribute) for slot, attribute in absent):
-        return _outside_graph(op, args, kwargs)
+        return _outside_graph(op, caller, args, kwargs)
     captured: list[Any] = []
     for kind, owner, slot, key, is_tensor, before in getattr(_SITES, reads).reads:
         value = _read(kind, owner if slot is None else captured[slot], key)
@@ -83,14 +94,14 @@ def call_in_graph(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
             captured.append(value)
         # The comparison is what makes Dynamo guard the value. It fails if the graph itself has changed the state.
         elif value != before and before == before:
-            return _outside_graph(op, args, kwargs)
+            return _outside_graph(op, caller, args, kwargs)
     outputs = _run(name, tensors, floats, captured)
     return _joined(site.result[0], iter(outputs), iter(()), iter(site.result[1]))
 
 
 @torch.compiler.disable(reason="this op reads a NumPy array, or Python state that the compiled code itself changes")
-def _outside_graph(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return op._call(args, kwargs)
+def _outside_graph(op: Any, caller: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return caller.call(op, args, kwargs)
 
 
 def _is_compared(read: Read) -> bool:
@@ -140,10 +151,16 @@ def _runs_eagerly() -> bool:
 
 @torch.compiler.assume_constant_result
 def _new_site(layout: Any, *constants: Any) -> str:
-    op, _, _, *statics = map(from_constant, constants)  # what the op has registered is passed only to be guarded
-    name = f"site{len(vars(_SITES))}"
-    setattr(_SITES, name, _Site(op, layout, statics))
+    caller, _, _, *statics = map(from_constant, constants)  # what the op has registered is passed only to be guarded
+    name = f"site{next(_NUMBERS)}"
+    setattr(_SITES, name, _Site(caller, layout, statics))
+    _drop_with(caller, name)
     return name
+
+
+def _drop_with(caller: Caller, name: str) -> None:
+    """No graph can run the op once it has died, since each is guarded by its identity."""
+    weakref.finalize(caller, vars(_SITES).pop, name, None).atexit = False
 
 
 @torch.compiler.allow_in_graph
@@ -156,7 +173,7 @@ def _probe(name: str, tensors: list[Any], floats: list[Any]) -> None:
     args, kwargs = _joined(site.layout, iter(tensors), iter(floats), iter(site.statics))
     for _ in range(2):  # a body that fills a cache settles down after one run
         try:
-            call = site.op._resolve(args, kwargs)
+            call = site.caller().resolve(args, kwargs)
         except (NoBackEnd, RuntimeError):  # `_run` decides, on the tensors that the graph really has
             return
         site.snapshot, site.is_reusable = call.snapshot, call.is_reusable
@@ -172,9 +189,11 @@ def _guard_state(name: str) -> tuple[str | None, tuple[tuple[int, str], ...]]:
     state = site.snapshot.state
     if not site.is_reusable or any(read.kind in (Access.ARRAY, Access.BUFFER) for read in state.reads):
         return None, ()
-    guard_compiled_frame(lambda: state.current() is not None, f"the state that the op {site.op.__name__} reads")
+    guard_compiled_frame(lambda: state.current() is not None, f"the state that the op {site.caller().name} reads")
     reads = f"state{id(state)}"
-    vars(_SITES).setdefault(reads, _Reads(state))
+    if not hasattr(_SITES, reads):
+        setattr(_SITES, reads, _Reads(state))
+        _drop_with(site.caller(), reads)
     return reads, tuple(site.absent)
 
 
@@ -182,12 +201,13 @@ def _guard_state(name: str) -> tuple[str | None, tuple[tuple[int, str], ...]]:
 def _run(name: str, tensors: list[Any], floats: list[Any], captured: list[Any]) -> list[Any]:
     site = getattr(_SITES, name)
     args, kwargs = _joined(site.layout, iter(tensors), iter(floats), iter(site.statics))
+    caller = site.caller()
     try:
-        call = site.op._resolve(args, kwargs, (site.snapshot, captured))
-        outputs = _apply(call, site.op._hand_written(call))
+        call = caller.traces.resolve(Arguments.of(caller.body, args, kwargs), (site.snapshot, captured))
+        outputs = _apply(call, caller.hand_written(call))
         result = unflatten(call.trace.result, iter(outputs), iter(()))
     except NoBackEnd as reason:
-        result = site.op._without_back_end(str(reason), args, kwargs)
+        result = caller.without_back_end(str(reason), args, kwargs)
     results: list[torch.Tensor] = []
     statics: list[Any] = []
     layout = _split(result, results, None, statics)
@@ -196,7 +216,7 @@ def _run(name: str, tensors: list[Any], floats: list[Any], captured: list[Any]) 
     return results
 
 
-def _apply(call: Call, hand_written: Any) -> Sequence[torch.Tensor]:
+def _apply(call: ResolvedCall, hand_written: Any) -> Sequence[torch.Tensor]:
     inputs = call.seeded_inputs()
     if hand_written:
         return hand_written(tuple(map(float, call.floats)), *inputs)

@@ -16,10 +16,10 @@ from opwright.ocl.arguments.schemas import decomposition_of, is_composite
 from opwright.ocl.dispatch.registry import AUTOGRAD_KEY, DEVICE_KEY
 from opwright.ocl.dispatch.signatures import Contract, operator_named, python_signature
 from opwright.ocl.torch_internals import entry_point, forget_dispatch, private
-from opwright.ops.autograd import Gradients
-from opwright.ops.handwritten import invoke
-from opwright.ops.instance import Flags, Tensors
-from opwright.ops.invocation import Invocation, Layouts
+from opwright.ops.calls.autograd import Gradients
+from opwright.ops.calls.instance import Flags, Tensors
+from opwright.ops.custom.autograd import invoke
+from opwright.ops.custom.invocation import Invocation, Layouts
 from opwright.ops.kernel_pair import REPLACED, KernelPair
 from opwright.torch_internals import is_transforming
 from opwright.trace.trees import Structure, flatten, tensors_of, tree_map, unflatten

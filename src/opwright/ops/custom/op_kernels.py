@@ -4,23 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import Signature
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from opwright.errors import OpwrightError
-from opwright.ops.autograd import Gradients, apply, derived_gradients
-from opwright.ops.handwritten import invoke
-from opwright.ops.instance import Flags, Instance, Tensors
-from opwright.ops.invocation import Invocation, Layouts
+from opwright.ops.calls.autograd import Gradients, apply, derived_gradients
+from opwright.ops.calls.instance import Flags, Instance, Tensors
+from opwright.ops.calls.traces import ResolvedCall
+from opwright.ops.custom.autograd import invoke
+from opwright.ops.custom.invocation import Invocation, Layouts
 from opwright.ops.kernel_pair import KernelPair, unshared
 from opwright.torch_internals import is_transforming, private
 from opwright.trace.tracer import Settings, Trace
 from opwright.trace.trees import tensors_of
 from opwright.trace.value import to_torch
-
-if TYPE_CHECKING:
-    from opwright.ops.op import Call
 
 _DEVICE_TYPES = ("cpu", "ocl", "cuda")
 
@@ -42,7 +40,7 @@ class OpKernels:
         self.changes += 1
 
 
-def runner(pair: KernelPair, call: "Call") -> Callable[..., Tensors]:
+def runner(pair: KernelPair, call: ResolvedCall) -> Callable[..., Tensors]:
     """Takes the floats and the inputs of any call that has these shapes."""
     instance, trace, settings, structure = call.instance, call.trace, call.settings, call.structure
     seed = next((slot for slot, tensor in enumerate(call.inputs) if tensor is None), None)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from opwright.errors import OpwrightError
-from opwright.ops.autograd import Gradients
-from opwright.ops.instance import Flags, Tensors
-from opwright.ops.invocation import Invocation, new_site
+from opwright.ops.calls.autograd import Gradients
+from opwright.ops.calls.instance import Flags, Tensors
+from opwright.ops.custom.invocation import Invocation, new_site
 from opwright.ops.tensor_kinds import is_plain
 from opwright.torch_internals import bare_apply, hide_from_dynamo, private
 from opwright.trace.trees import tensors_of, tree_map, unflatten

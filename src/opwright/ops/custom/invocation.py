@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from opwright.errors import OpwrightError
-from opwright.ops.autograd import Gradients
-from opwright.ops.execution import LIBRARY
-from opwright.ops.instance import Flags, Tensors
+from opwright.ops.calls.autograd import Gradients
+from opwright.ops.calls.execution import LIBRARY
+from opwright.ops.calls.instance import Flags, Tensors
 from opwright.ops.kernel_pair import KernelPair, memory_of, unshared
 from opwright.trace.trees import Structure, tensors_of, tree_map, unflatten
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from opwright.ops.execution import LIBRARY, as_operator, execute, instance_of
-from opwright.ops.instance import Flags, Instance, Tensors, Training
+from opwright.ops.calls.execution import LIBRARY, as_operator, execute, instance_of
+from opwright.ops.calls.instance import Flags, Instance, Tensors, Training
 from opwright.torch_internals import bare_apply, hide_from_dynamo, in_dual_level, private
 
 Gradients = Sequence[torch.Tensor | None]

@@ -8,21 +8,19 @@ import numpy as np
 import torch
 
 from opwright.compiler.script import Script
-from opwright.ops.autograd import train
-from opwright.ops.instance import Instance
+from opwright.ops.calls.autograd import train
+from opwright.ops.calls.traces import ResolvedCall
 from opwright.ops.tensor_kinds import draw_seed
 from opwright.torch_internals import exact_check, hide_from_dynamo, in_dual_level, private
 from opwright.trace.body import Body
 from opwright.trace.context import float_guards_hold
-from opwright.trace.state import State
-from opwright.trace.tracer import Settings, Trace
 from opwright.trace.trees import TENSOR, VALUES, Identity, is_container, leaves_of, unflatten
 
 MISS: Any = object()
 WarmCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # gives MISS for any other kind of call
 
 
-class _Leaf:
+class _Variable:
     def __init__(self, name: str, value: Any) -> None:
         self.name = name
         self.value = value
@@ -35,7 +33,7 @@ class _Source(Script):
     def match(self, name: str, value: Any) -> Any:
         """Require `name` to be like `value`, and return `value` with the names of its tensors and floats."""
         if isinstance(value, torch.Tensor):
-            return _Leaf(name, value)
+            return _Variable(name, value)
         kind = f"type({name}) is {self.name(type(value))}"
         if is_container(value):
             is_dict = type(value) is dict
@@ -47,7 +45,7 @@ class _Source(Script):
             return dict(zip(keys, items, strict=True)) if is_dict else items
         if isinstance(value, float | np.floating):
             self.require(kind)
-            return _Leaf(name, float(value))
+            return _Variable(name, float(value))
         if isinstance(value, (*VALUES, np.generic)):
             self.require(f"{kind} and {name} == {self.name(value)}")
         else:
@@ -60,14 +58,12 @@ def warm_call(
     body: Body,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
-    state: State,
-    trace: Trace,
-    instance: Instance,
+    call: ResolvedCall,
     inputs: Sequence[torch.Tensor],
-    settings: Settings,
     run: Callable[..., Any] | None = None,
 ) -> WarmCall:
     """`run` takes the place of the instance's kernels, and sees to autograd itself."""
+    state, trace, instance, settings = call.snapshot.state, call.trace, call.instance, call.settings
     source = _Source("warm", "args", "kwargs")
     constant = source.name
     source.require(
@@ -78,7 +74,7 @@ def warm_call(
     named = [source.match(f"a{n}", value) for n, value in enumerate(args)]
     bound = body.bind(named, {key: source.match(f"k{n}", value) for n, (key, value) in enumerate(kwargs.items())})
     leaves = [
-        leaf if isinstance(leaf, _Leaf) else _Leaf(constant(leaf), leaf)
+        leaf if isinstance(leaf, _Variable) else _Variable(constant(leaf), leaf)
         for leaf in leaves_of([bound.args, bound.kwargs])
     ]
     arguments = [leaf.name for leaf in leaves if isinstance(leaf.value, torch.Tensor)]
@@ -107,13 +103,13 @@ def warm_call(
     if "seed" in names:
         source.add(f"seed = {constant(draw_seed)}({constant(settings.device)})")
     if is_training and torch.is_grad_enabled():
-        call = f"{constant(train)}({constant(instance.training(wanted))}, {floats}, {', '.join(names)})"
+        launch = f"{constant(train)}({constant(instance.training(wanted))}, {floats}, {', '.join(names)})"
     else:
-        call = f"{constant(run or instance.launcher(inputs))}({floats}, {', '.join(names)})"
+        launch = f"{constant(run or instance.launcher(inputs))}({floats}, {', '.join(names)})"
     if trace.result == TENSOR:
-        source.add(f"return {call}[0]")
+        source.add(f"return {launch}[0]")
     else:
-        source.add(f"return {constant(unflatten)}({constant(trace.result)}, iter({call}), None)")
+        source.add(f"return {constant(unflatten)}({constant(trace.result)}, iter({launch}), None)")
     warm = source.function()
     hide_from_dynamo(warm.__code__)
     return warm

@@ -17,7 +17,7 @@ from opwright.ir import serialise
 from opwright.ir.definitions import Program
 from opwright.ir.index import Size
 from opwright.ir.node import postorder
-from opwright.ops.instance import Instance, Tensors
+from opwright.ops.calls.instance import Instance, Tensors
 from opwright.ops.tensor_kinds import is_plain, shared_device
 from opwright.torch_internals import private
 

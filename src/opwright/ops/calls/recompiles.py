@@ -43,17 +43,17 @@ class Recompiles:
             change = old_state.first_change()
             return f"`{change}`, which it reads" if change else "the state that it reads"
         asked = _newly_asked(trace, old_trace)
-        args, kwargs = unflatten(structure, map(_Slot, itertools.count()), map(Scalar, itertools.count()))
+        args, kwargs = unflatten(structure, map(_TensorSlot, itertools.count()), map(Scalar, itertools.count()))
         for name, value in self._body.bind(args, kwargs).arguments.items():
             for leaf in leaves_of(value):
                 if isinstance(leaf, Scalar) and leaf in asked:
                     return f"the argument `{name}`, which it uses as a Python number"
-                if isinstance(leaf, _Slot) and _has_changed(leaf, trace, old_trace, asked):
+                if isinstance(leaf, _TensorSlot) and _has_changed(leaf, trace, old_trace, asked):
                     return f"the shape or dtype of the argument `{name}`"
         return "the device, autocast, or the shape of a tensor that it reads"
 
 
-class _Slot(int):
+class _TensorSlot(int):
     """Stands for a tensor."""
 
 

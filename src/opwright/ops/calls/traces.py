@@ -1,7 +1,6 @@
 """Finding, or making, the trace that holds for a call."""
 
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,22 +9,24 @@ import torch
 from opwright.compiler.lock import COMPILING, rare_collections
 from opwright.ir.definitions import program
 from opwright.ir.sizes import SizeValues
-from opwright.ops.autograd import apply
-from opwright.ops.instance import Instance
-from opwright.ops.recompiles import Recompiles
-from opwright.ops.tensor_kinds import draw_seed, is_ordinary
+from opwright.ops.calls.arguments import Arguments, settings_for
+from opwright.ops.calls.autograd import apply
+from opwright.ops.calls.instance import Instance
+from opwright.ops.calls.recompiles import Recompiles
+from opwright.ops.calls.trace_cache import Match, TraceCache
+from opwright.ops.tensor_kinds import device_of, draw_seed, is_ordinary
+from opwright.runtime.bounded_cache import BoundedCache
 from opwright.trace.body import Body
 from opwright.trace.guards.observer import Observer
 from opwright.trace.guards.search import Search
 from opwright.trace.state import Read, State
 from opwright.trace.symbolic import Symbolic
-from opwright.trace.tracer import Settings, Trace, Tracer, kind_of
+from opwright.trace.tracer import Settings, Trace, Tracer
 from opwright.trace.trees import Structure, flatten, has_objects
 
 _MOST_STRUCTURES = 256
-MOST_OBJECTS = 8
+_MOST_OBJECTS = 8
 _MOST_STATES = 8
-_MOST_TRACES = 256
 _MOST_INSTANCES = 512
 
 
@@ -34,7 +35,7 @@ class Snapshot:
     """One value of the state that a body reads, and the traces made under it."""
 
     search: Search  # which each trace may add to
-    traces: dict[Any, list[Trace]] = field(default_factory=dict)
+    traces: TraceCache = field(default_factory=TraceCache)
     unsteady: list[Read] = field(default_factory=list)
     is_sound: bool = True  # False if a trace stopped in the middle of adding to the search
 
@@ -44,34 +45,27 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Found:
+class ResolvedCall:
+    """Everything that a call comes to, short of running it."""
+
+    structure: Structure
+    floats: tuple[float, ...]
+    snapshot: Snapshot
+    settings: Settings
     trace: Trace
     instance: Instance
     inputs: list[Any]  # a random seed that is yet to be drawn is None
     is_reusable: bool  # False if the body must run again at the next call
 
-
-@dataclass(frozen=True)
-class Arguments:
-    """A call's arguments, with defaults filled in."""
-
-    structure: Structure
-    tensors: list[torch.Tensor]
-    floats: tuple[float, ...]
-
-    @staticmethod
-    def of(body: Body, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
-        bound = body.bind(args, kwargs)
-        tensors: list[torch.Tensor] = []
-        floats: list[float] = []
-        return Arguments(flatten((bound.args, bound.kwargs), tensors, floats), tensors, tuple(floats))
+    def seeded_inputs(self) -> list[torch.Tensor]:
+        return [draw_seed(self.settings.device) if tensor is None else tensor for tensor in self.inputs]
 
 
 class Traces:
     def __init__(self, body: Body, name: str) -> None:
         self._body = body
-        self._snapshots: OrderedDict[Structure, list[Snapshot]] = OrderedDict()
-        self._instances: OrderedDict[Any, Instance] = OrderedDict()
+        self._snapshots: BoundedCache[Structure, list[Snapshot]] = BoundedCache(_MOST_STRUCTURES)
+        self._instances: BoundedCache[Any, Instance] = BoundedCache(_MOST_INSTANCES)
         self._recompiles = Recompiles(body, name)
 
     def snapshot(self, structure: Structure) -> tuple[Snapshot, Sequence[torch.Tensor]]:
@@ -84,32 +78,32 @@ class Traces:
             objects = {name: value for name, value in arguments.items() if has_objects(flatten(value, [], None))}
             early = self._snapshots[structure][0].unsteady if structure in self._snapshots else []
             snapshot = Snapshot(Search(self._body, objects, early))
-            self._snapshots[structure] = [snapshot, *self._snapshots.pop(structure, [])[: _MOST_STATES - 1]]
-            _trim(self._snapshots, _MOST_STRUCTURES)
-            # An object made for one call, such as a batch, must not be kept for long, with its tensors.
-            for stale in [key for key in self._snapshots if has_objects(key)][:-MOST_OBJECTS]:
-                del self._snapshots[stale]
+            self._snapshots.remember(structure, [snapshot, *self._snapshots.get(structure, [])[: _MOST_STATES - 1]])
+            forget_stale_objects(self._snapshots, lambda structure: structure)
             return snapshot, [read.value for read in snapshot.state.tensor_reads]
 
-    def find(
-        self, arguments: Arguments, snapshot: Snapshot, captured: Sequence[torch.Tensor], settings: Settings
-    ) -> Found:
+    def resolve(self, arguments: Arguments, state: tuple[Snapshot, Sequence[Any]] | None = None) -> ResolvedCall:
+        """`state` stands for the present snapshot and its tensors."""
+        snapshot, captured = state or self.snapshot(arguments.structure)
+        settings = settings_for(arguments.tensors or captured[:1])
         with COMPILING, rare_collections():
-            known = snapshot.traces.setdefault((settings, *map(kind_of, arguments.tensors)), [])
             captured = _with_newer_tensors(captured, snapshot.state)
-            for found in known:
-                inputs = found.inputs(arguments.tensors, captured)
-                if (values := found.sizes_for(inputs, arguments.floats)) is not None:
-                    return Found(found, self._instance(found, values), inputs, True)
-            new = self._trace(arguments, snapshot, captured, settings)
-            if new.is_reusable:
-                known[:] = [new.trace, *known[: _MOST_TRACES - 1]]
-            self._recompiles.note(arguments.structure, snapshot.state, new.trace)
-            return new
+            match, is_reusable = snapshot.traces.find(arguments, settings, captured), True
+            if match is None:
+                match, is_reusable = self._trace(arguments, snapshot, captured, settings)
+                if is_reusable:
+                    snapshot.traces.add(arguments, settings, match.trace)
+                self._recompiles.note(arguments.structure, snapshot.state, match.trace)
+            instance = self._instance(match.trace, match.values)
+        device_of([tensor for tensor in match.inputs if tensor is not None])
+        return ResolvedCall(
+            arguments.structure, arguments.floats, snapshot, settings, match.trace, instance, match.inputs, is_reusable
+        )
 
     def _trace(
         self, arguments: Arguments, snapshot: Snapshot, captured: Sequence[torch.Tensor], settings: Settings
-    ) -> Found:
+    ) -> tuple[Match, bool]:
+        """With whether later calls may use it."""
         was_sound, snapshot.is_sound = snapshot.is_sound, False
         observer = Observer(snapshot.search)
         before = snapshot.state.tensors()
@@ -118,9 +112,7 @@ class Traces:
         found = tracer.trace(self._body, arguments.structure, arguments.tensors)
         observer.finish()
         snapshot.is_sound = was_sound
-        inputs = found.inputs(arguments.tensors, tracer.captured)
-        values = found.sizes_for(inputs, arguments.floats)
-        assert values is not None, "a trace does not hold for the call that made it"
+        _, inputs, values = Match.of(found, arguments, tracer.captured)
 
         # A body that changes what it reads must run again, and so must one whose next run would hit what it has cached.
         after, before = snapshot.state.current(), _with_newer_tensors(before, snapshot.state)
@@ -134,14 +126,22 @@ class Traces:
         if tracer.kept_tensors and not is_reusable:
             inputs = [draw_seed(settings.device) if tensor is None else tensor for tensor in inputs]
             _fill_in(tracer.kept_tensors, found, values, arguments.floats, inputs)
-        return Found(found, self._instance(found, values), inputs, is_reusable)
+        return Match(found, inputs, values), is_reusable
 
     def _instance(self, found: Trace, values: SizeValues) -> Instance:
         if not all(type(value) is int for value in values.values()):
             return Instance(found.program, values)
-        instance = self._instances.setdefault((found.program, *values.items()), Instance(found.program, values))
-        _trim(self._instances, _MOST_INSTANCES)
-        return instance
+        key = found.program, *values.items()
+        return self._instances.get(key) or self._instances.remember(key, Instance(found.program, values))
+
+
+def forget_stale_objects(cache: dict[Any, Any], structure_of: Callable[[Any], Structure]) -> None:
+    """An object made for one call, such as a batch, must not be kept for long, with its tensors."""
+    keys = [key for key in list(cache) if has_objects(structure_of(key))]
+    newest = list(dict.fromkeys(map(structure_of, reversed(keys))))[:_MOST_OBJECTS]
+    for key in keys:
+        if structure_of(key) not in newest:
+            cache.pop(key, None)
 
 
 def _with_newer_tensors(captured: Sequence[torch.Tensor], state: State) -> list[torch.Tensor]:
@@ -158,8 +158,3 @@ def _fill_in(
         instance = Instance(program(found.program.inputs, [output for _, output in outputs]), values)
         for (tensor, _), real in zip(outputs, apply(instance, tuple(map(float, floats)), inputs), strict=True):
             tensor.turn_into(real.clone())
-
-
-def _trim(entries: OrderedDict[Any, Any], limit: int) -> None:
-    if len(entries) > limit:
-        entries.popitem(last=False)

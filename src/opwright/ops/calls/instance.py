@@ -18,6 +18,7 @@ from opwright.ir.sizes import SizeValues, Specialisations
 from opwright.ops.tensor_kinds import shared_device
 from opwright.plan.layout import Orders, stride_class
 from opwright.plan.residuals import choose_residuals
+from opwright.runtime.bounded_cache import BoundedCache
 from opwright.torch_internals import exact_check, size_hint
 from opwright.trace.value import to_torch
 
@@ -72,19 +73,17 @@ class Instance:
         self.program = program
         self.values = values
         self.recent: tuple[tuple[Callable[..., bool], Launcher], ...] = ()
-        self._launchers: dict[Any, Launcher] = {}
+        self._launchers: BoundedCache[Any, Launcher] = BoundedCache(_MOST_LAYOUTS)
         self._derived: dict[Any, Any] = {}
 
     def launcher(self, tensors: Tensors) -> Launcher:
         """For plain tensors, which later calls can find again in `recent`."""
         key = tuple([(tensor.dtype, tensor.device, tensor.shape, tensor.stride()) for tensor in tensors])
         with COMPILING, rare_collections():
-            if key not in self._launchers:
+            if (launcher := self._launchers.get(key)) is None:
                 self._require_declared(tensors)
-                if len(self._launchers) >= _MOST_LAYOUTS:
-                    self._launchers.clear()
-                self._launchers[key] = launcher_for(self.program, self.values, tensors, shared_device(tensors))
-            launcher = self._launchers[key]
+                launcher = launcher_for(self.program, self.values, tensors, shared_device(tensors))
+                self._launchers.remember(key, launcher)
         self.recent = ((exact_check(tensors), launcher), *self.recent[: _RECENT - 1])
         return launcher
 
