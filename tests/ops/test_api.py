@@ -272,7 +272,7 @@ def test_objects_made_for_one_call_are_not_kept():
 def test_a_tensor_given_twice_takes_the_warm_path(monkeypatch):
     f, x = ow.op(lambda a, b: a * b), torch.randn(5)
     f(x, x)
-    monkeypatch.setattr(f, "_call", None)
+    monkeypatch.setattr(f._caller, "call", None)
     assert_close((f(x, x), f(x, x + 1)), (x * x, x * (x + 1)))
 
 

@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import subprocess
@@ -214,3 +215,18 @@ def test_the_compile_cache_does_not_keep_an_old_backward(tmp_path):
         command = [sys.executable, "-c", _WITH_FACTOR, str(factor)]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.stdout.strip() == f"{factor}.0", done.stderr
+
+
+def test_what_a_compiled_graph_knows_of_an_op_goes_when_the_op_does():
+    from opwright.ops import under_compile
+
+    def run():
+        weight = torch.ones(2)
+        f = ow.op(lambda x: x * weight)
+        assert torch.compile(lambda x: f(x), backend="aot_eager", fullgraph=True)(torch.ones(2)).sum() == 2
+
+    before = set(vars(under_compile._SITES))
+    run()
+    torch.compiler.reset()
+    gc.collect()
+    assert set(vars(under_compile._SITES)) <= before

@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from opwright.dynamo.grouping import Group, base_of, device_of
-from opwright.dynamo.nodes import Layout, aten, by_kind, is_tensor
+from opwright.dynamo.nodes import SymbolicLayout, aten, by_kind, is_tensor
 from opwright.dynamo.recipe import Recipe
 from opwright.dynamo.region import Description
 from opwright.dynamo.roles import Role
@@ -45,7 +45,7 @@ def border_of(group: Group, roles: Mapping[Node, Role], symbols: Mapping[Any, No
     bases = list(dict.fromkeys(base_of(operand, roles) for operand in operands))
     outside = list(dict.fromkeys(view for operand in operands for view in _views_to(operand, roles)))
     integers = by_kind([*used, *(x for node in outside for x in node.all_input_nodes)])[1]
-    layouts = list(map(Layout.of, results))
+    layouts = list(map(SymbolicLayout.of, results))
     needed = sorted(set().union(*(layout.symbols for layout in layouts)), key=str)
     description = Description(
         Recipe.of([*bases, *integers], outside, operands, _FOR_ANY_STRIDES),

@@ -116,7 +116,7 @@ def symbol_nodes(graph: Graph) -> dict[Any, Node]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class SymbolicLayout:
     """The shape and strides are ints, or formulas in the graph's symbols."""
 
     shape: tuple[Any, ...]
@@ -124,16 +124,16 @@ class Layout:
     dtype: torch.dtype
 
     @staticmethod
-    def of(node: Node) -> "Layout":
-        return Layout(shape_of(node), tuple(map(formula_of, value_of(node).stride())), value_of(node).dtype)
+    def of(node: Node) -> "SymbolicLayout":
+        return SymbolicLayout(shape_of(node), tuple(map(formula_of, value_of(node).stride())), value_of(node).dtype)
 
     @property
     def symbols(self) -> set[Any]:
         return {symbol for size in self.shape + self.strides for symbol in getattr(size, "free_symbols", ())}
 
-    def given(self, values: tuple[tuple[Any, int], ...]) -> "Layout":
+    def given(self, values: tuple[tuple[Any, int], ...]) -> "SymbolicLayout":
         shape, strides = (tuple(_evaluated(size, values) for size in sizes) for sizes in (self.shape, self.strides))
-        return Layout(shape, strides, self.dtype)
+        return SymbolicLayout(shape, strides, self.dtype)
 
 
 @lru_cache(maxsize=4096)

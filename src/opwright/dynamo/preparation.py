@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from opwright.dynamo.nodes import Layout, aten, is_alias, is_random, is_tensor, name_of, shape_of, value_of
+from opwright.dynamo.nodes import SymbolicLayout, aten, is_alias, is_random, is_tensor, name_of, shape_of, value_of
 from opwright.dynamo.roles import is_pointwise, is_product
 from opwright.dynamo.updates import update_in_place
 
@@ -53,4 +53,6 @@ def _can_follow(operand: Node, node: Node, views: list[Node]) -> bool:
     if operand not in views:  # a number, or a bias
         return not shape_of(operand) or shape_of(operand) == shape_of(node)[-1:] == shape_of(base)[-1:]
     pairs = (operand, node), (operand.all_input_nodes[0], base)
-    return all((shape_of(a), Layout.of(a).strides) == (shape_of(b), Layout.of(b).strides) for a, b in pairs)
+    return all(
+        (shape_of(a), SymbolicLayout.of(a).strides) == (shape_of(b), SymbolicLayout.of(b).strides) for a, b in pairs
+    )

@@ -15,7 +15,7 @@ import torch
 
 from opwright.backends.selection import back_end_for
 from opwright.compiler.script import Script
-from opwright.dynamo.nodes import Layout
+from opwright.dynamo.nodes import SymbolicLayout
 from opwright.dynamo.recipe import Recipe, carried, fused_for
 from opwright.errors import TraceError
 from opwright.runtime.bounded_cache import BoundedCache
@@ -36,7 +36,9 @@ class Description:
     bases: tuple[int, ...]  # of each operand
     body: Recipe
     used: tuple[int, ...]  # the ints that the body takes
-    destinations: tuple[Layout | int, ...]  # for each result, a new tensor or the operand that it is written over
+    destinations: tuple[
+        SymbolicLayout | int, ...
+    ]  # for each result, a new tensor or the operand that it is written over
     symbols: tuple[Any, ...]
     device: torch.device
     stores_anything: bool
@@ -71,7 +73,9 @@ class Region:
 def _prepared(region: Description, integers: tuple[int, ...], floats: tuple[float, ...], bases: Tensors) -> Launch:
     count = len(integers) - len(region.symbols)
     values = tuple(zip(region.symbols, integers[count:], strict=True))
-    layouts = {k: place.given(values) for k, place in enumerate(region.destinations) if isinstance(place, Layout)}
+    layouts = {
+        k: place.given(values) for k, place in enumerate(region.destinations) if isinstance(place, SymbolicLayout)
+    }
     empties = {k: _allocator(layout, region.device) for k, layout in layouts.items()}
 
     def views(*bases: torch.Tensor) -> Tensors:
@@ -108,7 +112,7 @@ def _prepared(region: Description, integers: tuple[int, ...], floats: tuple[floa
     return script.function()
 
 
-def _allocator(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor]:
+def _allocator(layout: SymbolicLayout, device: torch.device) -> Callable[[], torch.Tensor]:
     reach = 1 + sum((extent - 1) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True))
     if reach > math.prod(layout.shape):
         return partial(torch.empty_strided, layout.shape, layout.strides, dtype=layout.dtype, device=device)

@@ -12,7 +12,7 @@ from opwright.backends.selection import has_back_end
 from opwright.dynamo import nodes
 from opwright.dynamo.draws import operator_of
 from opwright.dynamo.inlining import RUN
-from opwright.dynamo.nodes import Layout, aten, is_alias, is_part, name_of, results_of, value_of
+from opwright.dynamo.nodes import SymbolicLayout, aten, is_alias, is_part, name_of, results_of, value_of
 from opwright.dynamo.recipe import Recipe, carried, fused_for
 from opwright.dynamo.torch_internals import example_of
 from opwright.errors import TraceError
@@ -124,7 +124,7 @@ def _can_allocate(node: Node, symbols: set[Any]) -> bool:
             return False
         reach += stride * (extent - 1)
     is_whole = reach <= math.prod(nodes.example_shape(node)) and example_of(tensor.storage_offset()) == 0
-    return Layout.of(node).symbols <= symbols and (is_whole or not _has_storage_read(node))
+    return SymbolicLayout.of(node).symbols <= symbols and (is_whole or not _has_storage_read(node))
 
 
 def _has_storage_read(node: Node) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from torch.fx import Graph, Node
 
-from opwright.dynamo.nodes import Layout, aten, example_shape, is_alias, is_tensor, name_of, owner_of, value_of
+from opwright.dynamo.nodes import SymbolicLayout, aten, example_shape, is_alias, is_tensor, name_of, owner_of, value_of
 
 _VIEWS = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
 _IN_PLACE = {
@@ -47,7 +47,11 @@ def _changes_part(changed: Node, target: Node) -> bool:
     if not (changed.target in _VIEWS or changed.target in _IN_PLACE) or changed.args[0] is not target:
         return False
     operands = [x for x in changed.all_input_nodes[1:] if is_tensor(x)]
-    if Layout.of(changed) != Layout.of(target) or target in map(owner_of, operands) or target in changed.args[1:]:
+    if (
+        SymbolicLayout.of(changed) != SymbolicLayout.of(target)
+        or target in map(owner_of, operands)
+        or target in changed.args[1:]
+    ):
         return False
     whole, *parts = (example_shape(x) for x in (target, *operands))
     is_small = (None in part or math.prod(part) * _SMALL_PART <= math.prod(whole) for part in parts)

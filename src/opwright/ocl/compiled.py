@@ -25,7 +25,7 @@ from opwright.trace.trees import TENSOR, leaves_of, tensors_of, tree_map, unflat
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-class Layout(Enum):
+class ResultOrder(Enum):
     """Of the results."""
 
     CONTIGUOUS = auto()
@@ -43,7 +43,7 @@ class Compiled:
     """Call it as you would `function`. The flat result `k` is written over the argument at `writes[k]`, if any."""
 
     function: Callable[..., Any]
-    layout: Layout = Layout.CONTIGUOUS
+    layout: ResultOrder = ResultOrder.CONTIGUOUS
     writes: Sequence[Place | None] = ()
     resizes: bool = False  # the written tensors, as `out=` does
     mark_integers: Callable[[Args, Kwargs], tuple[Args, Kwargs]] | None = None
@@ -88,7 +88,7 @@ class Compiled:
     def _launching(self, args: Args, kwargs: Kwargs, tensors: list[Tensor], device: torch.device) -> tuple[Plan, Any]:
         into = [None if place is None else _flat_position(place, args, kwargs) for place in self.writes]
         allocate = None
-        if self.layout is Layout.ELEMENTWISE and (model := _shared_layout(tensors)) is not None:
+        if self.layout is ResultOrder.ELEMENTWISE and (model := _shared_layout(tensors)) is not None:
             # Seen as vectors, operands of every rank and memory format share one trace and one kernel.
             count, shape, strides = model.numel(), model.shape, model.stride()
             args, kwargs = tree_map(lambda x: _as_vector(x) if isinstance(x, Tensor) and x.ndim else x, (args, kwargs))
@@ -96,8 +96,12 @@ class Compiled:
             def allocate(own: Sequence[int], steps: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
                 return allocator(*((shape, strides) if own == (count,) else (own, steps)), dtype, device.index)
 
-        image_rank = max((t.ndim for t in tensors if self.layout is Layout.IMAGE and is_channels_last(t)), default=0)
-        is_free = self.layout is Layout.ELEMENTWISE or (self.layout is Layout.OWN and not tensors[0].is_contiguous())
+        image_rank = max(
+            (t.ndim for t in tensors if self.layout is ResultOrder.IMAGE and is_channels_last(t)), default=0
+        )
+        is_free = self.layout is ResultOrder.ELEMENTWISE or (
+            self.layout is ResultOrder.OWN and not tensors[0].is_contiguous()
+        )
         tree, constants, sizes = extracted((args, kwargs))
         prepared = self._fused.prepare(
             (*tree, constants, sizes, None if is_free else image_rank), device, into, allocate

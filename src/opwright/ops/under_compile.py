@@ -21,7 +21,7 @@ from opwright.ops.calls.autograd import apply
 from opwright.ops.calls.traces import ResolvedCall
 from opwright.ops.tensor_kinds import NoBackEnd
 from opwright.torch_internals import as_constant, from_constant, guard_compiled_frame, hide_from_dynamo
-from opwright.trace.state import MISSING, Access, Read, State
+from opwright.trace.state import MISSING, Read, ReadKind, State
 from opwright.trace.trees import FLOAT, TENSOR, rebuild, unflatten
 
 
@@ -62,7 +62,7 @@ class _Sites:
     """
 
 
-_REPLAYED = (Access.ATTRIBUTE, Access.ITEM, Access.ENTRY, Access.LENGTH)
+_REPLAYED = (ReadKind.ATTRIBUTE, ReadKind.ITEM, ReadKind.ENTRY, ReadKind.LENGTH)
 _SITES = _Sites()
 _NUMBERS = itertools.count()
 _PLACEHOLDER = torch.empty(0)
@@ -187,7 +187,7 @@ def _guard_state(name: str) -> tuple[str | None, tuple[tuple[int, str], ...]]:
     """The name of the site's reads, or None if it must run outside the graph, and what its arguments must lack."""
     site = getattr(_SITES, name)
     state = site.snapshot.state
-    if not site.is_reusable or any(read.kind in (Access.ARRAY, Access.BUFFER) for read in state.reads):
+    if not site.is_reusable or any(read.kind in (ReadKind.ARRAY, ReadKind.BUFFER) for read in state.reads):
         return None, ()
     guard_compiled_frame(lambda: state.current() is not None, f"the state that the op {site.caller().name} reads")
     reads = f"state{id(state)}"

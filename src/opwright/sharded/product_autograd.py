@@ -26,19 +26,19 @@ _OPERANDS = {"x": "yz", "y": "xz", "z": "xy"}
 def rowcolrow(x: Tensor, y: Tensor, replicas: Replicas, num_chunks: int) -> Tensor:
     if torch.compiler.is_compiling():
         return torch.ops.opwright_distributed.rowcolrow(x, y, "z", num_chunks, replicas.size, replicas.name)
-    return _Eager.apply(x, y, "z", _pipelined_products(num_chunks, replicas))
+    return _EagerProduct.apply(x, y, "z", _pipelined_products(num_chunks, replicas))
 
 
 def repcolcol(x: Tensor, y: Tensor, replicas: Replicas) -> Tensor:
     if torch.compiler.is_compiling():
         return apply_map(x, "copy", replicas) @ y
-    return _Eager.apply(x, y, "z", local_products("x", y, replicas))
+    return _EagerProduct.apply(x, y, "z", local_products("x", y, replicas))
 
 
 def colrowrep(x: Tensor, y: Tensor, replicas: Replicas) -> Tensor:
     if torch.compiler.is_compiling():
         return apply_map(x @ y, "sum", replicas)
-    return _Eager.apply(x, y, "z", local_products("z", y, replicas))
+    return _EagerProduct.apply(x, y, "z", local_products("z", y, replicas))
 
 
 def _pipelined_products(num_chunks: int, replicas: Replicas) -> Products:
@@ -61,7 +61,7 @@ def _gradients(ctx: Any, grad: Tensor, compute: Callable[..., Tensor]) -> tuple[
     return (*gradients, None, *(None for _ in ctx.options))
 
 
-class _Eager(torch.autograd.Function):
+class _EagerProduct(torch.autograd.Function):
     """Computes `result`, one of "x", "y" and "z", from the other two in alphabetical order."""
 
     @staticmethod
@@ -75,20 +75,20 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, grad, _Eager.apply)
+        return _gradients(ctx, grad, _EagerProduct.apply)
 
     @staticmethod
     def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor, *_: None) -> Tensor:
         a, b = ctx.saved_tensors
         options = ctx.result, *ctx.options
-        return _Eager.apply(a_tangent, b, *options) + _Eager.apply(a, b_tangent, *options)
+        return _EagerProduct.apply(a_tangent, b, *options) + _EagerProduct.apply(a, b_tangent, *options)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], a: Tensor, b: Tensor, *options: Any) -> tuple[Tensor, int]:
         def sample(index: int) -> list[Tensor]:
             return [x if dim is None else x.select(dim, index) for x, dim in zip((a, b), in_dims[:2], strict=True)]
 
-        return torch.stack([_Eager.apply(*sample(index), *options) for index in range(info.batch_size)]), 0
+        return torch.stack([_EagerProduct.apply(*sample(index), *options) for index in range(info.batch_size)]), 0
 
 
 def _run(a: Tensor, b: Tensor, result: str, num_chunks: int, size: int, group: str) -> Tensor:

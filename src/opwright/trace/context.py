@@ -20,7 +20,7 @@ class Unsupported(Exception):
     """The body cannot be compiled. The tracer adds the user's file and line, and raises `TraceError`."""
 
 
-class Context(Sizes):
+class TraceContext(Sizes):
     """Every dimension starts with a size of its own. Sizes that the body needs to be equal become one."""
 
     def __init__(self, floats: Sequence[float], default_dtype: DType, device_type: str = "cpu") -> None:

@@ -14,7 +14,7 @@ from opwright.ir.primitives import with_gradient_of
 from opwright.torch_internals import private, redispatch
 from opwright.trace import lowerings  # noqa: F401  (fills the table)
 from opwright.trace.autocast import autocast
-from opwright.trace.context import Context, Unsupported
+from opwright.trace.context import TraceContext, Unsupported
 from opwright.trace.guards.watch import Watch
 from opwright.trace.lowerings.creation.constructors import filled
 from opwright.trace.lowerings.elementwise.casts import detach, labelled
@@ -69,7 +69,11 @@ class Dispatcher(TorchFunctionMode):
     """`capture` gives the symbolic tensor for a real one that the body has reached."""
 
     def __init__(
-        self, context: Context, device: torch.device, capture: Callable[[Any], Symbolic], watch: Watch | None = None
+        self,
+        context: TraceContext,
+        device: torch.device,
+        capture: Callable[[Any], Symbolic],
+        watch: Watch | None = None,
     ) -> None:
         super().__init__()
         self.context = context

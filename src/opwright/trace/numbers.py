@@ -19,7 +19,7 @@ from opwright.ir import primitives as p
 from opwright.ir.dtypes import FLOAT64
 from opwright.ir.expressions import Expr
 from opwright.ir.index import Index, index, product
-from opwright.trace.context import Context, Unsupported
+from opwright.trace.context import TraceContext, Unsupported
 from opwright.trace.lowerings.elementwise.divisions import floored_quotient, floored_remainder
 from opwright.trace.value import scalar
 
@@ -35,10 +35,10 @@ class _NoNode:
 
 
 class SymbolicNumber:
-    context: Context
+    context: TraceContext
     symbol: Any
 
-    def __init__(self, context: Context, symbol: Index | Expr) -> None:
+    def __init__(self, context: TraceContext, symbol: Index | Expr) -> None:
         self.context = context
         self.symbol = symbol
         context.stand_ins.append(weakref.ref(self))
@@ -85,18 +85,18 @@ class SymbolicFloat(SymbolicNumber, torch.SymFloat):
         return float
 
 
-def wrap(context: Context, symbol: Index | Expr) -> Any:
+def wrap(context: TraceContext, symbol: Index | Expr) -> Any:
     if isinstance(symbol, Expr):
         return SymbolicFloat(context, symbol)
     symbol = context.canonical(symbol)
     return SymbolicInt(context, symbol) if symbol.constant is None else symbol.constant
 
 
-def _int_power(context: Context, a: Index, b: Index) -> Any:
+def _int_power(context: TraceContext, a: Index, b: Index) -> Any:
     return product([a] * b.constant) if b.constant is not None and 0 <= b.constant <= 8 else None
 
 
-_ON_INTS: dict[str, Callable[[Context, Index, Index], Any]] = {
+_ON_INTS: dict[str, Callable[[TraceContext, Index, Index], Any]] = {
     "add": lambda c, a, b: a + b,
     "sub": lambda c, a, b: a - b,
     "mul": lambda c, a, b: a * b,

@@ -17,7 +17,7 @@ MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
 UNREADABLE = (AttributeError, LookupError, ValueError, ReferenceError)  # an empty cell gives ValueError
 
 
-class Access(enum.Enum):
+class ReadKind(enum.Enum):
     """A way to read something from an owner, and how it is spelled."""
 
     ATTRIBUTE = "getattr({owner}, {key}, MISSING)"
@@ -34,15 +34,15 @@ class Access(enum.Enum):
     REMEMBERED = "({owner}.get({key}[0], MISSING) is {key}[1])"
 
 
-READERS: dict[Access, Callable[[Any, Any], Any]] = {
+READERS: dict[ReadKind, Callable[[Any, Any], Any]] = {
     kind: eval(f"lambda owner, key: {kind.value.format(owner='owner', key='key')}", {"MISSING": MISSING})
-    for kind in Access
+    for kind in ReadKind
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Read:
-    kind: Access
+    kind: ReadKind
     owner: Any
     key: Any
     value: Any
@@ -69,19 +69,19 @@ def is_same(now: Any, before: Any) -> bool:
 
 def _spelled(read: Read, owner: str, key: str) -> str:
     is_name = type(read.key) is str and read.key.isascii() and read.key.isidentifier()
-    if read.kind is Access.ENTRY and read.value is not MISSING and type(read.owner) in (dict, types.MappingProxyType):
+    if read.kind is ReadKind.ENTRY and read.value is not MISSING and type(read.owner) in (dict, types.MappingProxyType):
         return f"{owner}[{key}]"
-    if read.kind is Access.ATTRIBUTE and (table := module_table_with(read.owner, read.key)):
+    if read.kind is ReadKind.ATTRIBUTE and (table := module_table_with(read.owner, read.key)):
         return f"(MISSING if {key} in {owner}.__dict__ else {owner}.{table}[{key}])"  # without its slow __getattr__
-    if read.kind is Access.ATTRIBUTE and read.value is not MISSING and is_name and not keyword.iskeyword(read.key):
+    if read.kind is ReadKind.ATTRIBUTE and read.value is not MISSING and is_name and not keyword.iskeyword(read.key):
         return f"{owner}.{read.key}"  # which the interpreter specialises
     return read.kind.value.format(owner=owner, key=key)
 
 
 def _has_changed(read: Read, owner: str, now: str, before: str) -> str:
-    if read.kind is Access.MEMBERS and not read.value and type(read.owner) in (dict, OrderedDict, set):
+    if read.kind is ReadKind.MEMBERS and not read.value and type(read.owner) in (dict, OrderedDict, set):
         return owner
-    if read.kind in (Access.MEMBERS, Access.NAMES) and all(type(member) is str for member in read.value):
+    if read.kind in (ReadKind.MEMBERS, ReadKind.NAMES) and all(type(member) is str for member in read.value):
         return f"{now} != {before}"
     return f"(now := {now}) is not {before} and not is_same(now, {before})"
 

@@ -24,7 +24,7 @@ from opwright.ir.reductions import SUM
 from opwright.ir.sizes import Sizes, SizeValues
 from opwright.torch_internals import ThreadModes, private, size_hint
 from opwright.trace.body import Body
-from opwright.trace.context import Context, Unsupported, float_guards_hold, size_symbol
+from opwright.trace.context import TraceContext, Unsupported, float_guards_hold, size_symbol
 from opwright.trace.dispatch import Dispatcher
 from opwright.trace.guards.observer import Observer
 from opwright.trace.interrupts import then_always
@@ -141,7 +141,9 @@ class Tracer:
         self.captured = list(captured)
         self.kept_tensors: list[Symbolic] = []  # those that outlive the trace, and depend on its inputs
         self.has_left_anything = False
-        self._context = Context(list(map(size_hint, floats)), from_torch(settings.default_dtype), settings.device.type)
+        self._context = TraceContext(
+            list(map(size_hint, floats)), from_torch(settings.default_dtype), settings.device.type
+        )
         self._observer = observer
         self._watch = observer.watch if observer else None
         self._dispatcher = Dispatcher(self._context, settings.device, self._capture, self._watch)

@@ -12,7 +12,7 @@ from opwright.ir.dtypes import BOOL, DTYPES, INT64, DType
 from opwright.ir.expressions import TRUE, Expr, IndexValue
 from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, index, product
 from opwright.ir.primitives import add, cast, div, mul, sub, typed
-from opwright.trace.context import Context, Unsupported
+from opwright.trace.context import TraceContext, Unsupported
 
 MOST_DIMENSIONS = 16
 
@@ -25,7 +25,7 @@ Dims = int | Sequence[int] | None
 class Value:
     """`dtype` is what PyTorch would call it. A 16-bit float is held in float32 until it leaves the op."""
 
-    context: Context
+    context: TraceContext
     definition: Definition
     dtype: DType
 
@@ -83,7 +83,7 @@ class Value:
         return elementwise(div, self, other, floating=True)
 
 
-def make(context: Context, shape: Iterable[Index], element: Callable[[Shape], Expr], dtype: DType) -> Value:
+def make(context: TraceContext, shape: Iterable[Index], element: Callable[[Shape], Expr], dtype: DType) -> Value:
     shape = tuple(shape)
     if len(shape) > MOST_DIMENSIONS:
         raise Unsupported(f"a tensor has {len(shape)} dimensions, and the limit is {MOST_DIMENSIONS}. Flatten some.")
@@ -108,7 +108,7 @@ def scalar(number: Number, dtype: DType) -> Expr:
     return typed(IndexValue.build(number) if isinstance(number, Index) else number, dtype.compute)
 
 
-def promote(context: Context, operands: Sequence[Value | Number]) -> DType:
+def promote(context: TraceContext, operands: Sequence[Value | Number]) -> DType:
     """A 0-d tensor, and then a Python number, counts only if it is of a higher kind: bool, integer, float."""
     ranks: list[list[DType]] = [[], [], []]
     for operand in operands:
@@ -129,7 +129,7 @@ def _kind(dtype: DType) -> int:
     return 2 if dtype.is_float else int(dtype is not BOOL)
 
 
-def broadcast_shape(context: Context, shapes: Iterable[Shape]) -> Shape:
+def broadcast_shape(context: TraceContext, shapes: Iterable[Shape]) -> Shape:
     result: list[Index] = []
     for shape in shapes:
         result = [ONE] * (len(shape) - len(result)) + result

@@ -19,7 +19,7 @@ from opwright.ocl.arguments.schemas import (
     place_of,
     written,
 )
-from opwright.ocl.compiled import Compiled, Layout
+from opwright.ocl.compiled import Compiled, ResultOrder
 from opwright.ocl.dispatch.fallback import on_host, on_host_because
 from opwright.ocl.dispatch.registry import ATEN, BY_HAND, DEVICE_KEY, EVERY_OPERATOR
 from opwright.ocl.generators import with_generator
@@ -85,15 +85,19 @@ def _compute(functional: Operator, outputs: list[str], /, *args: Any, **kwargs: 
     return functional(*args, **kwargs)
 
 
-def _layout_of(operator: Operator) -> Layout:
+def _layout_of(operator: Operator) -> ResultOrder:
     name = _bare_name(operator)
     lowering = OPERATORS.get(name.removeprefix("special_"))
     is_pointwise = torch.Tag.pointwise in operator.tags or (lowering is not None and lowering.is_pointwise)
     if (is_pointwise or name in _ELEMENTWISE) and not is_factory(operator):
-        return Layout.ELEMENTWISE
+        return ResultOrder.ELEMENTWISE
     if "flash_attention" in name:
-        return Layout.OWN
-    return Layout.IMAGE if any(word in name for word in _IMAGE_WORDS) and "scat" not in name else Layout.CONTIGUOUS
+        return ResultOrder.OWN
+    return (
+        ResultOrder.IMAGE
+        if any(word in name for word in _IMAGE_WORDS) and "scat" not in name
+        else ResultOrder.CONTIGUOUS
+    )
 
 
 def _bare_name(operator: Operator) -> str:

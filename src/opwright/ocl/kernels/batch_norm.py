@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.ocl.compiled import Compiled, Layout
+from opwright.ocl.compiled import Compiled, ResultOrder
 from opwright.ocl.dispatch.fallback import on_host_because
 from opwright.ocl.dispatch.operators import kernel_for
 from opwright.ocl.dispatch.registry import implements
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 _WITHOUT_UPDATE = kernel_for(aten.native_batch_norm.default)
 _WITH_UPDATE = Compiled(
     aten._native_batch_norm_legit_functional.default,
-    Layout.IMAGE,
+    ResultOrder.IMAGE,
     writes=[None, None, None, 3, 4],
     otherwise=partial(on_host_because, aten.native_batch_norm.default),
 )

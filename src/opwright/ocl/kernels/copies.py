@@ -12,7 +12,7 @@ from opwright.backends.opencl.memory import HANDLE_SHIFT
 from opwright.backends.opencl.tensors import allocator, contiguous_strides, is_dense, span
 from opwright.ir.dtypes import DTYPES
 from opwright.ocl.arguments.placement import device_of
-from opwright.ocl.compiled import Compiled, Layout
+from opwright.ocl.compiled import Compiled, ResultOrder
 from opwright.ocl.dispatch.fallback import count_fallback
 from opwright.ocl.dispatch.registry import ATEN, DEVICE_KEY, implements
 from opwright.ocl.torch_internals import entry_point, private
@@ -22,7 +22,9 @@ _COMPILED_DTYPES = frozenset(getattr(torch, name) for name in DTYPES) - {torch.u
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHEAP_GAP = 1 << 16  # elements that are quicker to read past than to skip with a kernel
 
-_convert = Compiled(lambda target, source: source.to(target.dtype).expand_as(target), Layout.ELEMENTWISE, writes=[0])
+_convert = Compiled(
+    lambda target, source: source.to(target.dtype).expand_as(target), ResultOrder.ELEMENTWISE, writes=[0]
+)
 
 
 @implements("_copy_from")

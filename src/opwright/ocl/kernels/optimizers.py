@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.ocl.compiled import Compiled, Layout
+from opwright.ocl.compiled import Compiled, ResultOrder
 from opwright.ocl.dispatch.registry import implements
 from opwright.ocl.torch_internals import private, replace
 
@@ -75,8 +75,8 @@ def _unless(found_inf: Tensor | None, old: Sequence[Any], new: Sequence[Any]) ->
 
 
 _CORRECTIONS = Compiled(lambda step, dtype, *logarithms: _corrections(step.to(dtype), *logarithms))
-_ADAM = {amsgrad: Compiled(_adam, Layout.ELEMENTWISE, writes=range(3 + amsgrad)) for amsgrad in (False, True)}
-_SGD = {momentum: Compiled(_sgd, Layout.ELEMENTWISE, writes=range(1 + momentum)) for momentum in (False, True)}
+_ADAM = {amsgrad: Compiled(_adam, ResultOrder.ELEMENTWISE, writes=range(3 + amsgrad)) for amsgrad in (False, True)}
+_SGD = {momentum: Compiled(_sgd, ResultOrder.ELEMENTWISE, writes=range(1 + momentum)) for momentum in (False, True)}
 
 
 def _fused_adam(

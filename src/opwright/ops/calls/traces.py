@@ -18,7 +18,7 @@ from opwright.ops.tensor_kinds import device_of, draw_seed, is_ordinary
 from opwright.runtime.bounded_cache import BoundedCache
 from opwright.trace.body import Body
 from opwright.trace.guards.observer import Observer
-from opwright.trace.guards.search import Search
+from opwright.trace.guards.search import StateSearch
 from opwright.trace.state import Read, State
 from opwright.trace.symbolic import Symbolic
 from opwright.trace.tracer import Settings, Trace, Tracer
@@ -34,7 +34,7 @@ _MOST_INSTANCES = 512
 class Snapshot:
     """One value of the state that a body reads, and the traces made under it."""
 
-    search: Search  # which each trace may add to
+    search: StateSearch  # which each trace may add to
     traces: TraceCache = field(default_factory=TraceCache)
     unsteady: list[Read] = field(default_factory=list)
     is_sound: bool = True  # False if a trace stopped in the middle of adding to the search
@@ -77,7 +77,7 @@ class Traces:
             arguments = self._body.statics(structure)
             objects = {name: value for name, value in arguments.items() if has_objects(flatten(value, [], None))}
             early = self._snapshots[structure][0].unsteady if structure in self._snapshots else []
-            snapshot = Snapshot(Search(self._body, objects, early))
+            snapshot = Snapshot(StateSearch(self._body, objects, early))
             self._snapshots.remember(structure, [snapshot, *self._snapshots.get(structure, [])[: _MOST_STATES - 1]])
             forget_stale_objects(self._snapshots, lambda structure: structure)
             return snapshot, [read.value for read in snapshot.state.tensor_reads]

@@ -12,7 +12,7 @@ _LOADS_CELL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 
 
-class Scope(enum.Enum):
+class Namespace(enum.Enum):
     GLOBAL = enum.auto()
     LOCAL = enum.auto()  # a parameter or a closure cell
 
@@ -21,7 +21,7 @@ class Scope(enum.Enum):
 class Chain:
     """`root.a.b`"""
 
-    scope: Scope
+    scope: Namespace
     root: str
     attributes: tuple[str, ...]
 
@@ -49,7 +49,7 @@ def names_in_template(text: str) -> list[str]:
 @lru_cache(maxsize=4096)
 def reads_of(code: types.CodeType) -> Reads:
     """Nested functions, lambdas and comprehensions included."""
-    chains: list[tuple[Scope, str, list[str]]] = []
+    chains: list[tuple[Namespace, str, list[str]]] = []
     imports, attributes, is_open = [], set(), False
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for position, instruction in enumerate(instructions):
@@ -61,9 +61,11 @@ def reads_of(code: types.CodeType) -> Reads:
                 continue
         is_open = True
         if name in _LOADS_GLOBAL:
-            chains.append((Scope.GLOBAL, argument, []))
+            chains.append((Namespace.GLOBAL, argument, []))
         elif "LOAD_FAST" in name or name in _LOADS_CELL:  # some instructions load two at once
-            chains += [(Scope.LOCAL, root, []) for root in (argument if isinstance(argument, tuple) else [argument])]
+            chains += [
+                (Namespace.LOCAL, root, []) for root in (argument if isinstance(argument, tuple) else [argument])
+            ]
         else:
             is_open = False
             if name == "IMPORT_NAME":

@@ -16,7 +16,7 @@ from opwright.torch_internals import MODULE_CALL, private
 from opwright.trace.guards.bytecode import Import, reads_of
 from opwright.trace.guards.memo import give_plain_numbers, table_of
 from opwright.trace.guards.paths import Path, Use
-from opwright.trace.guards.search import Search
+from opwright.trace.guards.search import StateSearch
 from opwright.trace.guards.unguardable import is_installed, is_library, is_library_module
 from opwright.trace.guards.watch import watch
 from opwright.trace.symbolic import Symbolic
@@ -29,7 +29,7 @@ _BOOKKEEPING = ("importlib", "_frozen_importlib", "logging", "warnings", "opwrig
 class Observer:
     """Serves one trace."""
 
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: StateSearch) -> None:
         self.watch = watch(self._entered)
         self._search = search
         self._seen: set[tuple[Any, ...]] = set()
@@ -167,7 +167,7 @@ def _caller(frame: types.FrameType) -> types.CodeType | None:
     return frame.f_back and frame.f_back.f_code
 
 
-def _is_in_bookkeeping(frame: types.FrameType, search: Search) -> bool:
+def _is_in_bookkeeping(frame: types.FrameType, search: StateSearch) -> bool:
     """Whether an import, a log record or a warning lies between a frame and the body's own code."""
     outer = frame.f_back
     while outer is not None and outer.f_code not in search.searched:

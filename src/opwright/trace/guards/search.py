@@ -32,7 +32,7 @@ import torch
 from opwright.errors import TraceError
 from opwright.torch_internals import GLOBAL_MODULE_HOOKS, MODULE_TABLES
 from opwright.trace.body import Body
-from opwright.trace.guards.bytecode import Import, Scope, names_in_template, reads_of
+from opwright.trace.guards.bytecode import Import, Namespace, names_in_template, reads_of
 from opwright.trace.guards.kinds import (
     ATOMS,
     MOST_ARRAY_BYTES,
@@ -60,7 +60,7 @@ from opwright.trace.guards.unguardable import (
     refuse_changing,
     refuse_unguardable,
 )
-from opwright.trace.state import MISSING, READERS, UNREADABLE, Access, Read, State
+from opwright.trace.state import MISSING, READERS, UNREADABLE, Read, ReadKind, State
 from opwright.trace.symbolic import Symbolic
 
 MOST_READS = 20_000
@@ -87,7 +87,7 @@ class _Holder:
     looked_up: set[str] = field(default_factory=set)
 
 
-class Search:
+class StateSearch:
     """`arguments` are those of the call that are neither tensors nor floats, by parameter name.
 
     `early` are reads to make now, though only the trace will lead to them: by then the body may have changed them.
@@ -166,10 +166,10 @@ class Search:
         self._note_function(function)
         code = function.__code__
         path = Path.into(code, path.use)
-        self._read(Access.ATTRIBUTE, function, "__code__", path)  # which a notebook's autoreload swaps
+        self._read(ReadKind.ATTRIBUTE, function, "__code__", path)  # which a notebook's autoreload swaps
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name) and not is_foreign:
-                self.escape(self._read(Access.ATTRIBUTE, function, name, path), path.named("a default argument"))
+                self.escape(self._read(ReadKind.ATTRIBUTE, function, name, path), path.named("a default argument"))
         if is_foreign:
             self._names |= reads_of(code).attributes
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -195,7 +195,7 @@ class Search:
             self._pending += [(value, path.named(name)) for name, value in bound.items()]
         for chain in reads.chains:
             step = path.named(chain.root)
-            if chain.scope is Scope.LOCAL and (chain.root in bound or not is_foreign):
+            if chain.scope is Namespace.LOCAL and (chain.root in bound or not is_foreign):
                 is_cell = chain.root in cells
                 value = self._cell(cells[chain.root], step) if is_cell else bound.get(chain.root)
             elif not is_foreign:
@@ -224,7 +224,7 @@ class Search:
                 self.imported(Import(f"{name}.{member}", ()), None, path)
         if not is_library(module):
             for each in [name] if statement.names else [name, name.partition(".")[0]]:
-                self.escape(self._read(Access.ENTRY, sys.modules, each, path.named(each)), path.named(each))
+                self.escape(self._read(ReadKind.ENTRY, sys.modules, each, path.named(each)), path.named(each))
 
     def method_entered(self, owner: Any, code: types.CodeType, path: Path) -> None:
         """Guard the name under which a method was found, since the code may have computed it."""
@@ -246,14 +246,14 @@ class Search:
         table = table_of(function)
         for key, entry in list(table.items())[-_NEWEST_ENTRIES:]:
             if self._is_new("entry", table, key, entry):
-                self._read(Access.REMEMBERED, table, (key, entry), path.named(f"the cache of {path.text}"))
+                self._read(ReadKind.REMEMBERED, table, (key, entry), path.named(f"the cache of {path.text}"))
         self._kept(results_of(function), path.then("()").at_most(Use.LIKELY))
 
     def _is_new(self, *key: Any) -> bool:
         identity = _identity(*key)
         return identity not in self._seen and self._seen.setdefault(identity, key) is key
 
-    def _read(self, kind: Access, owner: Any, key: Any, path: Path) -> Any:
+    def _read(self, kind: ReadKind, owner: Any, key: Any, path: Path) -> Any:
         try:
             value = READERS[kind](owner, key)
         except UNREADABLE:
@@ -275,38 +275,38 @@ class Search:
             self.functions.setdefault(function.__code__, []).append(function)
 
     def _cell(self, cell: Any, path: Path) -> Any:
-        return self._read(Access.ATTRIBUTE, cell, "cell_contents", path)
+        return self._read(ReadKind.ATTRIBUTE, cell, "cell_contents", path)
 
     def _global(self, namespace: dict[str, Any], name: str, path: Path) -> Any:
-        value = self._read(Access.ENTRY, namespace, name, path)
+        value = self._read(ReadKind.ENTRY, namespace, name, path)
         if value is not MISSING:
             return value
         value = getattr(builtins, name, None)
         is_standard = callable(value) and is_library(value)
-        return value if is_standard else self._read(Access.ENTRY, vars(builtins), name, path)
+        return value if is_standard else self._read(ReadKind.ENTRY, vars(builtins), name, path)
 
     def _attribute(self, owner: Any, name: str, path: Path) -> Any:
         """Guard `owner.name`, and return it if it is state in its turn."""
         whole, path = path, path.then(f".{name}")
         if isinstance(owner, types.ModuleType | type) and is_library(owner):
             is_setting = type(vars(owner).get(name)) in (bool, int, float, str) and name not in _CONSTANTS
-            return self._read(Access.ATTRIBUTE, owner, name, path) if is_setting else getattr(owner, name, None)
+            return self._read(ReadKind.ATTRIBUTE, owner, name, path) if is_setting else getattr(owner, name, None)
         self._reached[id(owner)] = owner
         kind, found = type(owner), inspect.getattr_static(owner, name, MISSING)
         is_own = isinstance(owner, type | types.ModuleType) or name in getattr(owner, "__dict__", ())
         if not hasattr(type(found), "__get__") or isinstance(found, types.MemberDescriptorType):
-            return self._read(Access.ATTRIBUTE, owner, name, path)
+            return self._read(ReadKind.ATTRIBUTE, owner, name, path)
         is_hidden = is_own and not isinstance(owner, type) and not inspect.isdatadescriptor(found)
         is_callable = isinstance(found, types.FunctionType | Memoised) or body_of(found)
         if is_hidden or (isinstance(owner, type) and is_callable):
-            return self._read(Access.ATTRIBUTE, owner, name, path)
+            return self._read(ReadKind.ATTRIBUTE, owner, name, path)
 
         # A descriptor. Guard which one is found, and then what it can read.
         self._class(owner, whole)
         kinds = (*owner.__mro__, *kind.__mro__) if isinstance(owner, type) else kind.__mro__
         versions = self._versions(kinds, name, path)
         if isinstance(getattr(owner, "__dict__", None), dict) and not inspect.isdatadescriptor(found):
-            self._read(Access.ENTRY, owner.__dict__, name, path)  # an instance may come to hide its class's method
+            self._read(ReadKind.ENTRY, owner.__dict__, name, path)  # an instance may come to hide its class's method
         if isinstance(found, classmethod | staticmethod):
             self._pending += [(found.__func__, path), (owner if isinstance(found, classmethod) else None, whole)]
         elif isinstance(found, types.FunctionType | property | functools.cached_property) or body_of(found):
@@ -314,7 +314,7 @@ class Search:
                 self._method(owner, version, path)
         elif isinstance(found, types.GetSetDescriptorType) and is_stored(owner, name):
             self.escape(owner, whole)
-            return self._read(Access.ATTRIBUTE, owner, name, path)
+            return self._read(ReadKind.ATTRIBUTE, owner, name, path)
         else:
             self.escape(owner, whole)
             if hasattr(found, "__dict__") or not is_library(type(found)):
@@ -325,7 +325,7 @@ class Search:
 
     def _class(self, value: Any, path: Path) -> None:
         if not is_library(type(value)) or isinstance(value, torch.nn.Module):
-            self._read(Access.CLASS, value, None, path.named(f"type({path.text})"))
+            self._read(ReadKind.CLASS, value, None, path.named(f"type({path.text})"))
 
     def _table(self, kind: type) -> Mapping[str, Any]:
         """One view of a class's dict, where `vars` makes a new one each time."""
@@ -337,7 +337,7 @@ class Search:
         for kind in kinds:
             is_here = name in vars(kind)
             if not is_library(kind) and (is_here or not versions):
-                self._read(Access.ENTRY, self._table(kind), name, path)
+                self._read(ReadKind.ENTRY, self._table(kind), name, path)
             versions += [vars(kind)[name]] if is_here else []
         return versions
 
@@ -351,9 +351,9 @@ class Search:
     def _look_up_names(self, holder: _Holder) -> None:
         value, names = holder.value, self._names
         if isinstance(value, torch.Tensor) and (_TENSOR_CLASS in names or not is_library(type(value))):
-            self._read(Access.CLASS, value, None, holder.path)
+            self._read(ReadKind.CLASS, value, None, holder.path)
         if isinstance(value, type) and "__subclasses__" in names:
-            self.escape(self._read(Access.SUBCLASSES, value, None, holder.path), holder.path.at_most(Use.LIKELY))
+            self.escape(self._read(ReadKind.SUBCLASSES, value, None, holder.path), holder.path.at_most(Use.LIKELY))
         computed: set[str] = set()
         if self._any_name:
             own = getattr(value, "__dict__", ())
@@ -372,16 +372,16 @@ class Search:
         is_own = not isinstance(value, type) and name in getattr(value, "__dict__", ())
         for kind in kinds if is_own else kinds[1:]:
             if not is_code(vars(kind)[name]):
-                self.escape(self._read(Access.ATTRIBUTE, kind, name, path), path)
+                self.escape(self._read(ReadKind.ATTRIBUTE, kind, name, path), path)
 
     def _all_names(self, value: Any, path: Path) -> set[str]:
         """Those of an object's data, and a guard against any being added. Its methods are followed when they run."""
         names = set()
         if isinstance(getattr(value, "__dict__", None), dict):
-            names.update(self._read(Access.NAMES, value, None, path))
+            names.update(self._read(ReadKind.NAMES, value, None, path))
         for kind in ancestry(value):
             if not is_library(kind):
-                self._read(Access.NAMES, kind, None, path)
+                self._read(ReadKind.NAMES, kind, None, path)
                 names.update(name for name, found in vars(kind).items() if not is_code(found))
         return set(filter(is_public, names))
 
@@ -416,14 +416,14 @@ class Search:
         if value is sys.modules:
             self._modules(path.at_most(Use.LIKELY))
         elif (body := body_of(value)) is not None:
-            backward = self._read(Access.ATTRIBUTE, body, "backward", path)
+            backward = self._read(ReadKind.ATTRIBUTE, body, "backward", path)
             inside = [body.function, backward, getattr(value, "__self__", None)]
         elif isinstance(value, types.MethodType) and isinstance(value.__func__, types.FunctionType):
             self._method(value.__self__, value.__func__, path)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
             inside = [getattr(value, "__func__", None), value.__self__]
         elif isinstance(value, weakref.ref):
-            self._read(Access.REFERENT, value, None, path)
+            self._read(ReadKind.REFERENT, value, None, path)
             inside = [value()]
         elif isinstance(value, functools.partial):
             inside = [value.func, value.args, value.keywords]
@@ -444,7 +444,7 @@ class Search:
     def _modules(self, path: Path) -> None:
         """Of `sys.modules`, those that the code names, and all that are not installed packages."""
         for name in sorted(self._words):
-            self.escape(self._read(Access.ENTRY, sys.modules, name, path), path.named(name))
+            self.escape(self._read(ReadKind.ENTRY, sys.modules, name, path), path.named(name))
         for name, module in list(sys.modules.items()):
             if type(module) is types.ModuleType and not is_installed(str(vars(module).get("__file__"))):
                 self.escape(module, path.named(name))
@@ -464,9 +464,9 @@ class Search:
                     f"{path.place}the NumPy array `{path.text}` is too large to guard. Make it a tensor outside the op."
                 )
             return
-        self._read(Access.ARRAY, value, None, path)
+        self._read(ReadKind.ARRAY, value, None, path)
         if value.dtype.hasobject:  # its bytes are addresses, which must not be used again for other objects
-            self.escape(self._read(Access.ITEM, (tuple(value.ravel().tolist()),), 0, path), path.then("[...]"))
+            self.escape(self._read(ReadKind.ITEM, (tuple(value.ravel().tolist()),), 0, path), path.then("[...]"))
         if type(value) is not np.ndarray:
             self._holders.append(_Holder(value, path))
 
@@ -475,12 +475,12 @@ class Search:
         for value in values:
             make_real(value)
             if is_real_tensor(value) and self._is_new("kept", value):
-                self._read(Access.ITEM, (value,), 0, path)
+                self._read(ReadKind.ITEM, (value,), 0, path)
             self.escape(value, path)
 
     def _contents(self, value: Any, path: Path) -> None:
         if isinstance(value, dict | set | frozenset | types.MappingProxyType | MappingView) or value is os.environ:
-            members = self._read(Access.MEMBERS, value, None, path)
+            members = self._read(ReadKind.MEMBERS, value, None, path)
             self._pending += [
                 (member, path.at_most(Use.POSSIBLE) if isinstance(value, Mapping) else path) for member in members
             ]
@@ -488,14 +488,14 @@ class Search:
         elif type(value) in (tuple, torch.Size):  # which cannot change
             keys = [position for position, item in enumerate(value) if not is_atom(item)]
         elif isinstance(value, list | tuple | collections.deque | bytearray | array.array):
-            keys = range(self._read(Access.LENGTH, value, None, path))
+            keys = range(self._read(ReadKind.LENGTH, value, None, path))
         else:
             if is_small_buffer(value):
-                self._read(Access.BUFFER, value, None, path)
+                self._read(ReadKind.BUFFER, value, None, path)
             return
         for key in keys:
             step = path.then(f"[{key!r}]" if is_atom(key) else "[...]")
-            self.escape(self._read(Access.ITEM, value, key, step), step)
+            self.escape(self._read(ReadKind.ITEM, value, key, step), step)
 
     def _instance(self, value: Any, path: Path) -> None:
         if type(value) in _PLAIN_CONTAINERS:
@@ -506,14 +506,14 @@ class Search:
         if isinstance(value, Memoised) and self._is_new("memoised", value):
             self.memoised.append((value, path))
         if isinstance(value, collections.defaultdict):
-            self.escape(self._read(Access.ATTRIBUTE, value, "default_factory", path), path.at_most(Use.POSSIBLE))
+            self.escape(self._read(ReadKind.ATTRIBUTE, value, "default_factory", path), path.at_most(Use.POSSIBLE))
         if isinstance(value, torch.nn.Module):
             self._module(value, path)
         kinds = ancestry(value)
         for kind in kinds:
             is_foreign = is_library(kind)
             if not is_foreign and not isinstance(value, torch.nn.Module | enum.Enum):
-                self._read(Access.LENGTH, self._table(kind), None, path)  # it may gain a special method
+                self._read(ReadKind.LENGTH, self._table(kind), None, path)  # it may gain a special method
             for name, found in list(vars(kind).items()):
                 is_used = name in _LIBRARY_PROTOCOL if is_foreign else name.startswith("__")
                 if is_used and isinstance(found, types.FunctionType) and value is not os.environ:
@@ -530,7 +530,7 @@ class Search:
         is_foreign = is_library(type(module))
         for name in [name for name in vars(module) if name in MODULE_TABLES or (name[0] != "_" and is_foreign)]:
             step = path.then(f".{name}")
-            self.escape(self._read(Access.ATTRIBUTE, module, name, step), step)
+            self.escape(self._read(ReadKind.ATTRIBUTE, module, name, step), step)
 
     def global_hooks(self, path: Path) -> None:
         """Guard the hooks that run around every module."""

@@ -10,7 +10,7 @@ from opwright.ir.dtypes import BOOL, INT64, DType
 from opwright.ir.expressions import Expr, IndexValue, NotNegative, same_index
 from opwright.ir.index import Index, IndexLike, Shape, ceil_div, flatten, index
 from opwright.ir.primitives import cast, select, trunc
-from opwright.trace.context import Context, Unsupported
+from opwright.trace.context import TraceContext, Unsupported
 from opwright.trace.lowerings.elementwise.casts import as_step, clone, convert, detach
 from opwright.trace.lowerings.elementwise.powers import float_power
 from opwright.trace.lowerings.shapes.views import expand
@@ -20,7 +20,7 @@ from opwright.trace.value import Number, Value, from_torch, listed, make, promot
 _MOST_LISTED = 1024
 
 
-def filled(context: Context, size: Sequence[IndexLike], value: Value | Number, dtype: DType) -> Value:
+def filled(context: TraceContext, size: Sequence[IndexLike], value: Value | Number, dtype: DType) -> Value:
     if isinstance(value, Value):
         if value.ndim:
             raise RuntimeError(
@@ -39,7 +39,7 @@ def chosen_dtype(dtype: Any, default: DType) -> DType:
 
 
 def _register_fills(name: str, value: int) -> None:
-    def plain(context: Context, *sizes: Any, size: Any = None, dtype: Any = None, **placement: Any) -> Value:
+    def plain(context: TraceContext, *sizes: Any, size: Any = None, dtype: Any = None, **placement: Any) -> Value:
         return filled(
             context, listed(sizes) if size is None else size, value, chosen_dtype(dtype, context.default_dtype)
         )
@@ -77,7 +77,7 @@ def copy(x: Value, src: Value | Number, non_blocking: bool = False) -> Value:
 
 
 @lowers("full")
-def full(context: Context, size: Any, fill_value: Value | Number, *, dtype: Any = None, **placement: Any) -> Value:
+def full(context: TraceContext, size: Any, fill_value: Value | Number, *, dtype: Any = None, **placement: Any) -> Value:
     # A 0-d tensor counts as a Python number of its kind.
     number = {"b": True, "f": 0.0}.get(fill_value.dtype.kind, 0) if isinstance(fill_value, Value) else fill_value
     return filled(context, size, fill_value, chosen_dtype(dtype, promote(context, [number])))
@@ -94,12 +94,12 @@ def new_full(x: Value, size: Any, fill_value: Value | Number, *, dtype: Any = No
 
 
 @lowers("scalar_tensor")
-def scalar_tensor(context: Context, s: Number, *, dtype: Any = None, **placement: Any) -> Value:
+def scalar_tensor(context: TraceContext, s: Number, *, dtype: Any = None, **placement: Any) -> Value:
     return filled(context, (), s, chosen_dtype(dtype, context.default_dtype))
 
 
 @lowers("as_tensor asarray", aliasing=Aliasing.SELF)
-def as_tensor(context: Context, data: Any, dtype: Any = None, device: Any = None, **placement: Any) -> Value:
+def as_tensor(context: TraceContext, data: Any, dtype: Any = None, device: Any = None, **placement: Any) -> Value:
     if isinstance(data, Value):
         data = clone(data) if placement.get("copy") else data
         return convert(data, chosen_dtype(dtype, data.dtype))
@@ -131,7 +131,7 @@ def _pick(numbers: Sequence[Expr], position: Index) -> Expr:
 
 
 @lowers("tensor")
-def tensor(context: Context, data: Any, *, dtype: Any = None, **placement: Any) -> Value:
+def tensor(context: TraceContext, data: Any, *, dtype: Any = None, **placement: Any) -> Value:
     return detach(as_tensor(context, data, dtype))
 
 
@@ -141,7 +141,7 @@ def new_tensor(x: Value, data: Any, *, dtype: Any = None, **placement: Any) -> V
 
 
 @lowers("arange")
-def arange(context: Context, *bounds: Number, dtype: Any = None, **named: Any) -> Value:
+def arange(context: TraceContext, *bounds: Number, dtype: Any = None, **named: Any) -> Value:
     names = ["end"] if len(bounds) == 1 and "end" not in named else ["start", "end", "step"]
     given: dict[str, Any] = {"start": 0, "step": 1, **dict(zip(names, bounds, strict=False)), **named}
     start, end, step = given["start"], given["end"], context.static(given["step"])
@@ -179,7 +179,9 @@ def arange(context: Context, *bounds: Number, dtype: Any = None, **named: Any) -
 
 
 @lowers("linspace")
-def linspace(context: Context, start: Any, end: Any, steps: IndexLike, *, dtype: Any = None, **placement: Any) -> Value:
+def linspace(
+    context: TraceContext, start: Any, end: Any, steps: IndexLike, *, dtype: Any = None, **placement: Any
+) -> Value:
     own, (count,) = chosen_dtype(dtype, context.default_dtype), context.shape([steps])
     wide = context.precise(own)
     first, last = (
@@ -201,7 +203,7 @@ def linspace(context: Context, start: Any, end: Any, steps: IndexLike, *, dtype:
 
 @lowers("logspace")
 def logspace(
-    context: Context,
+    context: TraceContext,
     start: Any,
     end: Any,
     steps: IndexLike,
@@ -216,6 +218,8 @@ def logspace(
 
 
 @lowers("eye")
-def eye(context: Context, n: IndexLike, m: IndexLike | None = None, *, dtype: Any = None, **placement: Any) -> Value:
+def eye(
+    context: TraceContext, n: IndexLike, m: IndexLike | None = None, *, dtype: Any = None, **placement: Any
+) -> Value:
     own = chosen_dtype(dtype, context.default_dtype)
     return make(context, context.shape([n, n if m is None else m]), lambda i: cast(same_index(*i), own), own)

@@ -9,7 +9,7 @@ from opwright.ir.dtypes import FLOAT64, INT64, UINT64, DType
 from opwright.ir.expressions import Expr, const
 from opwright.ir.index import IndexLike, Shape, index
 from opwright.ir.primitives import cast, floor, maximum, remainder
-from opwright.trace.context import Context
+from opwright.trace.context import TraceContext
 from opwright.trace.lowerings.creation.constructors import chosen_dtype
 from opwright.trace.lowerings.creation.random import DIGITS, fine_uniform, normal_in_place, random_words
 from opwright.trace.table import lowers
@@ -17,7 +17,7 @@ from opwright.trace.value import Number, Value, make, scalar, to_torch
 
 
 def _integers(
-    context: Context, size: Sequence[IndexLike], low: IndexLike, high: IndexLike, dtype: DType, generator: Any
+    context: TraceContext, size: Sequence[IndexLike], low: IndexLike, high: IndexLike, dtype: DType, generator: Any
 ) -> Value:
     span, shape = index(high) - low, context.shape(size)
     if not context.at_least(span, 1):
@@ -41,7 +41,7 @@ def _integers(
 
 
 @lowers("randint")
-def randint(context: Context, *given: Any, dtype: Any = None, generator: Any = None, **named: Any) -> Value:
+def randint(context: TraceContext, *given: Any, dtype: Any = None, generator: Any = None, **named: Any) -> Value:
     unnamed = [name for name in ("low", "high", "size") if name not in named]
     named = {"low": 0, **dict(zip(reversed(unnamed), reversed(given), strict=False)), **named}
     return _integers(context, named["size"], named["low"], named["high"], chosen_dtype(dtype, INT64), generator)

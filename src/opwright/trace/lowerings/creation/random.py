@@ -10,7 +10,7 @@ from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32,
 from opwright.ir.expressions import Expr, IndexValue
 from opwright.ir.index import ONE, IndexLike, Shape, flatten
 from opwright.ir.primitives import cast, check_probability, select, sqrt
-from opwright.trace.context import Context, Unsupported
+from opwright.trace.context import TraceContext, Unsupported
 from opwright.trace.lowerings.creation.constructors import chosen_dtype, filled
 from opwright.trace.lowerings.elementwise.casts import as_step, clone, labelled
 from opwright.trace.table import OPERATORS, Aliasing, lowers
@@ -37,7 +37,7 @@ def threefry(key: Expr, counter: Expr, rounds: int = _ROUNDS) -> tuple[Expr, Exp
     return a, b
 
 
-def random_words(context: Context, shape: Shape, generator: Any) -> Callable[[Shape], tuple[Expr, Expr]]:
+def random_words(context: TraceContext, shape: Shape, generator: Any) -> Callable[[Shape], tuple[Expr, Expr]]:
     """Each call of the result is a new draw of two uint32 words for each element."""
     if generator is not None:
         raise Unsupported("an op draws from PyTorch's default generator. Leave `generator` out.")
@@ -63,7 +63,7 @@ def drawing_from(seed: Value) -> Iterator[None]:
         context.seed, context.random_draws = outer
 
 
-def _drawn(context: Context, size: Sequence[IndexLike], dtype: DType, is_normal: bool, generator: Any) -> Value:
+def _drawn(context: TraceContext, size: Sequence[IndexLike], dtype: DType, is_normal: bool, generator: Any) -> Value:
     if not dtype.is_float:
         raise NotImplementedError(f"random numbers need a floating-point dtype, but got {dtype}")
     shape = context.shape(size)
@@ -86,7 +86,7 @@ def _drawn(context: Context, size: Sequence[IndexLike], dtype: DType, is_normal:
 
 
 def _register(name: str, is_normal: bool) -> None:
-    def plain(context: Context, *sizes: Any, size: Any = None, dtype: Any = None, **rest: Any) -> Value:
+    def plain(context: TraceContext, *sizes: Any, size: Any = None, dtype: Any = None, **rest: Any) -> Value:
         own = chosen_dtype(dtype, context.default_dtype)
         return _drawn(context, listed(sizes) if size is None else size, own, is_normal, rest.get("generator"))
 
@@ -132,7 +132,7 @@ def uniform(x: Value, low: Number = 0.0, high: Number = 1.0, *, generator: Any =
 
 
 @lowers("normal")
-def normal(context: Context, *given: Any, **named: Any) -> Value:
+def normal(context: TraceContext, *given: Any, **named: Any) -> Value:
     """`torch.normal(mean, std)`, with a size if both are numbers. The result has no gradient but zero."""
     named = {"mean": 0.0, "std": 1.0, **dict(zip(("mean", "std", "size"), given, strict=False)), **named}
     mean, std = named["mean"], named["std"]

@@ -7,7 +7,7 @@ from opwright.ir import primitives as p
 from opwright.ir.dtypes import INT32, INT64
 from opwright.ir.expressions import Expr, Lookup
 from opwright.ir.index import Shape
-from opwright.trace.context import Context
+from opwright.trace.context import TraceContext
 from opwright.trace.lowerings.creation.constructors import as_tensor
 from opwright.trace.lowerings.elementwise.casts import convert
 from opwright.trace.lowerings.indexing.gathers import gather
@@ -21,7 +21,7 @@ _LONGEST_COUNTED = 32  # a longer table is bisected
 
 @lowers("isin", kinds="iuf")
 def isin(
-    context: Context, elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False
+    context: TraceContext, elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False
 ) -> Value:
     dtype = promote(context, [elements, test_elements])
     values, table = (as_tensor(context, given, to_torch(dtype)) for given in (elements, test_elements))

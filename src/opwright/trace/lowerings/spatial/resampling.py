@@ -13,7 +13,7 @@ from opwright.ir.dtypes import FLOAT32, INT64, DType
 from opwright.ir.expressions import Expr, IndexValue
 from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, index
 from opwright.ir.primitives import cast, eq, select
-from opwright.trace.context import Context
+from opwright.trace.context import TraceContext
 from opwright.trace.lowerings.indexing.gathers import select_along
 from opwright.trace.lowerings.pullbacks import gradient_of, zeros
 from opwright.trace.lowerings.reductions.aggregates import sum_over
@@ -36,7 +36,7 @@ def _resampled(x: Value, size: Sequence[IndexLike], factors: Sequence[Any], resi
     return x
 
 
-def _scaled(context: Context, extent: Index, factor: float) -> Index:
+def _scaled(context: TraceContext, extent: Index, factor: float) -> Index:
     above, below = factor.as_integer_ratio()
     return extent * above // below if below <= 1024 else index(math.floor(context.fix(extent) * factor))
 
