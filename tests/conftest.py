@@ -15,7 +15,7 @@ os.environ["OPWRIGHT_TUNING_FILE"] = os.path.join(_CACHE.name, "tuning.json")
 os.environ.pop("OPWRIGHT_TUNE", None)
 os.environ.pop("OPWRIGHT_EAGER", None)
 
-_PORTABLE = ("compiler", "fuzz", "language", "library", "maths", "sparse")
+_PORTABLE = ("compiler", "fuzz", "language", "library", "maths", "plan", "sparse")
 _OPENCL_C = ("test_cl_kernel.py", "test_element_wise.py")
 
 

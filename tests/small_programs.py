@@ -24,15 +24,21 @@ class Small:
     sizes: Sizes
     target: Target
 
+    def of(self, derived):
+        """Another program on the same sizes, with dense inputs."""
+        tensors = [torch.empty([self.sizes.hint(n) for n in tensor.shape], device="meta") for tensor in derived.inputs]
+        request, values = Request.of(derived, self.sizes.values, tensors, self.target)
+        return Small(derived, request.layout, Sizes(values), self.target)
+
     def plan(self):
         return plan(self.program, self.layout, self.sizes, self.target)
 
     def kernels(self):
         """Normalised, as the scheduler takes them."""
-        return [normalise(kernel, self.sizes, self.target) for kernel, _ in self.plan().kernels]
+        return [normalise(kernel, self.sizes, self.target) for kernel in self.plan().steps]
 
     def context(self):
-        return ScheduleContext(self.sizes, self.target, self.program.budget)
+        return ScheduleContext(self.sizes, self.target, self.plan().scratch_elements)
 
     def temporaries(self):
         return [[self.sizes.hint(extent) for extent in temporary.shape] for temporary in self.plan().temporaries]

@@ -4,7 +4,7 @@ Shared code asks for a capability, and never for the kind of device.
 """
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 
 class Language(StrEnum):
@@ -13,6 +13,11 @@ class Language(StrEnum):
     LLVM = "llvm"
     OPENCL = "opencl"
     CUDA = "cuda"
+
+
+class Library(Enum):
+    BLAS = auto()
+    CONVOLUTIONS = auto()
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Target:
     is_aligned: bool = True  # every buffer starts at a multiple of 16 bytes, as CUDA's wide accesses need
     has_ieee_division: bool = True  # float32 quotients and square roots are correctly rounded
     caches: Caches = Caches()
-    calls_blas: bool = False  # large plain matrix products are left to PyTorch
+    libraries: frozenset[Library] = frozenset()  # those of PyTorch's that may be faster than our kernels
     argument_bytes: int | None = None  # the most that a kernel's parameters may take, if more must be packed
 
     # How work is shared out
@@ -69,6 +74,10 @@ class Target:
     def has_simd_registers(self) -> bool:
         """Whether the lanes of a vector are one register, and so can be shuffled."""
         return self.work_groups is None
+
+    @property
+    def calls_blas(self) -> bool:
+        return Library.BLAS in self.libraries
 
     # What stands between the host and a kernel
 
@@ -142,5 +151,11 @@ ANY_OPENCL_GPU = Target(
     argument_bytes=1024,
 )
 ANY_CUDA_GPU = Target(
-    "", "a CUDA GPU", frozenset(), 132, Language.CUDA, WorkGroups(1024, 48 << 10, 32), calls_blas=True
+    "",
+    "a CUDA GPU",
+    frozenset(),
+    132,
+    Language.CUDA,
+    WorkGroups(1024, 48 << 10, 32),
+    libraries=frozenset([Library.BLAS]),
 )

@@ -24,6 +24,7 @@ NAMES = {
     "function_base": "_C._FunctionBase",
     "function_mode_enabled": "_C._is_torch_function_mode_enabled",
     "dispatch_modes": "_C._len_torch_dispatch_stack",
+    "keeps_graph": "_C._autograd._get_current_graph_task_keep_graph",
     "transforms_active": "_C._are_functorch_transforms_active",
     "is_transformed": "_C._functorch.is_functorch_wrapped_tensor",
     "unwrap_if_dead": "_C._functorch.unwrap_if_dead",

@@ -63,3 +63,13 @@ def test_a_long_table_is_searched_as_pytorch_does(length):
     x[0, 0] = torch.nan
     formulas = table("torch.searchsorted(x, y) ~ torch.bucketize(y, x[0], right=True)")
     assert_all_conform(formulas, boundaries, x, order=0)
+
+
+@pytest.mark.parametrize(
+    "body", [lambda x, i: x.gather(0, i), lambda x, i: x.sin()[i], lambda x, i: x.index_select(0, i[0])]
+)
+def test_an_index_into_a_dimension_of_one_is_checked(body):
+    x, places = torch.randn(1, 3), torch.zeros(1, 3, dtype=torch.int64)
+    torch.testing.assert_close(ow.op(body)(x, places), body(x, places))
+    with pytest.raises(IndexError):
+        ow.op(body)(x, places + 1)

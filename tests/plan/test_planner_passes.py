@@ -4,9 +4,9 @@ import pytest
 import torch
 from small_programs import small
 
-from opwright.ir.kernel.library_calls import Gemm
 from opwright.ir.kernel.nodes import is_nested
 from opwright.ir.kernel.printer import format_kernel
+from opwright.ir.kernel.steps import Gemm
 from opwright.ir.kernel.verifier import verify_kernel
 from opwright.ir.reductions import MAX, SUM
 from opwright.plan.layout import Stride, stride_class
@@ -44,7 +44,7 @@ def test_a_reduction_of_a_few_terms_is_written_out():
     ("shape", "dim", "is_split"), [((500_000,), 0, True), ((900, 300), 0, True), ((900, 300), 1, False)]
 )
 def test_totals_and_column_sums_are_split(shape, dim, is_split):
-    kernels = [kernel for kernel, _ in small(lambda x: x.sum(dim), shape).plan().kernels]
+    kernels = small(lambda x: x.sum(dim), shape).plan().steps
     assert [bool(kernel.summed) for kernel in kernels] == ([True, False] if is_split else [False])
 
 
@@ -56,8 +56,8 @@ def test_a_result_that_only_a_gradient_reads_is_not_computed():
 @pytest.mark.parametrize(("body", "kernels"), [(lambda x: x * 2, 1), (lambda x: x + x.flip(0), 2)])
 def test_an_input_is_written_over_directly_only_where_it_is_read_in_step(body, kernels):
     planned = small(body, (100,), into=(0,)).plan()
-    assert len(planned.kernels) == kernels and len(planned.temporaries) == kernels - 1
-    assert planned.kernels[-1][0].writes[0].buffer.slot == planned.outputs[0].buffer.slot == 0
+    assert len(planned.steps) == kernels and len(planned.temporaries) == kernels - 1
+    assert planned.steps[-1].writes[0].buffer.slot == planned.outputs[0].slot == 0
 
 
 def test_a_product_for_a_blas_keeps_its_neighbours_out():
@@ -65,12 +65,12 @@ def test_a_product_for_a_blas_keeps_its_neighbours_out():
     product, activation = case.kernels()
     gemm = as_gemm(product, case.sizes)
     assert isinstance(gemm, Gemm) and as_gemm(activation, case.sizes) is None
-    assert [case.sizes.hint(stride) for stride in gemm.right.strides[1:]] == [1, 300]
+    assert [case.sizes.hint(stride) for stride in gemm.operands[1].strides[1:]] == [1, 300]
 
 
 def test_backward_is_saved_the_reductions_and_nothing_pointwise():
     case = small(lambda x: (x - x.mean(-1, keepdim=True)).tanh(), (30, 40))
-    (saved,) = choose_residuals(case.program, (True,), case.sizes)
+    (saved,) = choose_residuals(case.program, (True,), case.sizes).saved
     assert saved.is_reduction and case.sizes.hint(saved.numel) == 30
 
 

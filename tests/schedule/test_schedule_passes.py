@@ -75,8 +75,15 @@ def test_a_row_keeps_its_exponentials_between_passes():
 
 
 def test_a_tile_packs_a_panel_of_one_operand():
-    case, kernel, schedule = scheduled(torch.mm, (300, 200), (200, 100))
+    case, kernel, schedule = scheduled(torch.mm, (100, 200), (200, 100))
     assert stages(case, kernel) == [[200]] and sorted(schedule.unroll.values()) == [2, 6]
+
+
+def test_a_large_tile_is_blocked_for_the_caches_and_packs_both_operands():
+    case, kernel, schedule = scheduled(torch.mm, (3000, 2000), (2000, 1500))
+    rows, panel, results = stages(case, kernel)
+    assert schedule.is_blocked and rows[1:] == panel == [256] and results[0] == rows[0]
+    assert rows[0] * 256 * 4 <= AVX2.caches.second
 
 
 def test_the_online_softmax_stages_a_block_and_never_a_row():

@@ -9,10 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+import numpy as np
+
 from opwright.ir.definitions import Load
-from opwright.ir.expressions import FALSE, TRUE, Apply, Expr
+from opwright.ir.expressions import FALSE, TRUE, Apply, Const, Expr
 from opwright.ir.node import postorder
-from opwright.ir.primitives import CAST, add, bit_or, neg, row_major, select, where, with_gradient_of
+from opwright.ir.primitives import CAST, add, bit_and, bit_not, bit_or, neg, row_major, select, where, with_gradient_of
+
+_MOST_ATOMS = 8  # of a mask whose truth table is worked out
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,25 @@ def merge(flows: Sequence[Flow]) -> Flow:
         return Flow(reduce(add, [flow.value for flow in flows]), first.live, all(flow.zeroed for flow in flows))
     if len(flows) == 2 and first.live is ~flows[1].live:
         return Flow(where(first.live, first.value, flows[1].value))
-    return Flow(reduce(add, [flow.masked for flow in flows]), reduce(bit_or, [flow.live for flow in flows]), True)
+    return Flow(reduce(add, [flow.masked for flow in flows]), _union([flow.live for flow in flows]), True)
+
+
+def _union(masks: Sequence[Expr]) -> Expr:
+    """Where the branches of nested choices meet again, this is the mask that they started from, or TRUE."""
+    union = reduce(bit_or, masks)
+    nodes = postorder([TRUE, union], lambda node: node.operands if _is_logic(node) else ())
+    atoms = [node for node in nodes if not (_is_logic(node) or isinstance(node, Const))]
+    if len(atoms) > _MOST_ATOMS:
+        return union
+    cases = dict(zip(atoms, np.indices((2,) * len(atoms)).astype(bool), strict=True))
+    for node in nodes:
+        if node not in cases:
+            cases[node] = node.evaluate(*map(cases.get, node.operands)) if _is_logic(node) else np.bool_(node.value)
+    return next(node for node in nodes if np.all(cases[node] == cases[union]))
+
+
+def _is_logic(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.primitive in (bit_and, bit_or, bit_not)
 
 
 def differentiable_operands(expr: Expr) -> Sequence[Expr]:

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 
+from opwright.autodiff.convolutions import operand_flows
 from opwright.autodiff.flows import Flow, differentiable_loads, merge, pull_back
 from opwright.autodiff.reducers import term_flow
+from opwright.ir.convolutions import Convolution
 from opwright.ir.definitions import Carry, Define, Definition, GradientRule, Load, RuleResult, Scan, Scatter, defined
 from opwright.ir.expressions import FALSE, TRUE, Expr, NotNegative, const
 from opwright.ir.index import ONE, ZERO, Axis, Shape, axes_of, index, indices_of, substitute, volume
@@ -19,9 +21,12 @@ Domain = tuple[Axis, ...]
 
 
 def gradients(
-    outputs: Sequence[Definition], cotangents: Sequence[Definition | None], inputs: Sequence[Definition]
+    outputs: Sequence[Definition],
+    cotangents: Sequence[Definition | None],
+    inputs: Sequence[Definition],
+    rounds: bool = True,
 ) -> list[Definition | None]:
-    """The gradient for each of `inputs`, in its own type, or None if no cotangent reaches it."""
+    """The gradient for each of `inputs`, in its own type if `rounds`, or None if no cotangent reaches it."""
     sweep = _Sweep(outputs, inputs)
     for output, cotangent in zip(outputs, cotangents, strict=True):
         if cotangent is not None:
@@ -29,7 +34,7 @@ def gradients(
     sweep.run()
     found = [sweep.totals.get(tensor) for tensor in inputs]
     return [
-        defined(tensor.shape, cast(flow.masked, tensor.dtype)) if flow else None
+        defined(tensor.shape, cast(flow.masked, tensor.dtype) if rounds else flow.masked) if flow else None
         for tensor, flow in zip(inputs, found, strict=True)
     ]
 
@@ -49,6 +54,8 @@ def _differentiable_sources(node: Node) -> Sequence[Node]:
         case Define() if node.dtype.is_float:
             body = node.body.body if isinstance(node.body, Reduce) else node.body
             return [load.source for load in differentiable_loads(body)]
+        case Convolution():
+            return node.sources
         case Scan() if node.dtype.is_float:
             return [load.source for load in differentiable_loads(node.body)]
         case Scatter() if node.dtype.is_float and node.reducer is SUM:
@@ -94,6 +101,10 @@ class _Sweep:
             self._pull(axes_of(node.shape), node.body, flow)
         elif isinstance(node, Scan):
             self._pass_through_scan(node, flow)
+        elif isinstance(node, Convolution):
+            for operand, passed in operand_flows(node, flow):
+                if operand in self.active:
+                    self.send(axes_of(operand.shape), Load(operand, indices_of(operand.shape), TRUE), passed)
         elif isinstance(node, Scatter):
             self._pull(axes_of(node.shape), node.initial.element, flow)
             gathered = defined(node.shape, flow.masked).at(node.indices, node.mask)
@@ -134,16 +145,21 @@ class _Sweep:
 
 
 def _chained(shape: Shape, flows: list[Flow]) -> list[Flow]:
-    """Each scatter adds to the one before it, so that several gathers from a table need one table for the gradient."""
-    others, chain, live = [], None, FALSE
+    """Each scatter adds to the one before it, and the first to the other flows, so that one buffer serves them all."""
+    others, scatters, live = [], [], FALSE
     for flow in flows:
         scatter = flow.value.source if isinstance(flow.value, Load) and flow.zeroed else None
         if isinstance(scatter, Scatter) and flow.value is scatter.element and _adds_to_zeros(scatter, shape):
-            chain = scatter if chain is None else scatter.rebuilt({scatter.initial: chain})
-            live |= flow.live
+            scatters.append(scatter)
         else:
             others.append(flow)
-    return others if chain is None else [*others, Flow(chain.element, live, True)]
+        live |= flow.live
+    if not scatters:
+        return others
+    chain = defined(shape, merge(others).masked) if others else scatters[0].initial
+    for scatter in scatters:
+        chain = Scatter(chain, *scatter.fields[1:])
+    return [Flow(chain.element, live, True)]
 
 
 def _adds_to_zeros(scatter: Scatter, shape: Shape) -> bool:

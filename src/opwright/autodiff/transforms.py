@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from opwright.autodiff.reverse import gradients
+from opwright.ir.convolutions import Convolution, expanded
 from opwright.ir.definitions import (
+    STORE_ANYTHING,
     Cotangent,
     Define,
     Definition,
@@ -15,13 +17,14 @@ from opwright.ir.definitions import (
     Scan,
     Scatter,
     define,
+    defined,
     definitions_under,
 )
 from opwright.ir.dtypes import FLOAT64
 from opwright.ir.expressions import Scalar, const
 from opwright.ir.index import ZERO, Dimension, Index, axes_of, index
 from opwright.ir.node import Node, postorder, rewrite
-from opwright.ir.primitives import detach
+from opwright.ir.primitives import cast, detach
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ def backward_program(
 ) -> Derived:
     """The gradients of the `wanted` inputs from the cotangents of the `given` outputs."""
     cotangents = _directions(forward, forward.outputs, given)
-    found = iter(_gradients(forward, tuple(wanted), tuple(given)))
+    found = iter(_gradients(forward.with_memory(STORE_ANYTHING), tuple(wanted), tuple(given)))
     results = [(next(found) or _if_empty(tensor)) if wanted[tensor.slot] else None for tensor in forward.inputs]
     return _derived(forward, results, saved, cotangents, follow_inputs=True)
 
@@ -58,7 +61,33 @@ def tangent_program(forward: Program, given: Sequence[bool]) -> Derived:
 def gradient_definitions(forward: Program, wanted: Sequence[bool]) -> list[Definition]:
     """The gradients of the `wanted` inputs, still in terms of the forward program's own definitions."""
     given = tuple(output.dtype.is_float for output in forward.outputs)
-    return list(filter(None, _gradients(forward, tuple(wanted), given)))
+    return list(filter(None, _gradients(forward.with_memory(STORE_ANYTHING), tuple(wanted), given)))
+
+
+def with_unit_gradients(forward: Program, wanted: Sequence[bool], position: int) -> tuple[Program, Derived]:
+    """For a program whose one differentiable output, at `position`, is a single number.
+
+    The first program also gives the gradients for a cotangent of 1, unrounded. The second takes those and the true
+    cotangent, and scales them.
+    """
+    loss = forward.outputs[position]
+    cotangents = [
+        Define(loss.shape, const(1, loss.dtype)) if n == position else None for n in range(len(forward.outputs))
+    ]
+    inputs = [tensor for tensor in forward.inputs if wanted[tensor.slot]]
+    found = zip(inputs, gradients(forward.outputs, cotangents, inputs, rounds=False), strict=True)
+    units = {tensor: gradient for tensor, gradient in found if gradient}
+    layouts = (*forward.layouts, *(tensor.slot for tensor in units))
+    ahead = Program(forward.inputs, (*forward.outputs, *units.values()), forward.budget, layouts)
+    saved = [Input(slot, unit.shape, unit.dtype) for slot, unit in enumerate(units.values())]
+    cotangent = Input(len(saved), loss.shape, loss.dtype)
+    scale = cotangent.at([ZERO] * len(loss.shape))
+    scaled = (
+        defined(unit.shape, cast(unit.element * cast(scale, unit.dtype), tensor.dtype))
+        for unit, tensor in zip(saved, units, strict=True)
+    )
+    scaling = Program((*saved, cotangent), tuple(scaled), STORE_ANYTHING, tuple(range(len(saved))))
+    return ahead, Derived(scaling, (), tuple(tensor in units for tensor in forward.inputs))
 
 
 def with_outputs(forward: Program, extra: Sequence[Definition]) -> Program:
@@ -97,7 +126,7 @@ def _derived(
 ) -> Derived:
     outputs = [result for result in results if result is not None]
     reached = set(definitions_under(outputs))
-    if any(not isinstance(node, Input | Define | Scan | Scatter) for node in reached):
+    if any(not isinstance(node, Input | Define | Scan | Scatter | Convolution) for node in reached):
         reached = set(postorder(outputs))  # a rule's gradient may read inputs that its results do not
     kept = [tensor for tensor in forward.inputs if tensor in reached]
     arguments = [*kept, *saved, *filter(None, directions)]
@@ -111,7 +140,7 @@ def _derived(
 
 def batched_program(single: Program, batched: Sequence[bool], count: Index) -> Program:
     """`single` with a leading axis of `count` on the `batched` inputs and on every output."""
-    batch = index(axes_of([count])[0])
+    single, batch = expanded(single), index(axes_of([count])[0])
     inputs = tuple(Input(t.slot, (count, *t.shape), t.dtype) if batched[t.slot] else t for t in single.inputs)
 
     def widen(original: Node, node: Node) -> Node:
@@ -136,4 +165,4 @@ def batched_program(single: Program, batched: Sequence[bool], count: Index) -> P
 
     widened = rewrite(single.outputs, widen)
     outputs = tuple(widened[output] for output in single.outputs)
-    return Program(inputs, outputs, single.budget * count, (None,) * len(outputs))
+    return Program(inputs, outputs, single.memory.allowing(single.memory.allowance * count), (None,) * len(outputs))

@@ -5,15 +5,16 @@ call for each kernel. Only numbers go into its text.
 """
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 
-from opwright.backends.blas import bind_gemm
 from opwright.backends.interface import AddressIn, Allocator, BackEnd, Detour, FloatIn, Invoke, Launcher, TensorIn
+from opwright.backends.libraries import bind_convolution, bind_gemm, viewed
 from opwright.compiler.script import Script
+from opwright.ir.kernel.steps import Convolve, Gemm, Repeat
 from opwright.ir.sizes import SizeValues
 from opwright.runtime.counters import COUNTERS
 from opwright.runtime.launch_plan import KernelLaunch, LaunchPlan
@@ -29,7 +30,12 @@ _INFIX: dict[Any, str] = {
 
 
 def generate_launcher(
-    plan: LaunchPlan, values: SizeValues, back_end: BackEnd, detours: Sequence[Detour], allocator: Allocator
+    plan: LaunchPlan,
+    values: SizeValues,
+    back_end: BackEnd,
+    detours: Sequence[Detour],
+    allocator: Allocator | None,
+    trips_of: Callable[[Repeat], Sequence[Launcher]],
 ) -> Launcher:
     """Each buffer is allocated just before its first use, and a temporary is dropped after its last."""
     script = _LaunchScript("launch", "floats", *(f"t{slot}" for slot in range(plan.inputs)))
@@ -38,19 +44,35 @@ def generate_launcher(
     def allocate(slots: Iterable[int]) -> None:
         for slot in slots:
             if layout := pending.pop(slot, None):
-                empty = allocator(*layout.sizes(values), getattr(torch, layout.dtype.name))
+                empty = (allocator or back_end.allocator)(*layout.sizes(values), getattr(torch, layout.dtype.name))
                 script.add(f"t{slot} = {script.name(empty)}()")
 
     for detour in detours:
         arguments = ", ".join(script.parameters)
         script.add(f"if {script.text(detour.condition)}: return {script.name(detour.launcher)}({arguments})")
-    script.add(f"{script.name(COUNTERS)}.launches += {len(plan.steps)}")
+    script.add(f"{script.name(COUNTERS)}.launches += {sum(not isinstance(step, Repeat) for step in plan.steps)}")
     temporaries = plan.allocations.keys() - plan.outputs
     last_use = {slot: n for n, step in enumerate(plan.steps) for slot in step.slots if slot in temporaries}
     for n, step in enumerate(plan.steps):
-        allocate(step.slots)
-        launch = next(launches) if isinstance(step, KernelLaunch) else bind_gemm(step, values, back_end.blas_widens)
-        script.add(f"if status := {script.text(launch)}: {script.name(back_end.fail)}(status)")
+        if isinstance(step, Convolve) and not allocator and step.results[0].slot in pending:
+            del pending[step.results[0].slot]  # the library's own result takes the slot
+            script.add(f"t{step.results[0].slot} = {script.text(bind_convolution(step, values))}")
+        else:
+            allocate(step.slots)
+            if isinstance(step, KernelLaunch):
+                script.add(f"if status := {script.text(next(launches))}: {script.name(back_end.fail)}(status)")
+            elif isinstance(step, Repeat):
+                tensors = ", ".join(f"t{tensor.slot}" for tensor in (*step.results, *step.operands))
+                script.add(f"for trip in {script.name(trips_of(step))}: trip(floats, {tensors})")
+            elif isinstance(step, Convolve):
+                script.add(
+                    script.text(
+                        Invoke(torch.Tensor.copy_, viewed(step.results[0], values), bind_convolution(step, values))
+                    )
+                )
+            else:
+                assert isinstance(step, Gemm)
+                script.add(script.text(bind_gemm(step, values, back_end.blas_widens)))
         script.add(*(f"del t{slot}" for slot in step.slots if last_use.get(slot) == n))
     allocate(plan.outputs)
     script.add(f"return {script.text(list(map(TensorIn, plan.outputs)))}")

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from opwright.backends.interface import Allocator, Launcher
+from opwright.backends.interface import Allocator, BackEnd, Launcher
 from opwright.backends.selection import back_end_for
 from opwright.compiler.launch_code import generate_launcher
 from opwright.compiler.lock import COMPILING, rare_collections
@@ -14,6 +14,7 @@ from opwright.compiler.plans import Request
 from opwright.compiler.tuning.policy import Policy
 from opwright.compiler.tuning.requests import current_search
 from opwright.ir.definitions import Program
+from opwright.ir.kernel.steps import Repeat
 from opwright.ir.sizes import SizeValues
 from opwright.target import Target
 
@@ -31,14 +32,7 @@ def launcher_for(
     request, values = Request.of(program, values, tensors, back_end.target, into)
 
     def launcher(policy: Policy) -> Launcher:
-        @cache
-        def for_target(target: Target) -> Launcher:
-            with COMPILING, rare_collections():
-                plan = replace(request, target=target, policy=policy).launch_plan(values)
-                detours = back_end.detours(plan, for_target)
-                return generate_launcher(plan, values, back_end, detours, allocator or back_end.allocator)
-
-        return for_target(back_end.target)
+        return _launcher(replace(request, policy=policy), values, back_end, allocator)
 
     if allocator or (search := current_search()) is None:
         return launcher(request.policy)
@@ -46,3 +40,16 @@ def launcher_for(
 
     layouts = {slot: (tensors[slot].shape, tensors[slot].stride()) for slot in into if slot is not None}
     return tuned_at_first_call(request, values, launcher, layouts, device, search)
+
+
+def _launcher(request: Request, values: SizeValues, back_end: BackEnd, allocator: Allocator | None) -> Launcher:
+    def trips_of(loop: Repeat) -> list[Launcher]:
+        return [_launcher(*trip, back_end, None) for trip in request.of_trips(loop, values)]
+
+    @cache
+    def for_target(target: Target) -> Launcher:
+        with COMPILING, rare_collections():
+            plan = replace(request, target=target).launch_plan(values)
+            return generate_launcher(plan, values, back_end, back_end.detours(plan, for_target), allocator, trips_of)
+
+    return for_target(back_end.target)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +11,10 @@ import torch
 from opwright.compiler.tuning.policy import Policy
 from opwright.compiler.tuning.requests import current_policy
 from opwright.ir.definitions import Program
+from opwright.ir.kernel.steps import Repeat
+from opwright.ir.loops import trips
 from opwright.ir.sizes import Sizes, SizeValues, Specialisations
-from opwright.plan.layout import CallLayout, stride_class, stride_symbol
+from opwright.plan.layout import CallLayout, StrideClass, stride_class, stride_symbol
 from opwright.runtime import memo
 from opwright.runtime.launch_plan import LaunchPlan
 from opwright.target import Target
@@ -39,12 +41,16 @@ class Request:
         into: tuple[int | None, ...] = (),
     ) -> "tuple[Request, SizeValues]":
         """For tensors that lie in memory as these do. Their strides are added to the sizes."""
-        values = dict(values)
-        for slot, tensor in enumerate(tensors):
-            values.update((stride_symbol(slot, dim), stride) for dim, stride in enumerate(tensor.stride()))
-        classes = tuple(stride_class(tensor.shape, tensor.stride()) for tensor in tensors)
+        classes, values = _classified([(tensor.shape, tensor.stride()) for tensor in tensors], values)
         on_host = frozenset(slot for slot, t in enumerate(tensors) if target.has_own_memory and t.is_cpu and not t.ndim)
         return Request(program, CallLayout(classes, into, on_host), target, current_policy()), values
+
+    def of_trips(self, loop: Repeat, values: SizeValues) -> "list[tuple[Request, SizeValues]]":
+        """For the body of one of this program's loops."""
+        ranges = trips(loop.rows.evaluate(values), loop.step.evaluate(values))
+        classes, values = _classified([tensor.sizes(values) for tensor in (*loop.results, *loop.operands)], values)
+        layout = CallLayout(classes, tuple(range(len(loop.results))), loop.on_host, loop.stacked)
+        return [(replace(self, program=loop.body, layout=layout), {**values, **own}) for own in ranges]
 
     def launch_plan(self, values: SizeValues) -> LaunchPlan:
         return _launch_plans(self).get(values)
@@ -64,5 +70,11 @@ def _launch_plans(request: Request) -> Specialisations[LaunchPlan]:
     return Specialisations(partial(memo.remembered, request._description(), lambda s: request.compile(s).launch_plan))
 
 
+def _classified(layouts: Sequence[tuple[Any, Any]], values: SizeValues) -> tuple[tuple[StrideClass, ...], SizeValues]:
+    """From each input's shape and strides to its class, and to the sizes with the strides added."""
+    strides = {stride_symbol(slot, dim): n for slot, (_, own) in enumerate(layouts) for dim, n in enumerate(own)}
+    return tuple(stride_class(*layout) for layout in layouts), {**values, **strides}
+
+
 def _plain(value: Any) -> Any:
-    return sorted(value) if isinstance(value, frozenset) else repr(value)
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)

@@ -16,7 +16,7 @@ class Script:
         self._name = name
         self.parameters = parameters
         self._lines = [f"def {name}({', '.join(parameters)}):"]
-        self._globals: dict[str, Any] = {}
+        self._globals: dict[str, Any] = {"__name__": __name__}  # a trace knows it for our own code by this
 
     def name(self, value: Any) -> str:
         self._globals[name := f"c{len(self._globals)}"] = value

@@ -33,7 +33,10 @@ def inline_program(text: str, sizes: Sequence[Any], floats: Sequence[Any], tenso
     instance = instance_of(text, context.hints(extents))
     program = instance.program
     # A region stores whatever saves work, and the op has promised not to.
-    if any(d.numel.evaluate(instance.values) > program.budget.evaluate(instance.values) for d in program.definitions):
+    allowance = program.memory.allowance.evaluate(instance.values)
+    if program.memory.limit is not None or any(
+        d.numel.evaluate(instance.values) > allowance for d in program.definitions
+    ):
         raise Unsupported("the op keeps to a memory budget of its own")
 
     given = dict(zip(instance.values, extents, strict=True))

@@ -1,12 +1,13 @@
 """Definitions of whole tensors, and the programs made of them."""
 
+import operator
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import FALSE, TRUE, Expr, Lookup, NotNegative, const, within
-from opwright.ir.index import ZERO, Axis, Index, Shape, axes_of, index, indices_of, product
+from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, axes_of, index, indices_of, product
 from opwright.ir.node import NO_AXES, Node, postorder, rewrite
 from opwright.ir.primitives import select
 from opwright.ir.reductions import Reduce, Reducer
@@ -62,6 +63,8 @@ class Load(Expr):
             return const(0, source.dtype)
         if mask is not TRUE and len(indices) == len(source.shape):
             mask = TRUE if all(within(*pair) is TRUE for pair in zip(indices, source.shape, strict=True)) else mask
+        if mask is TRUE and ONE in source.shape:  # they must still be computed, to be checked
+            mask = reduce(operator.and_, map(NotNegative.build, idle_lookups(source, indices)), TRUE)
         return cls(source, indices, mask)
 
 
@@ -84,6 +87,17 @@ class Define(Definition):
     @property
     def is_reduction(self) -> bool:
         return isinstance(self.body, Reduce)
+
+
+class Workspace(Define):
+    """A step of a larger operation, about the size of its operands, which may be stored whatever the allowance."""
+
+    @staticmethod
+    def of(definition: Definition) -> Definition:
+        return Workspace(*definition.fields) if isinstance(definition, Define) else definition
+
+    def stored_form(self) -> tuple[Any, ...]:
+        return "Define", *self.fields
 
 
 class Scatter(Definition):
@@ -175,18 +189,50 @@ class RuleResult(Definition):
         return self.sources[0].dtype
 
 
+class Opaque(Definition):
+    """It is computed whole from `sources` that lie in memory, and fuses with nothing."""
+
+
+class MemoryRule(Node):
+    """What a program may store. A gradient inherits it, so that forward and backward rematerialise the same values."""
+
+    allowance: Index  # the elements that an intermediate may have, and be stored with no more thought
+    limit: int | None  # the user's bound on temporaries and residuals, in bytes
+    is_settled: bool  # the planner has chosen the allowance, and nothing larger is stored whole
+    in_chunks: bool  # what is larger is stored a chunk of rows at a time, where it would otherwise be nested
+
+    def allowing(self, elements: Index) -> "MemoryRule":
+        return MemoryRule(elements, *self.fields[1:])
+
+    def settled(self, elements: Index, in_chunks: bool = False) -> "MemoryRule":
+        return MemoryRule(elements, self.limit, True, in_chunks)
+
+
+STORE_ANYTHING = MemoryRule(index(1 << 56), None, True, False)
+
+
 class Program(Node):
     inputs: tuple[Input, ...]
     outputs: tuple[Definition, ...]
-    # The most elements that an intermediate may store. A gradient keeps its forward program's figure, so both
-    # recompute the same things.
-    budget: Index
+    budget: Index | MemoryRule  # an index is an allowance alone
     # For each output, the input whose order of strides it should have, or None to follow what it is computed from.
     layouts: tuple[int | None, ...]
 
     @cached_property
     def definitions(self) -> list[Definition]:
         return definitions_under(self.outputs)
+
+    @cached_property
+    def memory(self) -> MemoryRule:
+        return self.budget if isinstance(self.budget, MemoryRule) else MemoryRule(self.budget, None, False, False)
+
+    def with_memory(self, rule: MemoryRule) -> "Program":
+        return Program(self.inputs, self.outputs, rule, self.layouts)
+
+    def rewritten(self, rule: Callable[[Any, Any], Any] | None = None, given: Any = None) -> "Program":
+        """The body of a loop is left as it is."""
+        new = rewrite(self.outputs, rule, given, lambda node: not isinstance(node, Program))
+        return Program(self.inputs, tuple(new[output] for output in self.outputs), self.budget, self.layouts)
 
 
 def program(inputs: Iterable[Input], outputs: Iterable[Definition]) -> Program:
@@ -214,6 +260,14 @@ def define_reduction(
     return define(shape, lambda kept: Reduce.build(reducer, over, element(kept, tuple(map(index, over)))))
 
 
+def domain_of(tensor: Definition) -> tuple[Axis, ...]:
+    """The axes that its expressions are written in."""
+    if isinstance(tensor, Scatter):
+        return axes_of(tensor.domain)
+    over = tensor.body.over if isinstance(tensor, Define) and isinstance(tensor.body, Reduce) else ()
+    return axes_of(tensor.shape) + over
+
+
 def definitions_under(roots: Iterable[Definition]) -> list[Definition]:
     return postorder(roots, lambda definition: definition.sources)
 
@@ -229,6 +283,11 @@ def is_local(node: Node) -> bool:
 
 def reads_data(position: Index) -> bool:
     return any(isinstance(node, Lookup) for node in local_nodes([position]))
+
+
+def idle_lookups(source: Definition, indices: Shape) -> list[Index]:
+    """The indices that are read from data, but move nothing, because their dimension has one element."""
+    return [i for i, n in zip(indices, source.shape, strict=False) if n is ONE and i is not ZERO and reads_data(i)]
 
 
 def loads_in(roots: Iterable[Node]) -> list[Load]:

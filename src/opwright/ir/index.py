@@ -223,7 +223,10 @@ def volume(axes: Iterable[Axis]) -> Index:
 
 def capacity(axis: Axis) -> Index:
     """The greatest extent that an axis has anywhere in a kernel."""
-    return axis.extent.atom.limit if isinstance(axis.extent.atom, Least) else axis.extent
+    extent = axis.extent.atom.limit if isinstance(axis.extent.atom, Least) else axis.extent
+    if not extent.axes:
+        return extent
+    return rewrite([extent], lambda old, new: old.limit if isinstance(old, Least) and old.axes else new)[extent]
 
 
 def in_order(axes: Iterable[Axis]) -> list[Axis]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opwright.ir.convolutions import expanded
 from opwright.ir.definitions import Carry, Define, Definition, Input, Load, Program, Scan, Scatter, local_nodes
 from opwright.ir.expressions import Apply, Const, Expr, IndexValue, Lookup, NotNegative, Scalar
 from opwright.ir.index import Axis, Index, axes_of
@@ -17,6 +18,7 @@ def interpret(
     program: Program, inputs: Sequence[np.ndarray], sizes: SizeValues, scalars: Sequence[float] = ()
 ) -> list[np.ndarray]:
     known: dict[Any, Any] = {**sizes, **{Scalar(slot): np.float64(value) for slot, value in enumerate(scalars)}}
+    program = expanded(program)
     for definition in program.definitions:
         known[definition] = inputs[definition.slot] if isinstance(definition, Input) else _compute(definition, known)
     return [known[output] for output in program.outputs]

@@ -15,6 +15,7 @@ from opwright.ir.index import (
     Index,
     Shape,
     flatten,
+    in_order,
     index,
     indices_of,
     never_negative,
@@ -43,8 +44,12 @@ def invert(indices: Shape, shape: Shape, domain: Sequence[Axis], searches: bool 
     renamed = dict(zip(domain, map(index, unknowns), strict=True))
     sides = [substitute(position, renamed) for position in indices]
     equations = list(zip(sides, indices_of(shape), strict=True))
-    if not all(map(_is_affine, sides)) and _is_affine(flat := flatten(sides, shape)):  # a reshape
-        equations = [(flat, flatten(indices_of(shape), shape))]
+    if uneven := [dim for dim, side in enumerate(sides) if not _is_affine(side)]:
+        dims = slice(uneven[0], uneven[-1] + 1)
+        if _is_affine(flat := flatten(sides[dims], shape[dims])):  # a reshape
+            equations[dims] = [(flat, flatten(indices_of(shape)[dims], shape[dims]))]
+        elif _is_affine(flat := flatten(sides, shape)):
+            equations = [(flat, flatten(indices_of(shape), shape))]
 
     solver = _Solver(unknowns, len(shape))
     for left, right in equations:
@@ -65,7 +70,15 @@ def invert(indices: Shape, shape: Shape, domain: Sequence[Axis], searches: bool 
 
 def _is_affine(position: Index) -> bool:
     strides = [position.stride(axis) for axis in position.axes]
-    return all(stride is not None and (never_negative(stride) or never_negative(-stride)) for stride in strides)
+    return all(stride is not None and (_ascends(stride, position) or never_negative(-stride)) for stride in strides)
+
+
+def _ascends(stride: Index, position: Index) -> bool:
+    """An extent is positive, even one such as a count of windows, whose formula does not show it."""
+    for axis in in_order(position.axes):
+        if not never_negative(stride) and (parts := stride.divided(axis.extent))[1] is ZERO:
+            stride = parts[0]
+    return never_negative(stride)
 
 
 class _Solver:
@@ -88,7 +101,7 @@ class _Solver:
         rest = right - substitute(left, {**self.point, **dict.fromkeys(pending, ZERO)})
         for axis in pending:
             weight = left.stride(axis) or ZERO
-            if not never_negative(weight):
+            if not _ascends(weight, left):
                 descending.add(axis)
                 weight = -weight
                 rest = rest + weight * (axis.extent - 1)

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from opwright.ir.definitions import Carry, Define, Definition, Input, Load, Program, Scan, Scatter, is_local
+from opwright.ir.convolutions import Convolution, Side
+from opwright.ir.definitions import Carry, Define, Definition, Input, Load, Opaque, Program, Scan, Scatter, is_local
 from opwright.ir.expressions import TRUE, Apply, Const, IndexValue, Lookup, NotNegative, Scalar
 from opwright.ir.index import Axis, Index, Least, Quotient, Size, axes_of
 from opwright.ir.node import Node, postorder
@@ -31,6 +32,11 @@ def format_program(program: Program) -> str:
             parts = [format_node(part, names.__getitem__) for part in (definition.value, *definition.indices)]
             start = names[definition.initial]
             lines.append(f"{name} = {start} with {definition.reducer} of {parts[0]} at [{', '.join(parts[1:])}]")
+        elif isinstance(definition, Convolution):
+            operands = " and ".join(names[operand] for operand in definition.operands)
+            lines.append(f"{name} = the {Side(definition.side).name.lower()} of a convolution, from {operands}")
+        elif isinstance(definition, Opaque):
+            lines.append(f"{name} = a result of a loop over {', '.join(names[s] for s in definition.sources)}")
         else:
             lines.append(f"{name} = {names[definition.sources[0]]} with a gradient given by hand")
     return "\n".join([*lines, f"return {', '.join(names[output] for output in program.outputs)}"])

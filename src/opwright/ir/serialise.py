@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from opwright.errors import OpwrightError
-from opwright.ir import definitions, expressions, index
+from opwright.ir import convolutions, definitions, expressions, index
 from opwright.ir.definitions import Program
 from opwright.ir.dtypes import DTYPES, DType
 from opwright.ir.expressions import PRIMITIVES, Primitive
@@ -54,6 +54,9 @@ _CONSTRUCTORS: dict[str, Callable[..., Node]] = {
     "GradientRule": definitions.GradientRule,
     "RuleResult": definitions.RuleResult,
     "Program": Program,
+    "MemoryRule": definitions.MemoryRule,
+    "Window": convolutions.Window,
+    "Convolution": lambda side, *fields: convolutions.Convolution(convolutions.Side(side), *fields),
 }
 
 

@@ -1,6 +1,7 @@
 """The rules that every program obeys. A breach is a bug in whatever built it, or a damaged saved program."""
 
 from opwright.errors import OpwrightError
+from opwright.ir.convolutions import Convolution
 from opwright.ir.definitions import (
     Carry,
     Cotangent,
@@ -49,6 +50,9 @@ def _verify_body(definition: Definition) -> None:
         _require(definition.body.dtype is definition.dtype, "a scan mixes types")
         domain, roots = axes_of(definition.shape), [definition.body]
     else:
+        if isinstance(definition, Convolution):
+            ranks = {len(side.shape) for side in definition.sides}
+            _require(ranks == {len(definition.window.taps) + 2}, "a convolution's sides differ in rank")
         return
     _require(all(root.axes <= set(domain) for root in roots), "an axis is unbound")
     for node in local_nodes(roots):

@@ -16,8 +16,8 @@ from opwright.compiler.plans import Request
 from opwright.errors import OpwrightError
 from opwright.ir.definitions import Define, Definition
 from opwright.ir.index import capacity
-from opwright.ir.kernel.library_calls import Gemm
 from opwright.ir.kernel.nodes import SharedTile, Stage
+from opwright.ir.kernel.steps import OpaqueStep
 from opwright.ir.printer import format_program
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes, SizeValues
@@ -51,9 +51,9 @@ def explain(name: str, call: ResolvedCall) -> str:
         lines += ["", f"{step.title}: {count} kernel{'s' * (count != 1)}"]
         names = [*step.inputs, *(f"out{n}" for n in range(len(step.executable.outputs)))]
         for temporary in step.executable.temporaries:
-            names.append(f"tmp{temporary.buffer.slot - len(step.inputs) - len(step.executable.outputs)}")
+            names.append(f"tmp{temporary.slot - len(step.inputs) - len(step.executable.outputs)}")
             shape = [extent.evaluate(step.values) for extent in temporary.shape]
-            lines.append(f"  {names[-1]} is a temporary {temporary.buffer.dtype}{shape}")
+            lines.append(f"  {names[-1]} is a temporary {temporary.dtype}{shape}")
         for number, kernel in enumerate(step.executable.steps, 1):
             lines += _describe_kernel(number, kernel, step.values, names)
         if step is passes[0] and len(passes) > 1:
@@ -101,12 +101,12 @@ def _passes(call: ResolvedCall, target: Target) -> tuple[list[_Pass], list[str]]
         return [_pass("forward", instance, inputs, names, target)], []
     training = instance.training(wanted)
     outputs, count = training.forward.empty_outputs(inputs, _META), len(training.differentiable)
-    backward = instance.backward(wanted, training.differentiable, training.saved)
+    backward = instance.backward(wanted, training.differentiable, training.residuals)
     given = [n for n, flag in enumerate(training.differentiable) if flag]
     tensors = [*(inputs[slot] for slot in backward.kept), *outputs[count:], *(outputs[n] for n in given)]
-    own = [*(names[slot] for slot in backward.kept), *(f"saved{n}" for n in range(len(training.saved)))]
+    own = [*(names[slot] for slot in backward.kept), *(f"saved{n}" for n in range(len(training.residuals.saved)))]
     saved = [_describe(names[slot], inputs[slot]) for slot in training.kept]
-    saved += [_describe(f"saved{n}, {_origin(d)},", outputs[count + n]) for n, d in enumerate(training.saved)]
+    saved += [_describe(f"saved{n}, {_origin(d)},", outputs[count + n]) for n, d in enumerate(training.residuals.saved)]
     return [
         _pass("forward", training.forward, inputs, names, target),
         _pass("backward", backward.instance, tensors, [*own, *(f"grad{n}" for n in given)], target),
@@ -128,9 +128,12 @@ def _origin(saved: Definition) -> str:
     return f"the result of a {body.reducer if isinstance(body, Reduce) else 'scan'}"
 
 
-def _describe_kernel(number: int, compiled: CompiledKernel | Gemm, values: SizeValues, names: list[str]) -> list[str]:
-    if isinstance(compiled, Gemm):
-        return [f"  {number}. PyTorch's BLAS: {{}}, {{}} -> {{}}".format(*(names[m.slot] for m in compiled))]
+def _describe_kernel(
+    number: int, compiled: CompiledKernel | OpaqueStep, values: SizeValues, names: list[str]
+) -> list[str]:
+    if isinstance(compiled, OpaqueStep):
+        given, made = (", ".join(names[t.slot] for t in side) for side in (compiled.operands, compiled.results))
+        return [f"  {number}. {type(compiled).__name__}: {given} -> {made}"]
     kernel, schedule = compiled.kernel, compiled.schedule
     written = dict.fromkeys(write.buffer.slot for write in kernel.writes)
     read = [names[slot] for slot in sorted({buffer.slot for buffer in kernel.sources}) if slot not in written]

@@ -9,8 +9,7 @@ import torch
 from opwright.backends.interface import Allocator
 from opwright.compiler.launcher import Launcher, launcher_for
 from opwright.compiler.lock import COMPILING, rare_collections
-from opwright.ir.definitions import Program
-from opwright.ir.index import index
+from opwright.ir.definitions import STORE_ANYTHING
 from opwright.ops.calls.arguments import Arguments
 from opwright.ops.calls.trace_cache import Match, TraceCache
 from opwright.ops.tensor_kinds import device_of, draw_seed
@@ -22,7 +21,6 @@ from opwright.trace.trees import Structure, flatten, unflatten
 from opwright.trace.value import to_torch
 
 _MOST_ENTRIES = 512
-_NO_BUDGET = index(1 << 56)
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ class Fused:
             found, tensors, values = self._trace(args, device)
             program = found.program
             if self._stores_anything:
-                program = Program(program.inputs, program.outputs, _NO_BUDGET, program.layouts)
+                program = program.with_memory(STORE_ANYTHING)
             seed = torch.empty((), dtype=torch.int64, device=device if device.type == "cuda" else "cpu")
             inputs = [seed if tensor is None else tensor for tensor in tensors]
             launch = launcher_for(program, values, inputs, device, tuple(into), allocator)

@@ -1,28 +1,48 @@
 """Bufferisation: each fusion group becomes a kernel, whose loads and writes are offsets into flat buffers."""
 
+from dataclasses import replace
+
+from opwright.ir.convolutions import Convolution, Side
 from opwright.ir.definitions import Definition, Load, is_local
 from opwright.ir.expressions import FALSE, TRUE
 from opwright.ir.kernel.nodes import Buffer, Kernel, Write
+from opwright.ir.kernel.steps import Convolve, OpaqueStep, Repeat
 from opwright.ir.node import Node, rewrite
 from opwright.plan.buffers import Buffers
 from opwright.plan.draft import Draft
 from opwright.plan.fusion import Fusibility, FusionGroup
+from opwright.plan.statements import OpaqueStatement
 
 
 def bufferise(draft: Draft) -> None:
     read = {load.source for group in draft.groups for member, _ in group.members for load in member.loads}
+    read.update(
+        tensor for group in draft.groups if group.opaque for tensor in (*group.opaque.operands, *group.opaque.targets)
+    )
     for group in draft.groups:
+        if group.opaque:
+            draft.steps.append(_opaque_step(group.opaque, draft))
+            continue
         kernel, count = _kernel(group, read, draft.buffers).rewritten(draft.fixed_sizes), draft.split_count(group)
         if kernel.writes:
-            draft.kernels.append((kernel, count))
+            draft.steps.append(replace(kernel, split_count=count))
+
+
+def _opaque_step(statement: OpaqueStatement, draft: Draft) -> OpaqueStep:
+    work = statement.work
+    operands, results = (tuple(map(draft.buffers.place, side)) for side in (statement.operands, statement.targets))
+    if isinstance(work, Convolution):
+        return Convolve(operands, results, Side(work.side), work.window)
+    on_host = frozenset(n for n, tensor in enumerate(operands, len(results)) if tensor.slot in draft.layout.on_host)
+    return Repeat(operands, results, work.body, work.rows, work.step, work.stacked, on_host)
 
 
 def _kernel(group: FusionGroup, read: set[Definition], buffers: Buffers) -> Kernel:
     writes = []
     for statement, fusibility in group.members:
         tensor = statement.target
-        if tensor not in buffers and tensor in read:
-            buffers.allocate(tensor, tensor.shape, buffers.strides(tensor))
+        if tensor in read:
+            buffers.place(tensor)
         if tensor in buffers:
             place = buffers[tensor], buffers.offset(tensor, statement.indices)
             if fusibility in (Fusibility.PARTIAL, Fusibility.SCATTER):

@@ -1,18 +1,12 @@
 """The buffers of a plan, as they are given out to definitions."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 from opwright.ir.definitions import Definition, Program
-from opwright.ir.index import ONE, Index, Shape, total
+from opwright.ir.index import ONE, ZERO, Index, Shape, total
 from opwright.ir.kernel.nodes import Buffer
+from opwright.ir.kernel.steps import Strided
 from opwright.plan.layout import CallLayout, Orders, dense_strides, input_strides
-
-
-@dataclass(frozen=True)
-class Allocation:
-    buffer: Buffer
-    shape: Shape
-    strides: Shape
 
 
 class Buffers:
@@ -20,25 +14,34 @@ class Buffers:
 
     def __init__(self, program: Program, layout: CallLayout) -> None:
         self.orders = Orders(program, layout.classes)
-        self.allocations: dict[Definition, Allocation] = {}
+        self.slots: list[Strided] = []  # as each is allocated
+        self.places: dict[Definition, Strided] = {}
         for tensor in program.inputs:
             self.allocate(tensor, tensor.shape, input_strides(tensor, layout.classes[tensor.slot]))
 
     def __contains__(self, tensor: Definition) -> bool:
-        return tensor in self.allocations
+        return tensor in self.places
 
     def __getitem__(self, tensor: Definition) -> Buffer:
-        return self.allocations[tensor].buffer
+        whole = self.slots[self.places[tensor].slot]
+        layout = tuple(pair for pair in zip(whole.shape, whole.strides, strict=True) if pair[0] is not ONE)
+        return Buffer(whole.slot, whole.dtype, layout)
 
-    def allocate(self, tensor: Definition, shape: Shape, strides: Shape) -> None:
-        layout = tuple(pair for pair in zip(shape, strides, strict=True) if pair[0] is not ONE)
-        self.allocations[tensor] = Allocation(Buffer(len(self.allocations), tensor.dtype, layout), shape, strides)
+    def allocate(self, tensor: Definition, shape: Shape, strides: Shape, start: Index = ZERO) -> None:
+        """With a `start`, the tensor is only a piece of what has this shape."""
+        self.slots.append(Strided(len(self.slots), tensor.dtype, shape, strides))
+        self.places[tensor] = replace(self.slots[-1], start=start)
+
+    def place(self, tensor: Definition) -> Strided:
+        """It is allocated now if it has not been."""
+        if tensor not in self:
+            self.allocate(tensor, tensor.shape, self.strides(tensor))
+        return self.places[tensor]
 
     def strides(self, tensor: Definition) -> Shape:
         """Those that it has, or would be given."""
-        if tensor in self:
-            return self.allocations[tensor].strides
-        return dense_strides(tensor.shape, self.orders.of(tensor))
+        return self.places[tensor].strides if tensor in self else dense_strides(tensor.shape, self.orders.of(tensor))
 
     def offset(self, tensor: Definition, indices: Shape) -> Index:
-        return total(position * stride for position, stride in zip(indices, self.strides(tensor), strict=True))
+        offset = total(position * stride for position, stride in zip(indices, self.strides(tensor), strict=True))
+        return offset + self.places[tensor].start if tensor in self else offset

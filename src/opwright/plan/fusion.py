@@ -17,7 +17,7 @@ from opwright.ir.kernel.segments import segment_of
 from opwright.ir.node import Node
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
-from opwright.plan.statements import Statement
+from opwright.plan.statements import OpaqueStatement, Statement
 from opwright.target import Target
 
 _MOST_STATEMENTS = 24
@@ -31,7 +31,7 @@ class Fusibility(Enum):
     PARTIAL = auto()  # a reduction that leaves one result for each split of its range
     FINISH = auto()  # the reduction of those partial results
     SCATTER = auto()  # or a scan: its updates are made in order
-    APART = auto()  # nothing joins it: a product that is left to a BLAS, or a copy that transposes a matrix
+    APART = auto()  # nothing joins it: a call of a library, or a loop
 
 
 @dataclass(eq=False)
@@ -46,6 +46,7 @@ class FusionGroup:
     written: set[Definition] = field(default_factory=set)
     nodes: set[Node] = field(default_factory=set)
     after: "set[FusionGroup]" = field(default_factory=set)
+    opaque: OpaqueStatement | None = None  # in place of members
 
 
 class Fuser:
@@ -74,6 +75,14 @@ class Fuser:
             self._groups.append(group)
         self._admit(group, joined, fusibility, [other for other in needed if other is not group])
         return group
+
+    def add_opaque(self, statement: OpaqueStatement) -> None:
+        needed = {
+            self._writer[tensor] for tensor in (*statement.operands, *statement.targets) if tensor in self._writer
+        }
+        after = needed.union(*(group.after for group in needed))
+        self._groups.append(FusionGroup(Fusibility.APART, False, [], after=after, opaque=statement))
+        self._writer.update(dict.fromkeys(statement.targets, self._groups[-1]))
 
     def groups(self) -> list[FusionGroup]:
         """In an order that they can run in."""

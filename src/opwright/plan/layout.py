@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from opwright.ir.definitions import Define, Definition, Input, Load, Program, Scan, local_nodes
+from opwright.ir.definitions import Define, Definition, Input, Load, Opaque, Program, Scan, local_nodes
 from opwright.ir.expressions import TRUE, operands_of
 from opwright.ir.index import ONE, ZERO, Shape, Size, axes_of, index
 from opwright.ir.primitives import row_major
@@ -31,6 +31,9 @@ class CallLayout:
     classes: tuple[StrideClass, ...]
     into: tuple[int | None, ...] = ()  # for the leading outputs, the input that each is written over
     on_host: frozenset[int] = frozenset()  # inputs of one element that reach a device by value
+    stacked: tuple[
+        int | None, ...
+    ] = ()  # in a loop's body, the dimension along which an output is a piece of its input
 
 
 def stride_class(shape: Sequence[Any], strides: Sequence[Any]) -> StrideClass:
@@ -96,7 +99,7 @@ class Orders:
         return [dense_strides(model.shape, self.of(model)) for model in models]
 
     def _inherited(self, definition: Definition) -> Order | None:
-        if isinstance(definition, Scan):
+        if isinstance(definition, Scan | Opaque):
             return _moving(definition)
         if not isinstance(definition, Define):
             return self._known.get(definition.sources[0])

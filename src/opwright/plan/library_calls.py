@@ -1,16 +1,53 @@
-"""Recognising a large plain matrix product, for targets whose BLAS has hardware that our kernels do not use."""
+"""Which products and convolutions are left to PyTorch's libraries."""
 
+from functools import partial
+
+from opwright.ir.convolutions import Convolution, Side, expanded
 from opwright.ir.definitions import Load
+from opwright.ir.dtypes import FLOAT32
 from opwright.ir.expressions import TRUE, Expr, operands_of
-from opwright.ir.index import ONE, ZERO, Axis, Index, never_negative, substitute, volume
-from opwright.ir.kernel.library_calls import Gemm, Matrices
+from opwright.ir.index import ONE, ZERO, Axis, Index, never_negative, product, substitute, volume
 from opwright.ir.kernel.nodes import Buffer, Kernel
+from opwright.ir.kernel.steps import Gemm, Strided
 from opwright.ir.primitives import CAST, mul
 from opwright.ir.reductions import SUM, Reduce, Reducer
 from opwright.ir.sizes import Sizes
+from opwright.plan.draft import Draft
+from opwright.target import Library, Target
 
 _LEAST_SIDE = 32
 _LEAST_WORK = 1 << 24
+_WIDE_WINDOW = 32  # taps
+_LONG_ROW = 12
+
+
+def expand_convolutions(draft: Draft) -> None:
+    """Those that no library takes become plain sums."""
+    draft.program = expanded(draft.program, partial(calls_convolution, sizes=draft.sizes, target=draft.target))
+
+
+def calls_convolution(convolution: Convolution, sizes: Sizes, target: Target) -> bool:
+    """oneDNN copies its tensors into blocks of channels and back. It wins where dense arithmetic repays that."""
+    window, (image, _, response) = convolution.window, convolution.sides
+    if Library.CONVOLUTIONS not in target.libraries or convolution.dtype is not FLOAT32:
+        return False
+    settings = zip(image.shape[2:], response.shape[2:], *window.fields[:4], strict=True)
+    spare = [n + width * 2 - (count - 1) * step - (taps - 1) * gap - 1 for n, count, taps, step, width, gap in settings]
+    if not all(sizes.at_least(step - 1, left) for step, left in zip(window.stride, spare, strict=True)):
+        return False  # PyTorch would take more windows than there are responses
+    lanes, taps = target.vector_bytes // 4, product(window.taps)
+    fills_blocks = sizes.at_least(window.channels, lanes)
+    if taps is ONE:
+        return False  # a plain product
+    if window.groups is not ONE and not (
+        fills_blocks and sizes.equal(window.filters % lanes + window.channels % lanes, 0)
+    ):
+        return False
+    if convolution.side == Side.IMAGE:  # a few channels waste its lanes, while our phases and wide windows fill ours
+        return fills_blocks or (set(window.stride) == {ONE} and sizes.at_least(_WIDE_WINDOW, taps))
+    if convolution.side == Side.WEIGHT:  # our tile needs channels for its rows, and long rows of pixels to sum over
+        return not fills_blocks or not sizes.at_least(response.shape[-1], _LONG_ROW)
+    return True
 
 
 def factors_of(reducer: Reducer | None, over: tuple[Axis, ...], term: Expr, sizes: Sizes) -> tuple[Load, Load] | None:
@@ -53,14 +90,18 @@ def as_gemm(kernel: Kernel, sizes: Sizes) -> Gemm | None:
     left = _matrices(a.source, a.indices[0], (batch, rows, terms))
     right = _matrices(b.source, b.indices[0], (batch, terms, columns))
     result = _matrices(write.buffer, write.offset, (batch, rows, columns))
-    return Gemm(left, right, result) if left and right and result else None
+    return Gemm((left, right), (result,)) if left and right and result else None
 
 
-def _matrices(buffer: object, offset: Index, axes: tuple[Axis, ...]) -> Matrices | None:
+def _matrices(buffer: object, offset: Index, axes: tuple[Axis, ...]) -> Strided | None:
     assert isinstance(buffer, Buffer)
     strides, start = [offset.stride(axis) for axis in axes], substitute(offset, dict.fromkeys(axes, ZERO))
     if not all(stride is not None and never_negative(stride) for stride in (*strides, start)):
         return None
-    return Matrices(
-        buffer.slot, tuple(axis.extent for axis in axes), tuple(stride or ZERO for stride in strides), start
+    return Strided(
+        buffer.slot,
+        buffer.dtype,
+        tuple(axis.extent for axis in axes),
+        tuple(stride or ZERO for stride in strides),
+        start,
     )

@@ -1,16 +1,18 @@
 """A statement for each stored definition, and a buffer for each output."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
-from opwright.ir.definitions import Definition, Input, Program, Scatter
+from opwright.ir.convolutions import Convolution
+from opwright.ir.definitions import Define, Definition, Load, Opaque, Program, Scatter
 from opwright.ir.dtypes import DType
-from opwright.ir.index import ZERO, Shape, indices_of, volume
+from opwright.ir.expressions import TRUE
+from opwright.ir.index import ZERO, Shape, axes_of, indices_of, volume
+from opwright.ir.loops import START, Loop, LoopResult
 from opwright.ir.reductions import bound_axes
 from opwright.plan.draft import Draft
 from opwright.plan.inlining import Inliner
-from opwright.plan.statements import Statement
+from opwright.plan.statements import OpaqueStatement, Statement
 
 
 class _Copy(Definition):
@@ -24,27 +26,48 @@ class _Copy(Definition):
 def build_statements(draft: Draft) -> None:
     program = draft.program
     inliner = Inliner(program.definitions, set(draft.stored) - draft.never_read, draft.sizes, draft.target)
-    last = _continued_scatters(program)
+    homes = _shared_homes(program, set(draft.stored) - draft.never_read)
+    loops: set[Loop] = set()
     for tensor in draft.stored:
-        target = last.get(tensor, tensor)
-        if isinstance(tensor, Scatter) and tensor.initial not in last:
-            draft.statements.append(inliner.whole(target, tensor.initial))
-        draft.statements.append(replace(inliner.statement(tensor), target=target))
+        target = homes.get(tensor, tensor)
+        if isinstance(tensor, Convolution):
+            draft.statements.append(OpaqueStatement(tensor, tensor.operands, (target,)))
+        elif isinstance(tensor, LoopResult) and (loop := tensor.loop) not in loops:
+            loops.add(loop)
+            targets = tuple(homes.get(result, result) for result in loop.results)
+            draft.statements += [inliner.whole(*pair) for pair in zip(targets, loop.initial, strict=True) if pair[1]]  # type: ignore[arg-type]
+            draft.statements.append(OpaqueStatement(loop, loop.invariants, targets))
+        elif not isinstance(tensor, LoopResult):
+            if isinstance(tensor, Scatter) and tensor.initial not in homes:
+                draft.statements.append(inliner.whole(target, tensor.initial))
+            draft.statements.append(replace(inliner.statement(tensor), target=target))
     _place_outputs(draft, inliner)
     draft.fixed_sizes = inliner.fixed
 
 
 def remove_dead_statements(draft: Draft) -> None:
-    draft.last_copies = _live(draft.last_copies, draft.results)
-    copied = (copy.loads[0].source for copy in draft.last_copies)
-    draft.statements = _live(draft.statements, [*draft.results, *copied])
+    """Those that are empty, and those that only a gradient would have read."""
+    draft.last_copies = [copy for copy in draft.last_copies if copy.target.numel is not ZERO]
+    wanted = {*draft.results, *(copy.loads[0].source for copy in draft.last_copies)}
+    kept: list[Statement | OpaqueStatement] = []
+    for statement in reversed(draft.statements):
+        if isinstance(statement, OpaqueStatement):
+            if not wanted.isdisjoint(statement.targets):
+                kept.append(statement)
+                wanted.update(statement.operands, statement.targets)
+        elif statement.target in wanted and ZERO not in (volume(statement.axes), statement.target.numel):
+            kept.append(statement)
+            wanted.update(load.source for load in statement.loads)
+    draft.statements = kept[::-1]
 
 
 def _place_outputs(draft: Draft, inliner: Inliner) -> None:
     program, buffers = draft.program, draft.buffers
-    into = dict(enumerate(draft.layout.into))
+    into, stacked = dict(enumerate(draft.layout.into)), dict(enumerate(draft.layout.stacked))
     for position, (output, strides) in enumerate(zip(program.outputs, buffers.orders.output_strides(), strict=True)):
+        slot, shape, start = into.get(position), output.shape, ZERO
         is_copied = output in buffers or position in draft.postponed
+        is_copied |= isinstance(output, Opaque) and slot is not None  # it cannot be shown to read in step
         result = _Copy(position, output.shape, output.dtype) if is_copied else output
         if position in draft.postponed:
             aside, indices = _Copy(-1 - position, output.shape, output.dtype), indices_of(output.shape)
@@ -52,29 +75,38 @@ def _place_outputs(draft: Draft, inliner: Inliner) -> None:
             draft.last_copies.append(Statement(result, indices, bound_axes(indices), aside.element))
         elif is_copied:
             draft.statements.append(inliner.whole(result, output))
-        if (slot := into.get(position)) is not None:
-            strides = buffers.strides(program.inputs[slot])
-        buffers.allocate(result, output.shape, strides)
+        if slot is not None:
+            shape, strides = program.inputs[slot].shape, buffers.strides(program.inputs[slot])
+        if (dim := stacked.get(position)) is not None:
+            start = START * strides[dim]
+        buffers.allocate(result, shape, strides, start)
+        if slot is None and not is_copied and (found := _permuted_source(output, program)) and found[0] not in buffers:
+            result, dims = found  # it is made in the output's buffer, and the statement that would copy it goes
+            permuted = tuple(strides[dim] for dim in dims)
+            buffers.places[result] = replace(buffers.places[output], shape=result.shape, strides=permuted)
         draft.results.append(result)
 
 
-def _live(statements: list[Statement], results: Sequence[Definition]) -> list[Statement]:
-    """Without those that are empty, and those that only a gradient would have read."""
-    wanted = set(results)
-    kept = []
-    for statement in reversed(statements):
-        if statement.target in wanted and volume(statement.axes) is not ZERO and statement.target.numel is not ZERO:
-            kept.append(statement)
-            wanted.update(load.source for load in statement.loads if not isinstance(load.source, Input))
-    return kept[::-1]
+def _permuted_source(output: Definition, program: Program) -> tuple[Definition, list[int]] | None:
+    """The scatter or loop's result that the output only transposes, and the output's dimension for each of its own."""
+    body = output.body if isinstance(output, Define) else None
+    if not isinstance(body, Load) or body.mask is not TRUE or not isinstance(body.source, Scatter | LoopResult):
+        return None
+    is_read = program.outputs.count(output) > 1 or any(output in tensor.sources for tensor in program.definitions)
+    if is_read or body.source in program.outputs:
+        return None
+    axes = list(axes_of(output.shape))
+    dims = [axes.index(position.atom) for position in body.indices if position.atom in axes]
+    is_whole = sorted(dims) == list(range(len(axes))) and tuple(output.shape[dim] for dim in dims) == body.source.shape
+    return (body.source, dims) if is_whole else None
 
 
-def _continued_scatters(program: Program) -> dict[Definition, Definition]:
-    """A scatter that is only the start of another is made in the memory of the last of their chain."""
+def _shared_homes(program: Program, stored: set[Definition]) -> dict[Definition, Definition]:
+    """What is stored only as the start of a scatter is made in the memory of the chain's last."""
     readers = Counter(source for tensor in program.definitions for source in tensor.sources)
     last: dict[Definition, Definition] = {}
     for tensor in reversed(program.definitions):
-        if isinstance(tensor, Scatter) and isinstance(start := tensor.initial, Scatter):
+        if isinstance(tensor, Scatter) and (start := tensor.initial) in stored:
             is_read = readers[start] > 1 or start in program.outputs or any(x.source is start for x in tensor.loads)
             if not is_read:
                 last[start] = last.get(tensor, tensor)

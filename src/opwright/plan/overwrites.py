@@ -6,13 +6,18 @@ from dataclasses import replace
 from opwright.ir.definitions import Load, loads_in
 from opwright.ir.index import Index
 from opwright.ir.kernel.nodes import Buffer, Kernel
+from opwright.ir.kernel.steps import OpaqueStep
 from opwright.plan.record import Plan
 
 
-def can_overwrite(kernels: Sequence[Kernel], old: int, new: int) -> bool:
+def can_overwrite(steps: Sequence[Kernel | OpaqueStep], old: int, new: int) -> bool:
     """Whether every element in slot `old` is read for the last time by whoever then writes it in slot `new`."""
     is_written = False
-    for kernel in kernels:
+    for kernel in steps:
+        if isinstance(kernel, OpaqueStep):
+            if new in kernel.slots or (is_written and old in kernel.slots):
+                return False
+            continue
         sources = [buffer for buffer in kernel.sources if buffer.slot == old]
         loads = [node for node in kernel.nodes if isinstance(node, Load) and node.source in sources]
         offsets = {write.offset for write in kernel.writes if write.buffer.slot == new}
@@ -28,15 +33,17 @@ def with_slots(planned: Plan, slots: dict[int, int]) -> Plan:
     def moved(buffer: Buffer) -> Buffer:
         return Buffer(slots.get(buffer.slot, buffer.slot), buffer.dtype, buffer.layout)
 
-    kernels = []
-    for kernel, count in planned.kernels:
+    steps: list[Kernel | OpaqueStep] = []
+    for kernel in planned.steps:
+        if isinstance(kernel, OpaqueStep):
+            steps.append(kernel)
+            continue
         read = {buffer.slot: buffer for buffer in kernel.sources}
-        buffers = [*read.values(), *(write.buffer for write in kernel.writes)]
-        kernel = kernel.rewritten({b: read.get(slots[b.slot]) or moved(b) for b in buffers if b.slot in slots})
+        kernel = kernel.rewritten({b: read.get(slots[b.slot]) or moved(b) for b in kernel.buffers if b.slot in slots})
         writes = tuple(w for w in kernel.writes if w.reducer or w.value is not w.buffer.at([w.offset]))
-        kernels += [(replace(kernel, writes=writes), count)] if writes else []
-    outputs = tuple(replace(output, buffer=moved(output.buffer)) for output in planned.outputs)
-    return Plan(outputs, planned.temporaries, tuple(kernels))
+        steps += [replace(kernel, writes=writes)] if writes else []
+    outputs = tuple(replace(output, slot=slots.get(output.slot, output.slot)) for output in planned.outputs)
+    return replace(planned, outputs=outputs, steps=tuple(steps))
 
 
 def _reads_in_step(kernel: Kernel, loads: list[Load], offsets: set[Index]) -> bool:

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from opwright.ir.definitions import Program
 from opwright.ir.sizes import Sizes
 from opwright.plan.bufferisation import bufferise
-from opwright.plan.buffers import Buffers
 from opwright.plan.draft import Draft
+from opwright.plan.grouped_products import group_products
 from opwright.plan.grouping import group_statements
 from opwright.plan.layout import CallLayout
+from opwright.plan.library_calls import expand_convolutions
+from opwright.plan.masked_products import unmask_products
+from opwright.plan.memory import settle_memory
 from opwright.plan.outputs import build_statements, remove_dead_statements
 from opwright.plan.overwrites import can_overwrite, with_slots
 from opwright.plan.record import Plan
@@ -16,6 +19,10 @@ from opwright.plan.storage import choose_storage
 from opwright.target import Target
 
 PASSES: tuple[Callable[[Draft], None], ...] = (
+    unmask_products,
+    settle_memory,
+    expand_convolutions,
+    group_products,
     choose_storage,
     build_statements,
     remove_dead_statements,
@@ -28,14 +35,13 @@ def plan(program: Program, layout: CallLayout, sizes: Sizes, target: Target) -> 
     """An output that cannot be written over its input in step is made elsewhere, and copied there last."""
     postponed: frozenset[int] = frozenset()
     while True:
-        draft = Draft(program, layout, sizes, target, Buffers(program, layout), postponed)
+        draft = Draft(program, layout, sizes, target, postponed)
         for run_pass in PASSES:
             run_pass(draft)
-        allocations, count = tuple(draft.buffers.allocations.values())[len(program.inputs) :], len(program.outputs)
-        planned = Plan(allocations[:count], allocations[count:], tuple(draft.kernels))
-        kernels = [kernel for kernel, _ in planned.kernels]
-        slots = {k: (j, planned.outputs[k].buffer.slot) for k, j in enumerate(layout.into) if j is not None}
-        unsafe = {position for position, pair in slots.items() if not can_overwrite(kernels, *pair)}
+        tensors, count = tuple(draft.buffers.slots[len(program.inputs) :]), len(program.outputs)
+        planned = Plan(tensors[:count], tensors[count:], tuple(draft.steps), draft.program.memory.allowance)
+        slots = {k: (j, planned.outputs[k].slot) for k, j in enumerate(layout.into) if j is not None}
+        unsafe = {position for position, pair in slots.items() if not can_overwrite(planned.steps, *pair)}
         if not unsafe:
             return with_slots(planned, {new: old for old, new in slots.values()}) if slots else planned
         postponed |= unsafe

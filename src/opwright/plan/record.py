@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from opwright.ir.index import Size
+from opwright.ir.index import Index
 from opwright.ir.kernel.nodes import Kernel
-from opwright.plan.buffers import Allocation
+from opwright.ir.kernel.steps import OpaqueStep, Strided
 
 
 @dataclass(frozen=True)
 class Plan:
     """Buffers are numbered inputs first, then outputs, then temporaries."""
 
-    outputs: tuple[Allocation, ...]
-    temporaries: tuple[Allocation, ...]
-    # Each kernel, and the size that stands for its number of splits in the shapes and the kernels after it.
-    kernels: tuple[tuple[Kernel, Size], ...]
+    outputs: tuple[Strided, ...]
+    temporaries: tuple[Strided, ...]
+    steps: tuple[Kernel | OpaqueStep, ...]
+    scratch_elements: Index  # the most that one of a kernel's stages may hold

@@ -1,30 +1,93 @@
 """Residuals: the forward results that are saved for backward, where the others are rematerialised."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from opwright.autodiff.transforms import gradient_definitions
-from opwright.ir.definitions import Define, Definition, Program, Scan
-from opwright.ir.index import volume
+from opwright.autodiff.reverse import depend_on
+from opwright.autodiff.transforms import (
+    Derived,
+    backward_program,
+    gradient_definitions,
+    with_outputs,
+    with_unit_gradients,
+)
+from opwright.ir.convolutions import Convolution
+from opwright.ir.definitions import Define, Definition, MemoryRule, Program, RuleResult, Scan
+from opwright.ir.index import ONE, ZERO, total, volume
 from opwright.ir.node import postorder
-from opwright.ir.reductions import Reduce
+from opwright.ir.reductions import MAX, MIN, Reduce
 from opwright.ir.sizes import Sizes
+from opwright.plan.cost import bytes_of
+from opwright.plan.masked_products import without_masked_products
+from opwright.plan.memory import MemoryChoice
 
 # A reduction of so few terms is cheaper to compute again than to write out and read back.
 _RECOMPUTED_TERMS = 4
 
 
-def choose_residuals(forward: Program, wanted: Sequence[bool], sizes: Sizes) -> tuple[Definition, ...]:
-    """The forward results that backward reads and should not compute again: reductions and scans within the budget."""
+@dataclass(frozen=True, eq=False)
+class Residuals:
+    """How an op is trained. `forward` gives the op's outputs and then the `saved` results."""
+
+    forward: Program
+    saved: tuple[Definition, ...]
+    rule: MemoryRule  # backward's
+    scaling: Derived | None = None  # if what is saved is the gradients themselves, the whole of backward
+
+
+def choose_residuals(forward: Program, wanted: Sequence[bool], sizes: Sizes, may_chunk: bool = True) -> Residuals:
+    """Forward and backward are estimated together, so that both nest the same sums, and get the same bits for them."""
+    gradients = gradient_definitions(forward, wanted)
+    if forward.memory.is_settled:
+        return _saving(forward, gradients, forward.memory, sizes)
+    both = without_masked_products(with_outputs(forward, gradients))
+    choice = MemoryChoice(both, sizes, len(forward.outputs))
+    best = choice.cheapest(choice.whole)
+    if not may_chunk or not choice.may_need_chunks:
+        return _saving(forward, gradients, best.rule, sizes)
+    is_differentiable = depend_on(forward.outputs, [tensor for tensor in forward.inputs if wanted[tensor.slot]])
+    loss = forward.outputs[position := is_differentiable.index(True)]
+    is_linear = not any(isinstance(tensor, RuleResult) for tensor in forward.definitions)  # a user's rule need not be
+    if sum(is_differentiable) == 1 and loss.numel is ONE and is_linear:
+        # The gradients are taken during forward, while each chunk is at hand.
+        ahead, scaling = with_unit_gradients(forward, wanted, position)
+        units = ahead.outputs[len(forward.outputs) :]
+        kept = total(map(bytes_of, units)) if forward.memory.limit is not None else ZERO
+        if (chunked := choice.chunked(without_masked_products(ahead), extra_bytes=kept)) and choice.cheapest(
+            [best, chunked]
+        ) is chunked:
+            return Residuals(ahead.with_memory(chunked.rule), units, chunked.rule, scaling)
+    again = _saving(forward, gradients, choice.chunk_rule, sizes)
+    backward = without_masked_products(backward_program(forward, wanted, is_differentiable, again.saved).program)
+    kept = total(map(bytes_of, again.saved)) if forward.memory.limit is not None else ZERO
+    chunked = choice.chunked(again.forward, backward, extra_bytes=kept)
+    return (
+        again
+        if chunked and choice.cheapest([best, chunked]) is chunked
+        else _saving(forward, gradients, best.rule, sizes)
+    )
+
+
+def _saving(forward: Program, gradients: Sequence[Definition], rule: MemoryRule, sizes: Sizes) -> Residuals:
+    """The reductions, scans and convolutions that backward reads, within the allowance."""
     computed = set(forward.definitions)
 
-    def is_saved(tensor: Definition) -> bool:
-        if isinstance(tensor, Scan):
-            return tensor in computed and sizes.at_least(forward.budget, tensor.numel)
-        if tensor not in computed or not (isinstance(tensor, Define) and isinstance(tensor.body, Reduce)):
-            return False
-        long = tensor.body.reducer.finds_position or not sizes.at_least(_RECOMPUTED_TERMS, volume(tensor.body.over))
-        return long and sizes.at_least(forward.budget, tensor.numel)
+    def fits(tensor: Definition) -> bool:
+        return sizes.at_least(rule.allowance, tensor.numel)
 
-    return tuple(
-        filter(is_saved, postorder(gradient_definitions(forward, wanted), lambda t: () if is_saved(t) else t.sources))
-    )
+    def is_saved(tensor: Definition) -> bool:
+        if tensor not in computed or isinstance(tensor, Scan | Convolution):
+            return tensor in computed and fits(tensor)
+        if not (isinstance(tensor, Define) and isinstance(body := tensor.body, Reduce)):
+            return False
+        if rule.in_chunks and body.reducer in (MAX, MIN) and not all(map(fits, tensor.sources)):
+            return False  # its terms are compared with it, and another loop's may differ in the last bit
+        return (body.reducer.finds_position or not sizes.at_least(_RECOMPUTED_TERMS, volume(body.over))) and fits(
+            tensor
+        )
+
+    saved = tuple(filter(is_saved, postorder(gradients, lambda tensor: () if is_saved(tensor) else tensor.sources)))
+    if rule.limit is not None:  # what is saved stays alive beside the temporaries
+        rule = MemoryRule(rule.allowance, max(0, rule.limit - sizes.fix(total(map(bytes_of, saved)))), *rule.fields[2:])
+    settled = forward if rule is forward.memory else forward.with_memory(rule)
+    return Residuals(with_outputs(settled, saved), saved, rule)

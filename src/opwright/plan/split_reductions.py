@@ -83,8 +83,11 @@ def _splits_tile(statement: Statement, draft: Draft) -> bool:
     results_per_task = 256 if is_matrix else 16
     if not at_least(results, TASKS_PER_CORE * draft.target.cores * results_per_task):
         return at_least(terms, _LONGEST_PANEL)
-    outgrows_cache = is_matrix and not statement.nested and not at_least(_LONGEST_PANEL, terms)
-    return outgrows_cache and at_least(draft.program.budget * (_LONGEST_PANEL // 4), results * terms)
+    # A sum along one axis is blocked for the cache within its kernel.
+    outgrows_cache = (
+        is_matrix and len(statement.over) > 1 and not statement.nested and not at_least(_LONGEST_PANEL, terms)
+    )
+    return outgrows_cache and at_least(draft.program.memory.allowance * (_LONGEST_PANEL // 4), results * terms)
 
 
 def _columns(statement: Statement, buffers: Buffers) -> list[Axis]:

@@ -5,14 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from opwright.ir.definitions import Define, Definition, Load, is_local, local_nodes
+from opwright.ir.convolutions import Convolution
+from opwright.ir.definitions import Define, Definition, Load, is_local, local_nodes, reads_data
 from opwright.ir.expressions import TRUE, Expr
 from opwright.ir.index import (
+    ONE,
     Axis,
     Shape,
     volume,
 )
-from opwright.ir.kernel.buckets import TINY
+from opwright.ir.kernel.buckets import REUSE, TINY
+from opwright.ir.loops import Loop
 from opwright.ir.node import Node, rewrite
 from opwright.ir.reductions import Reduce, Reducer, bound_axes
 from opwright.ir.sizes import Sizes
@@ -66,3 +69,29 @@ def is_tiny_reduction(tensor: Definition, sizes: Sizes) -> bool:
         and isinstance(tensor.body, Reduce)
         and sizes.at_least(TINY, volume(tensor.body.over))
     )
+
+
+@dataclass(frozen=True)
+class OpaqueStatement:
+    """A library's convolution or a loop, which writes `targets`."""
+
+    work: Convolution | Loop
+    operands: tuple[Definition, ...]
+    targets: tuple[Definition, ...]
+
+
+def is_pairwise(statement: Statement, sizes: Sizes) -> bool:
+    """Whether the reduction reads every operand many times over."""
+    if not statement.axes or not statement.loads:
+        return False
+    domain = statement.axes + statement.over
+
+    def is_reused(load: Load) -> bool:
+        missing = volume(set(domain) - load.axes)
+        if any(map(reads_data, load.indices)):  # the same rows of a table come up again and again
+            return sizes.at_least(volume(domain), load.source.numel * REUSE)
+        if missing is ONE:  # overlapping windows
+            return sizes.at_least(volume(domain), load.source.numel * REUSE * 8)
+        return bool(statement.nested) or sizes.at_least(missing, REUSE)
+
+    return all(map(is_reused, statement.loads))

@@ -1,11 +1,28 @@
 """Which definitions get statements of their own. The others are computed inside their consumers."""
 
 from collections import defaultdict
+from collections.abc import Container, Sequence
 
-from opwright.ir.definitions import Define, Definition, Input, Load, Program, RuleResult, Scan, Scatter, local_nodes
+from opwright.ir.definitions import (
+    Define,
+    Definition,
+    Input,
+    Load,
+    Opaque,
+    Program,
+    RuleResult,
+    Scan,
+    Scatter,
+    Workspace,
+    domain_of,
+    idle_lookups,
+    local_nodes,
+)
 from opwright.ir.expressions import TRUE, Apply, operands_of
-from opwright.ir.index import ONE, ZERO, Axis, Index, axes_of, volume
+from opwright.ir.index import ONE, ZERO, Index, axes_of, volume
 from opwright.ir.kernel.buckets import COSTLY, LONGEST_KERNEL, TINY
+from opwright.ir.loops import LoopResult
+from opwright.ir.node import postorder
 from opwright.ir.primitives import row_major
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
@@ -25,31 +42,34 @@ _MUCH_WORK = 1 << 18  # elements, below which another kernel costs more than it 
 
 def choose_storage(draft: Draft) -> None:
     draft.never_read = summed_products(draft.program, draft.sizes)
-    draft.stored = _stored(draft.program, draft.never_read, draft.sizes, draft.target)
+    draft.stored = stored_definitions(draft.program, draft.never_read, draft.sizes, draft.target)
 
 
-def _stored(program: Program, never_read: set[Definition], sizes: Sizes, target: Target) -> list[Definition]:
-    """In order of computation. Outputs, scans and scatters are stored whatever the program's budget.
+def stored_definitions(program: Program, never_read: set[Definition], sizes: Sizes, target: Target) -> list[Definition]:
+    """In order of computation. Outputs, scans, scatters, and what is opaque or read by it, are stored at any size.
 
     The consumers of what is `never_read` compute it for themselves, so it is stored only as an output.
     """
     costs = _inlined_costs(program, sizes)
     outputs, cuts = set(program.outputs), _cuts(program, never_read, sizes)
+    outputs.update(operand for tensor in program.definitions for operand in _operands_in_memory(tensor))
     # Where each definition would be inlined: the statement, and a fingerprint of the views on the way to it.
     uses: dict[Definition, set[tuple[Definition, int]]] = defaultdict(set)
     evaluations: dict[Definition, Index] = {}  # how often it would be computed, if more than once for each element
     stored = []
     for_blas = _products_and_factors(program, sizes) if target.calls_blas else set()
+    spares = target.has_shared_memory and program.memory.limit is None
     wanted_in_memory = for_blas if target.has_shared_memory else _broadcast_operands(program, sizes)
     for tensor in reversed(program.definitions):
-        if tensor in outputs or isinstance(tensor, Scan | Scatter):
+        if tensor in outputs or isinstance(tensor, Scan | Scatter | Opaque):
             store = not isinstance(tensor, Input)
         elif isinstance(tensor, Define) and not isinstance(tensor.body, Load) and tensor not in never_read:
             is_long = tensor.is_reduction and not is_tiny_reduction(tensor, sizes)
             cost = COSTLY if tensor in wanted_in_memory and 0 < costs[tensor] < COSTLY else costs[tensor]
             useful = is_long or tensor in cuts or _saves_work(tensor, cost, uses[tensor], evaluations, sizes)
-            is_spared = tensor in for_blas and sizes.at_least(_MOST_FOR_BLAS, tensor.numel)
-            store = useful and (is_spared or sizes.at_least(program.budget, tensor.numel))
+            is_spared = tensor in for_blas and spares and sizes.at_least(_MOST_FOR_BLAS, tensor.numel)
+            is_spared |= isinstance(tensor, Workspace)
+            store = useful and (is_spared or sizes.at_least(program.memory.allowance, tensor.numel))
         else:
             store = False
         if store:
@@ -62,8 +82,34 @@ def _stored(program: Program, never_read: set[Definition], sizes: Sizes, target:
     return stored[::-1]
 
 
+def in_outputs(program: Program) -> set[Definition]:
+    """The outputs, and what needs no memory beyond theirs: what they only rearrange, or start a scatter from."""
+
+    def sharing(tensor: Definition) -> list[Definition]:
+        if isinstance(tensor, Define) and isinstance(tensor.body, Load) and tensor.body.source.numel is tensor.numel:
+            return [tensor.body.source] if isinstance(tensor.body.source, Define | Scatter | LoopResult) else []
+        return [tensor.initial] if isinstance(tensor, Scatter) else []
+
+    return set(postorder(program.outputs, sharing))
+
+
+def stored_sources(tensor: Definition, stored: Container[Definition]) -> list[Definition]:
+    """The inputs and the stored definitions that its statement reads."""
+    reached = postorder(tensor.sources, lambda source: () if source in stored else source.sources)
+    return [source for source in reached if source in stored or isinstance(source, Input)]
+
+
+def _operands_in_memory(tensor: Definition) -> Sequence[Definition]:
+    if isinstance(tensor, LoopResult):
+        return tensor.loop.invariants
+    if isinstance(tensor, Opaque):
+        return tensor.sources
+    # Inlining would drop an index into a dimension of 1, and with it the check that the index is in range.
+    return [load.source for load in tensor.loads if idle_lookups(load.source, load.indices)]
+
+
 def _products_and_factors(program: Program, sizes: Sizes) -> set[Definition]:
-    """A BLAS works on memory alone, and is so much faster that it is given some even beyond the budget."""
+    """A BLAS works on memory alone, and is so much faster that it is given some even beyond the allowance."""
     found: set[Definition] = set()
     for tensor in reversed(program.definitions):
         body = tensor.body if isinstance(tensor, Define) else None
@@ -117,7 +163,10 @@ def _pass_to_sources(
     mine = uses[tensor] if len(uses[tensor]) < 64 else set(sorted(uses[tensor], key=_fingerprint)[:64])
     if isinstance(tensor, Scatter | RuleResult):
         uses[tensor.sources[0]] |= mine
-    domain = _domain(tensor)
+    if isinstance(tensor, Opaque):
+        for source in tensor.sources:
+            uses[source] |= mine
+    domain = domain_of(tensor)
     work = volume(domain)
     if tensor in evaluations and sizes.at_least(evaluations[tensor], work):
         work = evaluations[tensor]
@@ -139,13 +188,6 @@ def _pass_to_sources(
 
 def _fingerprint(use: tuple[Definition, int]) -> tuple[int, int]:
     return use[1], use[0].digest
-
-
-def _domain(tensor: Definition) -> tuple[Axis, ...]:
-    if isinstance(tensor, Scatter):
-        return axes_of(tensor.domain)
-    over = tensor.body.over if isinstance(tensor, Define) and isinstance(tensor.body, Reduce) else ()
-    return axes_of(tensor.shape) + over
 
 
 def _cuts(program: Program, never_read: set[Definition], sizes: Sizes) -> set[Definition]:

@@ -40,7 +40,7 @@ def summed_products(program: Program, sizes: Sizes) -> set[Definition]:
         for tensor in program.definitions
         if isinstance(tensor, Define) and isinstance(tensor.body, Reduce)
         if tensor.body.reducer is SUM and tensor.dtype.is_float
-        if is_tiny_reduction(tensor, sizes) or not sizes.at_least(program.budget, tensor.numel)
+        if is_tiny_reduction(tensor, sizes) or not sizes.at_least(program.memory.allowance, tensor.numel)
     ]
     written_out: dict[Node, int] = {}  # how many nodes lie between each and its products, or 0 if it has none
     for node in postorder(terms, parts):

@@ -5,21 +5,11 @@ from dataclasses import dataclass
 
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import Expr
-from opwright.ir.index import Index, Shape
-from opwright.ir.kernel.library_calls import Gemm
+from opwright.ir.index import Index
+from opwright.ir.kernel.steps import OpaqueStep, Strided
 from opwright.ir.sizes import SizeValues
 
 _THREAD_WORK = 1 << 18  # operations on single elements that repay waking a thread
-
-
-@dataclass(frozen=True)
-class TensorLayout:
-    dtype: DType
-    shape: Shape
-    strides: Shape
-
-    def sizes(self, values: SizeValues) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return tuple(n.evaluate(values) for n in self.shape), tuple(n.evaluate(values) for n in self.strides)
 
 
 @dataclass(frozen=True)
@@ -68,7 +58,7 @@ class KernelLaunch:
         return tasks if tasks < 2 * grain else grain
 
 
-Step = KernelLaunch | Gemm
+Step = KernelLaunch | OpaqueStep
 
 
 @dataclass(frozen=True)
@@ -76,7 +66,7 @@ class LaunchPlan:
     """Slots are numbered inputs first. An output that is written over an input has that input's slot."""
 
     inputs: int
-    allocations: Mapping[int, TensorLayout]  # of the other slots
+    allocations: Mapping[int, Strided]  # of the other slots
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
 

@@ -2,7 +2,7 @@
 
 from opwright.ir.kernel.nodes import Kernel
 from opwright.schedule.context import Pass, ScheduleContext, Scheduled
-from opwright.schedule.cpu import split_reductions, staging, unrolling
+from opwright.schedule.cpu import blocking, split_reductions, staging, unrolling
 from opwright.schedule.cpu import strategies as cpu_strategies
 from opwright.schedule.cpu.online_softmax import stage_rows
 from opwright.schedule.gpu import addressing, owners
@@ -17,6 +17,7 @@ SIMD_PASSES: tuple[Pass, ...] = (
     cpu_strategies.choose_strategy,
     unrolling.apply_choices,
     split_reductions.split_range,
+    blocking.block_for_caches,
     end_loops_at_counts,
     staging.pack_tables,
     stage_rows,

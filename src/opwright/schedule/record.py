@@ -44,8 +44,10 @@ class Schedule:
     unroll: Mapping[Axis, int] = field(default_factory=dict)  # in vectors for a vector axis
     blocks: Mapping[Axis, SumBlock] = field(default_factory=dict)
     prefetch: Mapping[Axis, int] = field(default_factory=dict)  # how many elements ahead
+    remainder_steps: Mapping[Axis, int] = field(default_factory=dict)  # taken before the single steps that end a loop
     even: frozenset[Axis] = frozenset()  # loops that are known to leave no remainder
     short: frozenset[Axis] = frozenset()  # and those that are all remainder
+    is_blocked: bool = False  # a tile's loops have been cut into blocks for the caches
     splits: Index = ONE  # of a split reduction
     wide_positions: bool = False  # an arg-max may pass 2**31
     grid_is_launched: bool = False  # its axes number work-groups, and are no more loops than the next two kinds

@@ -4,9 +4,11 @@ import os
 from functools import cache
 from typing import Any
 
+import torch
+
 from opwright import config, host
 from opwright.errors import OpwrightError
-from opwright.target import Target
+from opwright.target import Library, Target
 
 
 @cache
@@ -34,4 +36,6 @@ def host_target() -> Target:
         if "avx2" not in features:
             raise OpwrightError("OPWRIGHT_CPU asks for AVX2, which this CPU lacks. Unset it.")
         cpu, features = "x86-64-v3", {name for name in features if not name.startswith(("avx512", "avx10", "amx"))}
-    return Target(llvm.get_process_triple(), cpu, frozenset(features), os.cpu_count() or 1, caches=host.caches())
+    libraries = frozenset([Library.CONVOLUTIONS] * torch.backends.mkldnn.is_available())
+    triple, cores = llvm.get_process_triple(), os.cpu_count() or 1
+    return Target(triple, cpu, frozenset(features), cores, caches=host.caches(), libraries=libraries)

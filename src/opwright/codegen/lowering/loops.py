@@ -14,7 +14,7 @@ from opwright.codegen.loop_ir.builder import Builder, lane_numbers, literal
 from opwright.codegen.loop_ir.nodes import Function, Register
 from opwright.codegen.lowering.accumulators import Accumulators
 from opwright.codegen.lowering.host_scalars import host_scalars
-from opwright.codegen.lowering.scopes import Scope, Scopes
+from opwright.codegen.lowering.scopes import Bundle, Copy, Scope, Scopes, across
 from opwright.codegen.lowering.teamwork import Teamwork
 from opwright.codegen.lowering.values import Values
 from opwright.codegen.lowering.writes import lower_writes
@@ -22,12 +22,12 @@ from opwright.codegen.maths import expand
 from opwright.codegen.maths.on_cuda import rough_nodes
 from opwright.ir.definitions import Load, is_local
 from opwright.ir.dtypes import INT32
-from opwright.ir.expressions import Apply, Expr
+from opwright.ir.expressions import Apply, Expr, NotNegative
 from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product, substitute, volume
-from opwright.ir.kernel.nodes import Buffer, Kernel, SharedTile, Stage, Write
+from opwright.ir.kernel.nodes import Accumulation, Buffer, Kernel, SharedTile, Stage, Write
 from opwright.ir.kernel.traits import is_gathered
 from opwright.ir.node import Node, postorder
-from opwright.ir.primitives import add, lt, maximum, minimum, mul, quotient, remainder, sub
+from opwright.ir.primitives import add, lt, maximum, minimum, mul, quotient, remainder, select, sub
 from opwright.ir.reductions import Reduce
 from opwright.schedule.record import Schedule
 from opwright.target import Target
@@ -138,12 +138,13 @@ class _Lowering:
             node = job.node
             if job.accumulators:
                 job.accumulators.accumulate()
-            for copy in scopes.copies(node.axes.union(node.over)) if isinstance(node, Stage) else ():
+            for copy in scopes.copies(node.axes.union(node.loops)) if isinstance(node, Stage) else ():
                 assert isinstance(node, Stage)
                 value = values.of(node.body, copy)
                 if isinstance(node, SharedTile):
                     filled.append((node, copy, value))
                 else:
+                    value = self._accumulated(node, copy, value) if isinstance(node, Accumulation) else value
                     values.access.store_stage(node, tuple(map(index, node.over)), copy, value)
         if filled:  # the loads are in flight while the others finish reading the last block
             build.barrier()
@@ -151,6 +152,16 @@ class _Lowering:
                 values.access.store(values.access.shared_memory(tile), tile.place, copy, value, None)
             build.barrier()
         lower_writes([job.node for job in jobs if isinstance(job.node, Write)], scopes, values, self.target)
+
+    def _accumulated(self, stage: Accumulation, copy: Copy, terms: Bundle) -> Bundle:
+        build, dtype = self.scopes.current.builder, stage.body.dtype
+        (is_first,) = self.values.of(NotNegative.build(-index(stage.along)), copy)
+        start = literal(stage.reducer.identity(dtype).value, dtype)
+        pairs = across(self.values.access.read_stage(build, stage, tuple(map(index, stage.over)), copy), terms)
+        return tuple(
+            build.compute(stage.reducer.combine, build.compute(select, is_first, start, old), term)
+            for old, term in pairs
+        )
 
     def _passes(self, jobs: list[_Job]) -> list[list[_Job]]:
         """The jobs that have loops left, with those that can start here, grouped by shared loop and in order."""
@@ -171,13 +182,16 @@ class _Lowering:
             if node in given:
                 found[node] = given[node]
             elif is_bound(node) and (node, scopes.home(node)) not in self.claimed:
-                found[node] = _Job(node, self.schedule.loops(node.over), scope)
+                found[node] = _Job(
+                    node, self.schedule.loops(node.loops if isinstance(node, Stage) else node.over), scope
+                )
                 self.claimed.add((node, scopes.home(node)))
             else:
                 continue
             # The loop that fills a stage has its values at hand, so a job in that same loop need not wait.
             waits = [
-                levels[n] + (isinstance(n, Reduce | SharedTile) or n.over != found[node].loops) for n in reach[node]
+                levels[n] + (isinstance(n, Reduce | SharedTile | Accumulation) or n.over != found[node].loops)
+                for n in reach[node]
             ]
             levels[node] = max(waits, default=0)
 
@@ -237,6 +251,12 @@ class _Lowering:
         elif (axis.extent.constant or step) >= step and (step == 1 or axis not in schedule.short):
             steps(build, start, whole, count, False)
         if step > 1 and (axis.extent.constant or 1) % step and axis not in schedule.even:
+            if lanes == 1 and (pair := schedule.remainder_steps.get(axis, count)) < count:
+                start, whole = (
+                    whole,
+                    build.compute(sub, stop, build.compute(remainder, build.compute(sub, stop, whole), pair)),
+                )
+                steps(build, start, whole, pair, False)
             steps(build, whole, stop, 1, lanes > 1)
 
     def _is_short_and_innermost(self, axis: Axis, jobs: list[_Job]) -> bool:

@@ -7,7 +7,7 @@ from opwright.graph.core.graphs import Node, Tensor
 from opwright.graph.core.nodes import Compute
 from opwright.graph.core.specs import TensorSpec, spec_of
 from opwright.ir.apply import apply
-from opwright.ir.definitions import Definition, Input, Program, program
+from opwright.ir.definitions import Definition, Input, MemoryRule, Program, program
 from opwright.ir.dtypes import DTYPES
 from opwright.ir.expressions import Scalar
 from opwright.ir.index import index
@@ -29,21 +29,24 @@ def compose(nodes: Sequence[Node], wanted: Container[Tensor]) -> Compute:
     inputs: dict[Tensor, Input] = {}
     assigned: dict[Tensor, Definition] = {}
     floats: dict[str, int] = {}  # equal numbers share a slot, so that equal definitions are one
-    budget = 0
+    budget, is_settled = 0, False
     for node in nodes:
         assert isinstance(node, Compute)
         scalars = [Scalar(floats.setdefault(value.hex(), len(floats))) for value in node.floats]
         arguments = [assigned.get(t) or inputs.setdefault(t, input_for(t, len(inputs))) for t in node.reads]
         assigned.update(zip(node.writes, apply(node.program, arguments, scalars=scalars), strict=True))
-        # Every tensor of the graph may be stored, and each op keeps its promise to store nothing larger.
-        budget = max(budget, node.program.budget.evaluate({}))
+        # Every tensor of the graph may be stored, and a gradient needs the same sums nested as its forward pass had.
+        budget = max(budget, node.program.memory.allowance.evaluate({}))
+        is_settled |= node.program.memory.is_settled
     outputs = {tensor: definition for tensor, definition in assigned.items() if tensor in wanted}
     reached = set(postorder(outputs.values()))
     reads = tuple(tensor for tensor, declared in inputs.items() if declared in reached)
     renumbered = {inputs[tensor]: input_for(tensor, slot) for slot, tensor in enumerate(reads)}
     final = rewrite(outputs.values(), given=renumbered)
     results = tuple(final[definition] for definition in outputs.values())
-    fused = Program(tuple(renumbered.values()), results, index(budget), (None,) * len(results))
+    fused = Program(
+        tuple(renumbered.values()), results, MemoryRule(index(budget), None, is_settled, False), (None,) * len(results)
+    )
     return Compute("fused", reads, tuple(outputs), fused, tuple(map(float.fromhex, floats)))
 
 

@@ -106,7 +106,8 @@ class _Sweep:
     def _arithmetic(self, position: int, stage: list[Node], arrived: dict[Tensor, Tensor]) -> None:
         fused = compose(stage, arrived)
         program, wanted = fused.program, [self._is_active(tensor, position) for tensor in fused.reads]
-        saved = choose_residuals(program, wanted, Sizes({}))
+        residuals = choose_residuals(program, wanted, Sizes({}), may_chunk=False)
+        program, saved = program.with_memory(residuals.rule), residuals.saved
         derived = backward_program(program, wanted, [True] * len(fused.writes), saved)
         kept = tuple(Tensor(self.tape.graph, spec_of_definition(definition), "saved") for definition in saved)
         if saved:  # these are the run's own definitions, so it computes nothing twice

@@ -68,8 +68,26 @@ class Stage(Node):
     over: tuple[Axis, ...]
     body: Expr
 
+    @property
+    def loops(self) -> tuple[Axis, ...]:
+        """Those that fill it."""
+        return self.over
+
     def free_axes(self) -> frozenset[Axis]:
-        return axes_outside(self.over, self.body)
+        return axes_outside(self.loops, self.body)
+
+
+class Accumulation(Stage):
+    """A stage that holds the reduction of `body` along an axis whose loop is outside those of the stage itself."""
+
+    over: tuple[Axis, ...]
+    body: Expr
+    reducer: Reducer
+    along: Axis
+
+    @property
+    def loops(self) -> tuple[Axis, ...]:
+        return self.along, *self.over
 
 
 class SharedTile(Stage):
@@ -99,6 +117,9 @@ class Kernel:
     summed: frozenset[Axis] = frozenset()  # the loops that partial results are reduced over
     pairwise: bool = False  # its reductions read their operands many times over
     scatters: bool = False
+    split_count: Size | None = (
+        None  # stands for its number of splits in later shapes and kernels, until it is scheduled
+    )
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -120,6 +141,10 @@ class Kernel:
         nodes = [*self.nodes, *local_nodes(axis.extent for axis in self.axes if axis.extent.constant is None)]
         read = dict.fromkeys(node.source for node in nodes if isinstance(node, Load))
         return [source for source in read if isinstance(source, Buffer)]
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys([*self.sources, *(write.buffer for write in self.writes)]))
 
     @cached_property
     def binders(self) -> list[tuple[Axis, ...]]:

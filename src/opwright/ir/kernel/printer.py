@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opwright.ir.expressions import TRUE
 from opwright.ir.index import Axis
-from opwright.ir.kernel.nodes import Kernel, SharedTile, Stage, StageLoad
+from opwright.ir.kernel.nodes import Accumulation, Kernel, SharedTile, Stage, StageLoad
 from opwright.ir.node import Node
 from opwright.ir.printer import format_node
 
@@ -25,7 +25,8 @@ def format_kernel(kernel: Kernel) -> str:
     lines = [f"axes {', '.join(f'{axis.name} < {text(axis.extent)}' for axis in kernel.axes)}"] if kernel.axes else []
     for stage, name in stages.items():
         place = text(stage.place) if isinstance(stage, SharedTile) else ", ".join(axis.name for axis in stage.over)
-        lines.append(f"{loops(stage.over)}{name}[{place}] = {text(stage.body)}")
+        reducer = stage.reducer if isinstance(stage, Accumulation) else ""
+        lines.append(f"{loops(stage.loops)}{name}[{place}] {reducer}= {text(stage.body)}")
     for write in kernel.writes:
         condition = "" if write.mask is TRUE else f"if {text(write.mask)}: "
         place = f"buffer{write.buffer.slot}[{text(write.offset)}]"

@@ -64,11 +64,14 @@ class OpwrightOp(torch.autograd.Function):
         if torch.is_grad_enabled() or _transforms_active() or in_dual_level():
             return None, None, *derived_gradients(training.instance, training.wanted, floats, inputs, cotangents)
         given = tuple([g is not None and flag for g, flag in zip(cotangents, training.differentiable, strict=True)])
-        derivative = training.instance.backward(training.wanted, given, training.saved)
+        derivative = training.instance.backward(training.wanted, given, training.residuals)
         tensors = [inputs[slot] for slot in derivative.kept]
         tensors += saved[len(inputs) :]
         tensors += [g for g, flag in zip(cotangents, given, strict=True) if flag]
-        return None, None, *derivative.spread(execute(derivative.instance, floats, tensors))
+        instance = derivative.instance
+        if training.residuals.scaling and not private("keeps_graph")():
+            instance = instance.in_place  # what was saved is the gradients, and nobody will ask for them again
+        return None, None, *derivative.spread(execute(instance, floats, tensors))
 
 
 hide_from_dynamo(OpwrightOp.backward.__code__)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -12,12 +12,12 @@ from opwright.autodiff.reverse import depend_on
 from opwright.backends.interface import Launcher
 from opwright.compiler.launcher import launcher_for
 from opwright.compiler.lock import COMPILING, rare_collections
-from opwright.ir.definitions import Definition, Program
+from opwright.ir.definitions import Program
 from opwright.ir.index import Size, index
 from opwright.ir.sizes import SizeValues, Specialisations
 from opwright.ops.tensor_kinds import shared_device
 from opwright.plan.layout import Orders, stride_class
-from opwright.plan.residuals import choose_residuals
+from opwright.plan.residuals import Residuals, choose_residuals
 from opwright.runtime.bounded_cache import BoundedCache
 from opwright.torch_internals import exact_check, size_hint
 from opwright.trace.value import to_torch
@@ -34,7 +34,7 @@ _batched_program = lru_cache(maxsize=256)(transforms.batched_program)
 
 
 @lru_cache(maxsize=2048)
-def _saved(program: Program, wanted: Flags) -> Specialisations[tuple[Definition, ...]]:
+def _residuals(program: Program, wanted: Flags) -> Specialisations[Residuals]:
     return Specialisations(lambda sizes: choose_residuals(program, wanted, sizes))
 
 
@@ -61,7 +61,7 @@ class Training:
     instance: "Instance"
     wanted: Flags
     differentiable: Flags  # for each of the op's own outputs
-    saved: tuple[Definition, ...]
+    residuals: Residuals
     forward: "Instance"
     kept: tuple[int, ...]  # the inputs that any backward reads, with or without the saved results
 
@@ -69,12 +69,19 @@ class Training:
 class Instance:
     """Sizes are symbolic while PyTorch traces a call, and the instance then never launches."""
 
-    def __init__(self, program: Program, values: SizeValues) -> None:
+    def __init__(self, program: Program, values: SizeValues, into: tuple[int | None, ...] = ()) -> None:
         self.program = program
         self.values = values
+        self._into = into
         self.recent: tuple[tuple[Callable[..., bool], Launcher], ...] = ()
         self._launchers: BoundedCache[Any, Launcher] = BoundedCache(_MOST_LAYOUTS)
         self._derived: dict[Any, Any] = {}
+
+    @cached_property
+    def in_place(self) -> "Instance":
+        """For a pointwise program. It writes each output over the input in that position, if they are of one type."""
+        pairs = zip(self.program.outputs, self.program.inputs, strict=False)
+        return Instance(self.program, self.values, tuple(x.slot if y.dtype is x.dtype else None for y, x in pairs))
 
     def launcher(self, tensors: Tensors) -> Launcher:
         """For plain tensors, which later calls can find again in `recent`."""
@@ -82,7 +89,7 @@ class Instance:
         with COMPILING, rare_collections():
             if (launcher := self._launchers.get(key)) is None:
                 self._require_declared(tensors)
-                launcher = launcher_for(self.program, self.values, tensors, shared_device(tensors))
+                launcher = launcher_for(self.program, self.values, tensors, shared_device(tensors), self._into)
                 self._launchers.remember(key, launcher)
         self.recent = ((exact_check(tensors), launcher), *self.recent[: _RECENT - 1])
         return launcher
@@ -105,15 +112,25 @@ class Instance:
     def training(self, wanted: Flags) -> Training:
         def build() -> Training:
             differentiable = self.differentiable(wanted)
-            saved = _saved(self.program, wanted).get({size: size_hint(value) for size, value in self.values.items()})
-            forward = Instance(transforms.with_outputs(self.program, saved), self.values) if saved else self
-            return Training(self, wanted, differentiable, saved, forward, self.backward(wanted, differentiable).kept)
+            residuals = _residuals(self.program, wanted).get({size: size_hint(n) for size, n in self.values.items()})
+            forward = self if residuals.forward is self.program else Instance(residuals.forward, self.values)
+            return Training(
+                self, wanted, differentiable, residuals, forward, self.backward(wanted, differentiable).kept
+            )
 
         return self._cached(("training", wanted), build)
 
-    def backward(self, wanted: Flags, given: Flags, saved: tuple[Definition, ...] = ()) -> Derivative:
-        key = "backward", wanted, given, saved
-        return self._derived.get(key) or self._derivative(key, lambda: _backward_program(self.program, *key[1:]))
+    def backward(self, wanted: Flags, given: Flags, residuals: Residuals | None = None) -> Derivative:
+        """Without `residuals`, from the inputs alone."""
+
+        def derive() -> transforms.Derived:
+            if residuals is None:
+                return _backward_program(self.program, wanted, given)
+            program = self.program.with_memory(residuals.rule)
+            return (any(given) and residuals.scaling) or _backward_program(program, wanted, given, residuals.saved)
+
+        key = "backward", wanted, given, residuals
+        return self._derived.get(key) or self._derivative(key, derive)
 
     def tangent(self, given: Flags) -> Derivative:
         return self._derivative(("tangent", given), lambda: _tangent_program(self.program, given))

@@ -28,7 +28,11 @@ _BLOCK = 256
 
 def stage_rows(kernel: Kernel, schedule: Schedule, context: ScheduleContext) -> Scheduled:
     """Keep what several passes over a row need, a block at a time where the algebra above allows it."""
-    streamed = _online_softmax(kernel, schedule, context.sizes) if schedule.strategy is Strategy.TILE else None
+    streamed = (
+        _online_softmax(kernel, schedule, context.sizes)
+        if schedule.strategy is Strategy.TILE and not schedule.is_blocked
+        else None
+    )
     return streamed or stage_between_passes(kernel, schedule, context.sizes)
 
 

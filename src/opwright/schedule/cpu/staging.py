@@ -22,7 +22,7 @@ _NESTED = 1000
 
 def stage_between_passes(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> Scheduled:
     """Keep a costly value that several passes over a row need, as softmax needs its exponentials twice."""
-    if kernel.rows is None or not kernel.reductions:
+    if kernel.rows is None or not kernel.reductions or schedule.is_blocked:
         return kernel, schedule
     rows, depth = kernel.rows, _pass_depths(kernel)
     passes: dict[Node, set[object]] = defaultdict(set)
@@ -86,7 +86,7 @@ def _pass_depths(kernel: Kernel) -> dict[Node, int]:
 
 def pack_tables(kernel: Kernel, schedule: Schedule, context: ScheduleContext) -> Scheduled:
     """Pack a tile's columns of a matrix whose rows are picked by data, as in a sparse product."""
-    if schedule.strategy is not Strategy.TILE or not kernel.reductions:
+    if schedule.strategy is not Strategy.TILE or not kernel.reductions or schedule.is_blocked:
         return kernel, schedule
     (vector,), sizes = schedule.vector, context.sizes
     staged = {}
@@ -128,7 +128,7 @@ class _LoopStager:
                 stage = yield self.visit(stage, loops)
                 self.done[node, loops] = StageLoad(stage, tuple(map(index, over)))
             else:
-                own = node.loops if isinstance(node, Write) else node.over if isinstance(node, Reduce | Stage) else ()
+                own = node.loops if isinstance(node, Write | Stage) else node.over if isinstance(node, Reduce) else ()
                 inside = loops + self.schedule.sorted(own)
                 changed = {}
                 for child in node.children:

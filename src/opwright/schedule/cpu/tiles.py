@@ -4,6 +4,7 @@ A block of results stays in registers while the reduction runs: some vectors alo
 another. What varies along the vectors is packed into a panel, and what varies along the rows is broadcast.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from opwright.ir.definitions import Load, local_nodes, reads_data
@@ -96,7 +97,14 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
         broadcast = [load.indices[0] for load in operands if vector not in load.axes]
         if any(offset.stride(row) is ONE and is_gathered(offset, serial[-1]) for offset in broadcast):
             prefetch[serial[-1]] = _AHEAD  # nor does it follow a transposed operand, whose terms each have a line
-    return Schedule(Strategy.TILE, tuple(order), tuple(grid), frozenset([vector]), width, unroll, prefetch=prefetch)
+    schedule = Schedule(Strategy.TILE, tuple(order), tuple(grid), frozenset([vector]), width, unroll, prefetch=prefetch)
+    # A row alone waits for its own sums, and takes as long as four.
+    is_worth_it = row and rows > 4 and not nested and is_long and not is_image and not target.compiles_slowly
+    return (
+        replace(schedule, remainder_steps={row: 2})
+        if row and is_worth_it and sizes.at_least(512, row.extent)
+        else schedule
+    )
 
 
 def _cycles(extent: int, shape: tuple[int, int]) -> float:

@@ -35,7 +35,7 @@ def _hardtanh(x: Expr, low: Operand, high: Operand) -> Expr:
 
 
 def _hardswish_pieces(x: Expr) -> Expr:
-    return where(x <= -3, 0, where(x < 3, x * (x + 3) * (1 / 6), x))
+    return select(x <= -3, 0, where(x < 3, x * (x + 3) * (1 / 6), x))
 
 
 def _elu(x: Expr, alpha: Operand, scale: Operand, input_scale: Operand) -> Expr:

@@ -1,12 +1,14 @@
 """The maximum or the mean of each window."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from opwright.ir.dtypes import INT64
-from opwright.ir.expressions import TRUE, Expr, IndexValue, Lookup, NotNegative
+from opwright.ir.expressions import TRUE, Expr, IndexValue, Lookup, NotNegative, within
 from opwright.ir.index import ONE, ZERO, Index, Shape, ceil_div, flatten, index, product, unflatten
 from opwright.ir.primitives import cast, maximum, minimum, select
 from opwright.ir.reductions import ARGMAX, SUM
@@ -27,14 +29,15 @@ def _require_image(x: Value, rank: int, non_empty: int) -> None:
 
 
 def _largest(
+    x: Value,
     patches: Value,
     rank: int,
     place: Callable[[Shape, Shape], list[Index]],
-    image: Shape,
+    overlaps: bool,
     first_inside: Callable[[Shape], Expr] | None = None,
 ) -> tuple[Value, Value]:
     """The maximum of each window and its position in the image, given where a window's elements are."""
-    size, flat = patches.shape[-rank:], views.flatten(patches, -rank)
+    size, image, flat = patches.shape[-rank:], x.shape[-rank:], views.flatten(patches, -rank)
     found = reduce(ARGMAX, flat, -1, False)
     # Padding wins a tie with elements that are all -inf, but it has no position.
     best = found.new(found.shape, lambda i: maximum(found.at(i), first_inside(i))) if first_inside else found
@@ -42,7 +45,15 @@ def _largest(
     def position(i: Shape) -> Expr:
         return IndexValue.build(flatten(place(i, unflatten(Lookup.build(best.at(i)), size)), image))
 
-    return flat.view(best.shape, lambda i: (*i, Lookup.build(best.at(i)))), best.new(best.shape, position, INT64)
+    def element(i: Shape) -> Expr:
+        """Where windows overlap, a scatter of the results is less work than a search of the windows over each input."""
+        if not overlaps:
+            return flat.at((*i, Lookup.build(best.at(i))))
+        point = place(i, unflatten(Lookup.build(best.at(i)), size))
+        inside = functools.reduce(operator.and_, map(within, point, image))
+        return select(inside, x.at((*i[:-rank], *point), inside), x.dtype.limits[0])
+
+    return x.new(best.shape, element), best.new(best.shape, position, INT64)
 
 
 def pool_settings(x: Value, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
@@ -81,7 +92,10 @@ def _register_pools(rank: int) -> None:
             return IndexValue.build(flatten(map(Lookup.build, skipped), size))
 
         is_padded = any(width is not ZERO for width in widths)
-        return _largest(patches, rank, place, x.shape[-rank:], first_inside if is_padded else None)
+        overlaps = not all(
+            x.context.at_least(step, gap * (n - 1) + 1) for n, step, gap in zip(size, steps, gaps, strict=True)
+        )
+        return _largest(x, patches, rank, place, overlaps, first_inside if is_padded else None)
 
     lowers(f"max_pool{rank}d", kinds="iuf")(lambda x, *args, **kwargs: max_pool(x, *args, **kwargs)[0])
 
@@ -117,7 +131,7 @@ def _register_pools(rank: int) -> None:
     @lowers(f"adaptive_max_pool{rank}d", kinds="f")
     def adaptive_max_pool(x: Value, output_size: Any) -> tuple[Value, Value]:
         spans = _Spans.of(x, rank, output_size)
-        return _largest(spans.windows(x, -math.inf), rank, spans.place, spans.extents)
+        return _largest(x, spans.windows(x, -math.inf), rank, spans.place, True)
 
 
 @lowers("fractional_max_pool2d fractional_max_pool3d", kinds="f")
@@ -144,7 +158,7 @@ def fractional_max_pool(x: Value, kernel_size: Any, output_size: Any, samples: V
         return [start(window[:lead], n, window[lead + n]) + within[n] for n in range(rank)]
 
     patches = x.view([*x.shape[:lead], *counts, *size], lambda i: [*i[:lead], *place(i[:-rank], i[-rank:])])
-    return _largest(patches, rank, place, x.shape[-rank:])
+    return _largest(x, patches, rank, place, True)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,55 @@
+"""The steps of a plan that are not kernels: calls of PyTorch's libraries, and loops over another program."""
+
+from dataclasses import dataclass
+
+from opwright.ir.convolutions import Side, Window
+from opwright.ir.definitions import Program
+from opwright.ir.dtypes import DType
+from opwright.ir.index import ZERO, Index, Shape
+from opwright.ir.sizes import SizeValues
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A tensor in the buffer of a slot, from the element `start`."""
+
+    slot: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    start: Index = ZERO
+
+    def sizes(self, values: SizeValues) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return tuple(n.evaluate(values) for n in self.shape), tuple(n.evaluate(values) for n in self.strides)
+
+
+@dataclass(frozen=True)
+class OpaqueStep:
+    operands: tuple[Strided, ...]
+    results: tuple[Strided, ...]
+
+    @property
+    def slots(self) -> list[int]:
+        return list(dict.fromkeys(tensor.slot for tensor in (*self.operands, *self.results)))
+
+
+@dataclass(frozen=True)
+class Gemm(OpaqueStep):
+    """Each tensor is a batch of matrices."""
+
+
+@dataclass(frozen=True)
+class Convolve(OpaqueStep):
+    side: Side
+    window: Window
+
+
+@dataclass(frozen=True)
+class Repeat(OpaqueStep):
+    """A `Loop`. The body takes the results and then the operands, and writes over the results."""
+
+    body: Program
+    rows: Index
+    step: Index
+    stacked: tuple[int | None, ...]
+    on_host: frozenset[int]  # of the body's inputs
