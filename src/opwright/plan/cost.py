@@ -15,6 +15,7 @@ from opwright.ir.definitions import (
     Definition,
     Load,
     Scan,
+    Scatter,
     domain_of,
     is_local,
     loads_in,
@@ -36,6 +37,7 @@ T = TypeVar("T")
 LANES = 8
 BYTE = 3  # to move one to or from memory
 _TILE_WIDTH = 16
+_LOOKED_UP = 32 * LANES  # for PyTorch to gather or scatter one element
 _LIBRARY_MATHS = 3  # how many times slower PyTorch's elementary functions are than ours
 _UNTILED = 4  # how many times slower a nested sum is with no tile to hide its latency and share its loads
 _DEEP = 16  # the same, for each further level of nesting: the outer levels repeat the inner for every tile
@@ -67,6 +69,10 @@ def eager_time(tensor: Definition) -> Index:
     """Of a definition that is computed alone, written to memory and read back. A view costs nothing."""
     if isinstance(tensor, Convolution):
         return tensor.multiplications + bytes_of(tensor) * 2 * BYTE
+    body = tensor.body if isinstance(tensor, Define) else None
+    indices = tensor.indices if isinstance(tensor, Scatter) else body.indices if isinstance(body, Load) else ()
+    if any(map(reads_data, indices)):
+        return volume(domain_of(tensor)) * (_LOOKED_UP if reads_data(indices[-1]) else tensor.dtype.size * 2 * BYTE)
     if not isinstance(tensor, Define) or isinstance(tensor.body, Load):
         return ZERO
     costs = [node.primitive.cost for node in local_nodes([tensor.body]) if isinstance(node, Apply)]
@@ -133,8 +139,9 @@ def _time(costs: Counter[tuple[frozenset[Axis], frozenset[Axis]]], vector: Axis 
         if vector not in vectorisable:
             is_repeated = vector in statement.axes and vector not in axes and not axes.isdisjoint(statement.over)
             time = time * LANES * (ceil_div(vector.extent, _TILE_WIDTH) if vector and is_repeated else ONE)
-        is_nested_work = any(isinstance(axis, NestedAxis) for axis in axes)
-        times.append(time + time // 2 if is_nested_work else time)  # a nested sum's tile is smaller, and not blocked
+        elif any(isinstance(axis, NestedAxis) for axis in axes):
+            time += time // 2  # a nested sum's tile is smaller, and not blocked
+        times.append(time)
     return total(times)
 
 

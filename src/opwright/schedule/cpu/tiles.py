@@ -66,6 +66,7 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
         return (
             all(vector in reduction.axes for reduction in nested),
             not gathers(vector),
+            not nested or any(vector not in load.axes for load in operands),  # along a batch, every operand is gathered
             bool(reusing(vector)),
             not (is_long and is_sliding(kernel, vector)),  # its panel would hold each element once for every tap
             sizes.at_least(vector.extent, width),
