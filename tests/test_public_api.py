@@ -34,10 +34,11 @@ FUNCTIONS = {
     "cache_info": "()",
     "check": "(f, /, *args, **kwargs)",
     "element_wise_op": "(cls, args, x)",
-    "op": "(function)",
+    "op": "(function=Ellipsis, *, memory_limit=None)",
 }
 METHODS = {
     "explain": "(*args, **kwargs)",
+    "profile": "(*args, **kwargs)",
     "register_backward": "(backward)",
     "register_kernel": "(device_type, forward, backward=None)",
     "source": "(*args, target='cpu', **kwargs)",

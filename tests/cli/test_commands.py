@@ -126,13 +126,13 @@ def test_explain_prints_what_the_method_returns(cli, shape):
 
 def test_shapes_fill_the_parameters_that_settings_leave(cli):
     text = cli("explain ops.py:snake --shape 6,40 --shape '()':float32 --dtype bfloat16")
-    assert "in0 bfloat16[6, 40], in1 float32[]" in text
-    assert "in1" in cli("explain ops.py:plain --shape 6 --scale 2.0 --shape 6")
+    assert "x bfloat16[6, 40], alpha float32[]" in text
+    assert "shift[" in cli("explain ops.py:plain --shape 6 --scale 2.0 --shape 6")
 
 
 @pytest.mark.parametrize("arguments", ["cube --shape 1000000,1000000", "ops.py:captures --shape 1_000_000_000,1000"])
 def test_explain_allocates_nothing(cli, arguments):
-    assert "in0 float32[1000000" in cli(f"explain {arguments}")
+    assert " float32[1000000" in cli(f"explain {arguments}")
 
 
 def test_explain_describes_the_kernels_of_the_device(cli, device):
@@ -169,6 +169,13 @@ def test_bench_times_the_passes_that_the_op_has(cli, line, passes):
     table = rows(cli(f"bench {line} --rounds 1").partition("\n\n")[2])
     assert table.pop("") == ["Opwright", "eager", "speed-up"]
     assert list(table) == passes
+
+
+def test_bench_gives_compile_time_and_measures_peak_memory(cli):
+    text = cli("bench cube --shape 500,1000 --rounds 1")
+    assert re.search(r"compile time, forward: Opwright [\d.]+ s\ncompile time, forward \+ backward: Opwright", text)
+    assert "peak memory, forward: Opwright 2 MB, eager" in text
+    assert "peak memory, forward + backward: Opwright 4 MB, eager" in text
 
 
 def test_the_eager_side_of_bench_runs_no_kernels_even_for_inner_ops(cli, monkeypatch):

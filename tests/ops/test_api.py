@@ -218,7 +218,7 @@ def test_explain_tells_the_kernels_and_what_is_saved():
     text = ow.op(lambda x: x / x.sum(-1, keepdim=True)).explain(torch.randn(30, 200))
     assert "forward: 1 kernel\n  1. Row" in text
     assert "backward: 1 kernel\n  1. Row" in text
-    assert "saved for backward: in0 float32[30, 200], saved0, the result of a sum, float32[30]" in text
+    assert "saved for backward: x float32[30, 200], `x.sum(-1, keepdim=True)`, the result of a sum, float32[30]" in text
     assert "backward: none" in ow.op(lambda x: x > 0).explain(torch.randn(3))
 
 

@@ -27,11 +27,7 @@ def gradients(
     rounds: bool = True,
 ) -> list[Definition | None]:
     """The gradient for each of `inputs`, in its own type if `rounds`, or None if no cotangent reaches it."""
-    sweep = _Sweep(outputs, inputs)
-    for output, cotangent in zip(outputs, cotangents, strict=True):
-        if cotangent is not None:
-            sweep.send_whole(output, cotangent)
-    sweep.run()
+    sweep = _swept(outputs, cotangents, inputs)
     found = [sweep.totals.get(tensor) for tensor in inputs]
     return [
         defined(tensor.shape, cast(flow.masked, tensor.dtype) if rounds else flow.masked) if flow else None
@@ -39,9 +35,28 @@ def gradients(
     ]
 
 
+def intermediate_gradients(
+    outputs: Sequence[Definition], cotangents: Sequence[Definition | None], inputs: Sequence[Definition]
+) -> dict[Definition, Definition]:
+    """For the tensors between `inputs` and `outputs`, the definitions that `gradients` gives their cotangents."""
+    totals = _swept(outputs, cotangents, inputs).totals
+    return {tensor: flow.value.source for tensor, flow in totals.items() if isinstance(flow.value, Load)}
+
+
+def _swept(
+    outputs: Sequence[Definition], cotangents: Sequence[Definition | None], inputs: Sequence[Definition]
+) -> "_ReverseSweep":
+    sweep = _ReverseSweep(outputs, inputs)
+    for output, cotangent in zip(outputs, cotangents, strict=True):
+        if cotangent is not None:
+            sweep.send_whole(output, cotangent)
+    sweep.run()
+    return sweep
+
+
 def depend_on(outputs: Sequence[Definition], inputs: Sequence[Definition]) -> list[bool]:
     """Whether each output has a gradient with respect to any of `inputs`."""
-    active = _Sweep(outputs, inputs).active
+    active = _ReverseSweep(outputs, inputs).active
     return [output in active for output in outputs]
 
 
@@ -63,7 +78,7 @@ def _differentiable_sources(node: Node) -> Sequence[Node]:
     return ()
 
 
-class _Sweep:
+class _ReverseSweep:
     def __init__(self, outputs: Sequence[Definition], inputs: Sequence[Definition]) -> None:
         sources = cache(_differentiable_sources)
         wanted = set(inputs)

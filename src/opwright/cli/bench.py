@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from opwright.cli.columns import aligned, format_time
 from opwright.cli.errors import UsageError
 from opwright.cli.loading import load
+from opwright.cli.peak_memory import peak_bytes
 from opwright.cli.tensors import dtype_name, random_tensors
 from opwright.ops import eager
+from opwright.ops.reports.columns import aligned, format_bytes, format_time
 from opwright.trace.trees import tensors_of
 
 _SECONDS_A_TURN = 0.01  # long enough that the clock's own cost does not show
@@ -35,6 +36,17 @@ class _Contender:
                 self.call()
             self.wait()
             return (time.perf_counter() - start) / calls
+
+    def peak_bytes(self, device: torch.device) -> int:
+        with self.context():
+            return peak_bytes(self.call, device)
+
+
+@dataclass(frozen=True)
+class _Figures:
+    seconds: float
+    compile_seconds: float
+    peak_bytes: int
 
 
 def command(options: Namespace) -> str:
@@ -56,22 +68,32 @@ def command(options: Namespace) -> str:
         wait = functools.partial(torch.get_device_module(options.device).synchronize, options.device)
         contenders = [replace(contender, wait=wait) for contender in contenders]
         with torch.no_grad():
-            results = {"forward": _medians(contenders, options.rounds)}
+            results = {"forward": _measured(contenders, options)}
         leaves = [tensor for tensor in tensors if tensor.requires_grad]
+        start = time.perf_counter()
         if leaves and (training := _with_backward(contenders, leaves)):
-            results["forward + backward"] = _medians(training, options.rounds)
+            wait()
+            first_call = time.perf_counter() - start
+            results["forward + backward"] = _measured(training, options, first_call)
 
     inputs = ", ".join(f"{dtype_name(tensor.dtype)}{list(tensor.shape)}" for tensor in tensors)
     threads = torch.get_num_threads()
     rows = [["", "Opwright", *(cell for rival in contenders[1:] for cell in (rival.name, "speed-up"))]]
-    for title, (ours, *rivals) in results.items():
+    notes = []
+    for title, figures in results.items():
+        pairs = list(zip(contenders, figures, strict=True))
+        compiling = (f"{c.name} {f.compile_seconds:.2f} s" for c, f in pairs if c.name != "eager")
+        notes.append(f"compile time, {title}: {', '.join(compiling)}")
+        notes.append(f"peak memory, {title}: {', '.join(f'{c.name} {format_bytes(f.peak_bytes)}' for c, f in pairs)}")
+        ours, *rivals = (each.seconds for each in figures)
         rows.append(
             [title, format_time(ours), *(cell for t in rivals for cell in (format_time(t), f"{t / ours:.2f}x"))]
         )
-    return (
+    heading = (
         f"{named.name}({inputs}) on {options.device}, {threads} thread{'s' * (threads != 1)}, "
-        f"median of {options.rounds} round{'s' * (options.rounds != 1)}\n\n{aligned(rows)}"
+        f"median of {options.rounds} round{'s' * (options.rounds != 1)}"
     )
+    return "\n".join([heading, *sorted(notes, key=lambda note: note.startswith("peak")), "", aligned(rows)])
 
 
 def _with_backward(contenders: Sequence[_Contender], leaves: Sequence[torch.Tensor]) -> list[_Contender]:
@@ -93,10 +115,20 @@ def _with_backward(contenders: Sequence[_Contender], leaves: Sequence[torch.Tens
     return [replace(contender, call=functools.partial(step, contender.call)) for contender in contenders]
 
 
+def _measured(contenders: Sequence[_Contender], options: Namespace, already: float = 0.0) -> list[_Figures]:
+    """Compile time is what a first call takes beyond a later one. The op's own may have been timed `already`."""
+    firsts = [already if already and not n else contender.seconds(1) for n, contender in enumerate(contenders)]
+    medians = _medians(contenders, options.rounds)
+    return [
+        _Figures(median, max(0.0, first - median), contender.peak_bytes(options.device))
+        for contender, first, median in zip(contenders, firsts, medians, strict=True)
+    ]
+
+
 def _medians(contenders: Sequence[_Contender], rounds: int) -> list[float]:
     """The contenders take turns, so a change in the machine's load or clock falls on all alike."""
     for contender in contenders:
-        contender.seconds(2)  # compiles
+        contender.seconds(1)  # settles the allocator
     turns = [(contender, max(1, int(_SECONDS_A_TURN / contender.seconds(2)))) for contender in contenders]
     times = [[contender.seconds(calls) for contender, calls in turns] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*times, strict=True)]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
-from opwright.cli.columns import aligned
 from opwright.cli.errors import UsageError
 from opwright.cli.loading import load
 from opwright.cli.tensors import dtype_name
+from opwright.ops.reports.columns import aligned
 from opwright.trace.trees import tensors_of
 
 

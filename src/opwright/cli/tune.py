@@ -6,12 +6,12 @@ from argparse import Namespace
 import torch
 
 from opwright import config
-from opwright.cli.columns import aligned, format_time
 from opwright.cli.errors import UsageError
 from opwright.cli.loading import load
 from opwright.cli.tensors import random_tensors
 from opwright.compiler.tuning.requests import Search, searching
 from opwright.ops import eager
+from opwright.ops.reports.columns import aligned, format_time
 from opwright.trace.trees import tensors_of
 
 

@@ -22,6 +22,7 @@ from opwright.plan.cost import peak
 from opwright.plan.layout import CallLayout
 from opwright.plan.library_calls import as_gemm
 from opwright.plan.planner import plan
+from opwright.plan.record import Plan
 from opwright.runtime.launch_plan import BufferUse, KernelLaunch, LaunchPlan
 from opwright.schedule.context import ScheduleContext
 from opwright.schedule.passes.normalise import normalise
@@ -77,6 +78,7 @@ class Executable:
     outputs: tuple[Strided, ...]
     temporaries: tuple[Strided, ...]
     steps: tuple[CompiledKernel | OpaqueStep, ...]
+    plan: Plan  # the same steps, before they were scheduled
 
     @property
     def kernels(self) -> list[CompiledKernel]:
@@ -119,7 +121,7 @@ def compile_program(program: Program, layout: CallLayout, sizes: Sizes, target: 
         steps.append(CompiledKernel(kernel, schedule, decisions, target, layout.on_host, splits))
     shapes = rewrite([extent for temporary in planned.temporaries for extent in temporary.shape], given=splits)
     temporaries = tuple(replace(t, shape=tuple(shapes[extent] for extent in t.shape)) for t in planned.temporaries)
-    executable = Executable(program, planned.outputs, temporaries, tuple(steps))
+    executable = Executable(program, planned.outputs, temporaries, tuple(steps), planned)
     if (limit := program.memory.limit) is not None and not sizes.at_least(
         limit, needed := executable.peak_bytes(sizes)
     ):

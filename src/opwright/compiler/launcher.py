@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -42,9 +42,12 @@ def launcher_for(
     return tuned_at_first_call(request, values, launcher, layouts, device, search)
 
 
+def trip_launchers(request: Request, values: SizeValues, back_end: BackEnd, loop: Repeat) -> list[Launcher]:
+    return [_launcher(*trip, back_end, None) for trip in request.of_trips(loop, values)]
+
+
 def _launcher(request: Request, values: SizeValues, back_end: BackEnd, allocator: Allocator | None) -> Launcher:
-    def trips_of(loop: Repeat) -> list[Launcher]:
-        return [_launcher(*trip, back_end, None) for trip in request.of_trips(loop, values)]
+    trips_of = partial(trip_launchers, request, values, back_end)
 
     @cache
     def for_target(target: Target) -> Launcher:

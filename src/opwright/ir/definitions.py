@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property, reduce
 from typing import Any
 
+from opwright.ir import lineage
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import FALSE, TRUE, Expr, Lookup, NotNegative, const, within
 from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, axes_of, index, indices_of, product
@@ -232,6 +233,7 @@ class Program(Node):
     def rewritten(self, rule: Callable[[Any, Any], Any] | None = None, given: Any = None) -> "Program":
         """The body of a loop is left as it is."""
         new = rewrite(self.outputs, rule, given, lambda node: not isinstance(node, Program))
+        lineage.note(new)
         return Program(self.inputs, tuple(new[output] for output in self.outputs), self.budget, self.layouts)
 
 

@@ -1,7 +1,7 @@
 """The IR as text, one line for each definition."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from opwright.ir.convolutions import Convolution, Side
 from opwright.ir.definitions import Carry, Define, Definition, Input, Load, Opaque, Program, Scan, Scatter, is_local
@@ -14,14 +14,16 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=",
 _LONGEST_INLINE = 100
 
 
-def format_program(program: Program) -> str:
+def format_program(program: Program, given: Mapping[Definition, str] | None = None) -> str:
+    """`given` has names for some definitions, and the others are numbered."""
+    given = given or {}
     names: dict[Definition, str] = {}
     lines: list[str] = []
     for definition in program.definitions:
         if isinstance(definition, Input):
-            names[definition] = f"in{definition.slot}"
+            names[definition] = given.get(definition, f"in{definition.slot}")
             continue
-        name = names[definition] = f"t{len(lines)}"
+        name = names[definition] = given.get(definition, f"t{len(lines)}")
         place = f"{name}[{', '.join(axis.name for axis in axes_of(definition.shape))}]"
         if isinstance(definition, Define):
             lines.append(f"{place} = {format_node(definition.body, names.__getitem__)}")

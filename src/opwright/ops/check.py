@@ -86,7 +86,11 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
         except NotImplementedError:  # PyTorch lacks the operator at this dtype
             usual = None
         exact = usual if is_bitwise and usual else trial.reference(f, is_wide=True)
-        derived = trial.run(Op(f.reference), _as_given) if f._body.backward or f._caller.kernels.pairs else None
+        derived = (
+            trial.run(Op(f.reference, f._body.memory_limit), _as_given)
+            if f._body.backward or f._caller.kernels.pairs
+            else None
+        )
         for layout, copy in (("", _as_given), (" on non-contiguous arguments", _strided)):
             ours = trial.run(f, copy)
             for n, output in enumerate(ours.outputs):

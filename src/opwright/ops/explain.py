@@ -1,71 +1,54 @@
 """What an op compiles to, as text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import torch
+from collections.abc import Iterator
 
 from opwright.backends.cpu import jit
 from opwright.backends.cpu.detection import host_target
 from opwright.backends.numbers import c_kernel
 from opwright.backends.selection import back_end_for
 from opwright.codegen.c.abi import program_text
-from opwright.compiler.executable import CompiledKernel, Executable
+from opwright.compiler.executable import CompiledKernel
 from opwright.compiler.lock import COMPILING
-from opwright.compiler.plans import Request
+from opwright.compiler.workload import allocated_bytes
 from opwright.errors import OpwrightError
-from opwright.ir.definitions import Define, Definition
+from opwright.ir.definitions import Define
 from opwright.ir.index import capacity
 from opwright.ir.kernel.nodes import SharedTile, Stage
-from opwright.ir.kernel.steps import OpaqueStep
+from opwright.ir.kernel.steps import Strided
 from opwright.ir.printer import format_program
 from opwright.ir.reductions import Reduce
-from opwright.ir.sizes import Sizes, SizeValues
-from opwright.ops.calls.instance import Instance
+from opwright.ir.sizes import SizeValues
 from opwright.ops.calls.traces import ResolvedCall
-from opwright.target import ANY_CUDA_GPU, ANY_OPENCL_GPU, Language, Target
-
-_META = torch.device("meta")
-
-
-@dataclass(frozen=True)
-class _Pass:
-    title: str
-    executable: Executable
-    values: SizeValues
-    inputs: list[str]  # their names
+from opwright.ops.reports.accounts import memory_of, repeats
+from opwright.ops.reports.columns import format_bytes, format_count
+from opwright.ops.reports.naming import Label, variables
+from opwright.ops.reports.passes import Pass, Report
+from opwright.target import ANY_CUDA_GPU, ANY_OPENCL_GPU, Language
+from opwright.trace.body import Body
 
 
-def explain(name: str, call: ResolvedCall) -> str:
+def explain(name: str, body: Body, call: ResolvedCall) -> str:
     device = call.settings.device
     target = host_target() if device.type in ("cpu", "meta") else back_end_for(device).target
-    passes, saved = _passes(call, target)
+    report = Report(body, call, target)
     traits = (
         f"up to {target.work_groups.items} work-items a group"
         if target.work_groups
         else f"vectors of {8 * target.vector_bytes} bits"
     )
     lines = [f"{name}, for {target.cpu} with {traits}"]
-    for step in passes:
-        count = len(step.executable.steps)
-        lines += ["", f"{step.title}: {count} kernel{'s' * (count != 1)}"]
-        names = [*step.inputs, *(f"out{n}" for n in range(len(step.executable.outputs)))]
-        for temporary in step.executable.temporaries:
-            names.append(f"tmp{temporary.slot - len(step.inputs) - len(step.executable.outputs)}")
-            shape = [extent.evaluate(step.values) for extent in temporary.shape]
-            lines.append(f"  {names[-1]} is a temporary {temporary.dtype}{shape}")
-        for number, kernel in enumerate(step.executable.steps, 1):
-            lines += _describe_kernel(number, kernel, step.values, names)
-        if step is passes[0] and len(passes) > 1:
-            lines += ["", f"saved for backward: {', '.join(saved) or 'nothing'}"]
-    if len(passes) == 1:
+    for title, compiled in report.passes.items():
+        lines += ["", f"{title}: {compiled.launches} kernel{'s' * (compiled.launches != 1)}", *_steps(compiled, "  ")]
+        if title == "forward" and report.training:
+            lines += ["", f"saved for backward: {', '.join(_saved(report)) or 'nothing'}"]
+    if not report.training:
         lines += ["", "backward: none, because no result has a gradient"]
-    return "\n".join(
-        [*lines, "", "definition:", *(f"  {line}" for line in format_program(call.trace.program).splitlines())]
-    )
+    lines += ["", *_memory(report, body.memory_limit), "", *_recomputed(report), "", "definition:"]
+    definition = format_program(call.trace.program, variables(call.trace.program, report.labels))
+    return "\n".join([*lines, *(f"  {line}" for line in definition.splitlines())])
 
 
-def source(call: ResolvedCall, language: str) -> str:
+def source(body: Body, call: ResolvedCall, language: str) -> str:
     """For the tensors' own device if it speaks that language, and otherwise for a typical one."""
     targets = {"cpu": host_target(), "asm": host_target(), "opencl": ANY_OPENCL_GPU, "cuda": ANY_CUDA_GPU}
     if language not in targets:
@@ -77,11 +60,11 @@ def source(call: ResolvedCall, language: str) -> str:
     if (device.type, language) in (("ocl", "opencl"), ("cuda", "cuda")):
         target = back_end_for(device).target
     with COMPILING:
+        passes = Report(body, call, target).passes
         titled = {
-            f"{step.title}, kernel {number}": kernel.launch
-            for step in _passes(call, target)[0]
-            for number, kernel in enumerate(step.executable.steps, 1)
-            if isinstance(kernel, CompiledKernel)
+            f"{title}, kernel {number}": kernel.launch
+            for title, compiled in passes.items()
+            for number, kernel in _kernels(compiled)
         }
         if target.language is not Language.LLVM:
             contents = [f"// {title}: {c_kernel(kernel).name}" for title, kernel in titled.items()]
@@ -91,55 +74,73 @@ def source(call: ResolvedCall, language: str) -> str:
         return "\n".join(f"; {title}\n{text}" for title, text in zip(titled, texts, strict=True))
 
 
-def _passes(call: ResolvedCall, target: Target) -> tuple[list[_Pass], list[str]]:
-    """Backward is for the inputs that require a gradient, or for all that could if none does."""
-    instance, inputs = call.instance, [torch.empty((), dtype=torch.int64) if t is None else t for t in call.inputs]
-    names = [f"in{slot}" for slot in range(len(inputs))]
-    wanted = tuple(tensor.requires_grad for tensor in inputs)
-    wanted = wanted if any(wanted) else tuple(tensor.is_floating_point() for tensor in inputs)
-    if not any(instance.differentiable(wanted)):
-        return [_pass("forward", instance, inputs, names, target)], []
-    training = instance.training(wanted)
-    outputs, count = training.forward.empty_outputs(inputs, _META), len(training.differentiable)
-    backward = instance.backward(wanted, training.differentiable, training.residuals)
-    given = [n for n, flag in enumerate(training.differentiable) if flag]
-    tensors = [*(inputs[slot] for slot in backward.kept), *outputs[count:], *(outputs[n] for n in given)]
-    own = [*(names[slot] for slot in backward.kept), *(f"saved{n}" for n in range(len(training.residuals.saved)))]
-    saved = [_describe(names[slot], inputs[slot]) for slot in training.kept]
-    saved += [_describe(f"saved{n}, {_origin(d)},", outputs[count + n]) for n, d in enumerate(training.residuals.saved)]
-    return [
-        _pass("forward", training.forward, inputs, names, target),
-        _pass("backward", backward.instance, tensors, [*own, *(f"grad{n}" for n in given)], target),
-    ], saved
+def _kernels(compiled: Pass, prefix: str = "") -> Iterator[tuple[str, CompiledKernel]]:
+    for number, step in enumerate(compiled.executable.steps):
+        if isinstance(step, CompiledKernel):
+            yield f"{prefix}{number + 1}", step
+        elif number in compiled.loops:
+            yield from _kernels(compiled.loops[number].body, f"{prefix}{number + 1}.")
 
 
-def _pass(title: str, instance: Instance, tensors: Sequence[torch.Tensor], names: list[str], target: Target) -> _Pass:
-    with COMPILING:
-        request, values = Request.of(instance.program, instance.values, tensors, target)
-        return _Pass(title, request.compile(Sizes(values)), values, names)
+def _steps(compiled: Pass, indent: str, prefix: str = "") -> Iterator[str]:
+    for temporary in compiled.executable.temporaries:
+        size = format_bytes(allocated_bytes(temporary, compiled.values))
+        yield f"{indent}{compiled.names[temporary.slot]} is a temporary {_type(temporary, compiled)}, {size}"
+    for number, step in enumerate(compiled.executable.steps):
+        yield f"{indent}{prefix}{number + 1}. {compiled.headline(number)}"
+        works = list(compiled.workloads(number))
+        operations, moved = sum(work.operations for work in works), sum(work.bytes for work in works)
+        bound = "at most " * any(work.is_upper_bound for work in works)
+        yield f"{indent}     {bound}{format_count(operations)} operations, {format_bytes(moved)} read and written"
+        if isinstance(step, CompiledKernel):
+            yield from (f"{indent}     {line}" for line in _schedule(step, compiled.values))
+        elif number in compiled.loops:
+            yield f"{indent}     each trip:"
+            yield from _steps(compiled.loops[number].body, f"{indent}       ", f"{prefix}{number + 1}.")
 
 
-def _describe(name: str, tensor: torch.Tensor) -> str:
-    return f"{name} {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+def _type(tensor: Strided, compiled: Pass) -> str:
+    return f"{tensor.dtype}{list(tensor.sizes(compiled.values)[0])}"
 
 
-def _origin(saved: Definition) -> str:
-    body = saved.body if isinstance(saved, Define) else None
-    return f"the result of a {body.reducer if isinstance(body, Reduce) else 'scan'}"
+def _saved(report: Report) -> Iterator[str]:
+    assert report.training
+    for slot in report.training.kept:
+        tensor = report.inputs[slot]
+        yield f"{report.input_names[slot]} {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    forward, residuals = report.passes["forward"], report.training.residuals
+    results = forward.executable.outputs[len(report.training.differentiable) :]
+    for saved, result in zip(residuals.saved, results, strict=True):
+        body = saved.body if isinstance(saved, Define) else None
+        kind = body.reducer if isinstance(body, Reduce) else type(saved).__name__.lower()
+        is_told = residuals.scaling or report.labels.get(saved, Label("")).part
+        origin = "" if is_told else f", the result of a {kind},"
+        yield f"{forward.names[result.slot]}{origin} {_type(result, forward)}"
 
 
-def _describe_kernel(
-    number: int, compiled: CompiledKernel | OpaqueStep, values: SizeValues, names: list[str]
-) -> list[str]:
-    if isinstance(compiled, OpaqueStep):
-        given, made = (", ".join(names[t.slot] for t in side) for side in (compiled.operands, compiled.results))
-        return [f"  {number}. {type(compiled).__name__}: {given} -> {made}"]
-    kernel, schedule = compiled.kernel, compiled.schedule
-    written = dict.fromkeys(write.buffer.slot for write in kernel.writes)
-    read = [names[slot] for slot in sorted({buffer.slot for buffer in kernel.sources}) if slot not in written]
-    lines = [
-        f"  {number}. {schedule.strategy}: {', '.join(read) or 'nothing'} -> {', '.join(names[s] for s in written)}"
-    ]
+def _memory(report: Report, limit: int | None) -> Iterator[str]:
+    memory = memory_of(report)
+    bound = "" if limit is None else f", with a memory_limit of {format_bytes(limit)}"
+    yield f"peak memory: {format_bytes(memory.peak)} of temporaries and saved results{bound}"
+    if report.training:
+        yield f"  saved results: {format_bytes(memory.saved)}"
+        yield f"  gradients: {format_bytes(memory.gradients)}"
+        yield f"  peak beyond the gradients: {format_bytes(memory.peak_with_gradients - memory.gradients)}"
+
+
+def _recomputed(report: Report) -> Iterator[str]:
+    def times(count: float) -> str:
+        return f"{count:.2g}" if count < 10 else f"{count:.0f}"
+
+    repeated = repeats(report)
+    yield "recomputed:" if repeated else "recomputed: nothing"
+    for name, counts in repeated.items():
+        shares = ", ".join(f"{times(count)} in {title}" for title, count in counts.items())
+        yield f"  {name} is computed {times(sum(counts.values()))} times: {shares}"
+
+
+def _schedule(compiled: CompiledKernel, values: SizeValues) -> list[str]:
+    kernel, schedule, lines = compiled.kernel, compiled.schedule, []
     reduced = {axis for reduction in kernel.reductions for axis in reduction.over}
     for axis in (axis for axis in schedule.order if axis in kernel.axes):
         count = schedule.unroll.get(axis, 1)
@@ -153,12 +154,12 @@ def _describe_kernel(
         }
         described = ", ".join(trait for trait, holds in traits.items() if holds) or "serial"
         extent = "a length read from data" if capacity(axis).axes else capacity(axis).evaluate(values)
-        lines.append(f"       loop of {extent}: {described}")
+        lines.append(f"loop of {extent}: {described}")
     for stage in (node for node in kernel.nodes if isinstance(node, Stage)):
         if isinstance(stage, SharedTile):
-            lines.append(f"       staged for each work-group: {stage.body.dtype}[{stage.size}]")
+            lines.append(f"staged for each work-group: {stage.body.dtype}[{stage.size}]")
             continue
         extents = [capacity(axis).evaluate(values) for axis in stage.over]
         extents += [schedule.step(axis) for axis in schedule.sorted(stage.axes) if schedule.step(axis) > 1]
-        lines.append(f"       staged for each thread: {stage.body.dtype}{extents}")
+        lines.append(f"staged for each thread: {stage.body.dtype}{extents}")
     return lines

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from opwright.trace.body import OWN_ATTRIBUTE
@@ -48,6 +49,11 @@ class BoundOp:
         return self.reference
 
     @property
+    def __code__(self) -> CodeType:
+        """`torch.export` asks a module's `forward` for it."""
+        return self.__func__.reference.__code__
+
+    @property
     def reference(self) -> Callable[..., Any]:
         return functools.partial(self.__func__.reference, self.__self__)
 
@@ -56,6 +62,9 @@ class BoundOp:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         return self.__func__.explain(self.__self__, *args, **kwargs)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> str:
+        return self.__func__.profile(self.__self__, *args, **kwargs)
 
     def source(self, /, *args: Any, **kwargs: Any) -> str:
         return self.__func__.source(self.__self__, *args, **kwargs)

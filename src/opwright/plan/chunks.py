@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from opwright.ir import lineage
 from opwright.ir.convolutions import Convolution, Side
 from opwright.ir.definitions import (
     STORE_ANYTHING,
@@ -118,6 +119,8 @@ class _Chunker:
         invariants = tuple(tensor for tensor in reached if tensor in outside)
         inputs = [*results, *(Input(slot, t.shape, t.dtype) for slot, t in enumerate(invariants, len(results)))]
         inner = rewrite(outputs, given=dict(zip((*stand_ins, *invariants), inputs, strict=True)))
+        lineage.note(pieces)
+        lineage.note(inner)
         body = Program(
             tuple(inputs), tuple(inner[output] for output in outputs), STORE_ANYTHING, (None,) * len(outputs)
         )
@@ -129,6 +132,7 @@ class _Chunker:
         initial = tuple(None if region[tensor].dims else _initial(tensor) for tensor in self.results)
         stacked = tuple(min(region[tensor].dims, default=None) for tensor in self.results)
         loop = Loop(body, self._rows, step, initial, stacked, invariants)
+        lineage.note(dict(zip(self.results, loop.results, strict=True)))
         given = {
             t: _unflattened(result, t, region[t].dims) for t, result in zip(self.results, loop.results, strict=True)
         }

@@ -43,7 +43,8 @@ def with_slots(planned: Plan, slots: dict[int, int]) -> Plan:
         writes = tuple(w for w in kernel.writes if w.reducer or w.value is not w.buffer.at([w.offset]))
         steps += [replace(kernel, writes=writes)] if writes else []
     outputs = tuple(replace(output, slot=slots.get(output.slot, output.slot)) for output in planned.outputs)
-    return replace(planned, outputs=outputs, steps=tuple(steps))
+    homes = {tensor: slots.get(slot, slot) for tensor, slot in planned.slots.items()}
+    return replace(planned, outputs=outputs, steps=tuple(steps), slots=homes)
 
 
 def _reads_in_step(kernel: Kernel, loads: list[Load], offsets: set[Index]) -> bool:

@@ -39,7 +39,8 @@ def plan(program: Program, layout: CallLayout, sizes: Sizes, target: Target) -> 
         for run_pass in PASSES:
             run_pass(draft)
         tensors, count = tuple(draft.buffers.slots[len(program.inputs) :]), len(program.outputs)
-        planned = Plan(tensors[:count], tensors[count:], tuple(draft.steps), draft.program.memory.allowance)
+        homes = {tensor: place.slot for tensor, place in draft.buffers.places.items()}
+        planned = Plan(tensors[:count], tensors[count:], tuple(draft.steps), draft.program.memory.allowance, homes)
         slots = {k: (j, planned.outputs[k].slot) for k, j in enumerate(layout.into) if j is not None}
         unsafe = {position for position, pair in slots.items() if not can_overwrite(planned.steps, *pair)}
         if not unsafe:

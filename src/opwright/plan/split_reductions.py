@@ -28,7 +28,7 @@ _LONGEST_TEAM_ROW = 1 << 15
 _LEAST_SHARED_TERMS = 1024  # of a tile in shared memory
 
 
-class _Partials(Definition):
+class Partials(Definition):
     """The results of a reduction over each split of its range, indexed by split first."""
 
     of: Definition
@@ -61,7 +61,7 @@ def wants_split(statement: Statement, pairwise: bool, is_broadcast: bool, draft:
 
 def add_split(statement: Statement, pairwise: bool, fuser: Fuser, draft: Draft) -> None:
     tensor, buffers = statement.target, draft.buffers
-    partials = _Partials(tensor, (index(SPLIT), *tensor.shape), tensor.dtype)
+    partials = Partials(tensor, (index(SPLIT), *tensor.shape), tensor.dtype)
     first = replace(statement, target=partials, indices=(index(SPLIT), *statement.indices))
     count = index(draft.split_count(fuser.add(first, Fusibility.PARTIAL, pairwise)))
     inner = buffers.strides(tensor)

@@ -12,8 +12,9 @@ OWN_ATTRIBUTE = "_opwright_ops"  # where an object keeps the caches of its metho
 
 
 class Body:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], memory_limit: int | None = None) -> None:
         self.function = function
+        self.memory_limit = memory_limit  # bytes
         self.backward: Callable[..., Any] | None = None
         self._known: tuple[Any, inspect.Signature] | None = None
 

@@ -1,5 +1,6 @@
 """Catching each call that a body makes to PyTorch, and answering it from the operator table."""
 
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from opwright.ir.definitions import Define
+from opwright.ir.definitions import Define, Definition
 from opwright.ir.index import ZERO
 from opwright.ir.primitives import with_gradient_of
 from opwright.torch_internals import private, redispatch
@@ -19,6 +20,7 @@ from opwright.trace.guards.watch import Watch
 from opwright.trace.lowerings.creation.constructors import filled
 from opwright.trace.lowerings.elementwise.casts import detach, labelled
 from opwright.trace.lowerings.indexing.subscripts import is_basic
+from opwright.trace.names import Origin, stack_from
 from opwright.trace.numbers import SymbolicNumber, wrap
 from opwright.trace.overloads import in_schema_order, own_lowering, with_tensors_for_numbers
 from opwright.trace.settled import Settled
@@ -81,6 +83,9 @@ class Dispatcher(TorchFunctionMode):
         self._capture = capture
         self._watch = watch
         self._operations = 0
+        self._depth = 0  # of the calls of PyTorch's Python functions, whose own variables mean nothing to the user
+        self.origins: list[tuple[Definition, Origin]] = []
+        self.outermost: types.CodeType | None = None  # the code that runs the body, if `origins` are wanted
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         if private("function_modes")():  # after an interrupt, PyTorch may not have put this mode back
@@ -95,13 +100,23 @@ class Dispatcher(TorchFunctionMode):
         return item.value if isinstance(item, Settled) else item
 
     def __torch_function__(self, func: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if self._watch is None:
-            return self._answer(func, kinds, args, kwargs)
-        self._watch.pause()
+        if self._watch is not None:
+            self._watch.pause()
+        self._depth += 1
         try:
-            return self._answer(func, kinds, args, kwargs)
+            result = self._answer(func, kinds, args, kwargs)
+            if self._depth == 1 and self.outermost and isinstance(result, Symbolic | tuple | list):
+                self._note_origins(func.__name__, result, stack_from(sys._getframe(1), self.outermost))
+            return result
         finally:
-            self._watch.resume()
+            self._depth -= 1
+            if self._watch is not None:
+                self._watch.resume()
+
+    def _note_origins(self, operator: str, result: Any, stack: Any) -> None:
+        for position, tensor in [(None, result)] if isinstance(result, Symbolic) else enumerate(result):
+            if isinstance(tensor, Symbolic):
+                self.origins.append((tensor.cell.last_definition, Origin(operator, position, stack)))
 
     def _answer(self, func: Any, kinds: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if isinstance(func, torch.jit.ScriptFunction | torch.ScriptMethod):

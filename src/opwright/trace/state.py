@@ -115,7 +115,7 @@ class State:
     def current(self) -> Callable[[], tuple[torch.Tensor, ...] | None]:
         """A function that gives the tensors as they are now, or None if anything else has changed."""
         names: dict[str, Any] = {
-            "__name__": __name__,
+            "__name__": __name__,  # by which a trace that calls a warm op knows this for our own code
             "MISSING": MISSING,
             "is_same": is_same,
             "Tensor": torch.Tensor,

@@ -66,6 +66,11 @@ class Cell:
     def shares_argument(self) -> bool:
         return self._memory.is_argument
 
+    @property
+    def last_definition(self) -> Definition:
+        """As it was when last read or written. Unlike `read`, this can neither fail nor add a guard."""
+        return self._value.definition
+
     def read(self) -> Value:
         if self._memory.is_unknown:
             raise Unsupported(_AMBIGUOUS)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from opwright.errors import TraceError
-from opwright.ir.definitions import Cotangent, Definition, GradientRule, Program, RuleResult, program
+from opwright.ir.definitions import Cotangent, Definition, GradientRule, MemoryRule, Program, RuleResult, program
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import FALSE, Expr, Scalar
 from opwright.ir.index import ONE, Index, Size
@@ -31,6 +31,7 @@ from opwright.trace.interrupts import then_always
 from opwright.trace.lowerings.elementwise.casts import detach
 from opwright.trace.lowerings.reductions.aggregates import reduce
 from opwright.trace.lowerings.shapes.views import reshape
+from opwright.trace.names import Origin
 from opwright.trace.numbers import SymbolicFloat, SymbolicNumber
 from opwright.trace.settled import replace_in_holders, settle
 from opwright.trace.state import State
@@ -67,6 +68,7 @@ class Trace:
     derived: Mapping[Size, Index]
     float_guards: dict[Expr, bool]
     absent: tuple[tuple[int, str], ...] = ()  # the attributes that inputs were asked for, and did not have
+    origins: tuple[tuple[Definition, Origin], ...] = ()  # where the body made its tensors, in order
 
     def inputs(self, arguments: Sequence[Any], captured: Sequence[Any], seed: Any = None) -> list[Any]:
         return [*arguments, *(seed if slot is None else captured[slot] for slot in self.extras)]
@@ -212,6 +214,7 @@ class Tracer:
         scalars = (SymbolicFloat(context, Scalar(slot)) for slot in range(len(context.floats)))
         args, kwargs = unflatten(structure, iter([self._input(tensor) for tensor in tensors]), scalars)
         ACTIVE.tracer = self
+        self._dispatcher.outermost = Tracer._run.__code__ if self._observer else None
         with self._dispatcher:
             if self._watch is not None:
                 self._watch.start()
@@ -226,8 +229,11 @@ class Tracer:
         outputs = [stored(tensor.cell.read()) for tensor in results]
         resolved = context.resolved([*context.inputs, *outputs])
         slots = {symbolic.cell.read().definition: slot for slot, symbolic in self._lifted.items()}
+        traced = program((resolved[tensor] for tensor in context.inputs), (resolved[output] for output in outputs))
+        if body.memory_limit is not None:
+            traced = traced.with_memory(MemoryRule(traced.memory.allowance, body.memory_limit, False, False))
         return Trace(
-            program((resolved[tensor] for tensor in context.inputs), (resolved[output] for output in outputs)),
+            traced,
             layout,
             tuple(slots.get(tensor) for tensor in context.inputs[len(tensors) :]),
             tuple(self._kinds.get(tensor) for tensor in context.inputs),
@@ -235,6 +241,7 @@ class Tracer:
             context.derived,
             context.float_guards,
             tuple(self._absent),
+            tuple((resolved[tensor], origin) for tensor, origin in self._dispatcher.origins if tensor in resolved),
         )
 
     def inline(self, body: Body, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -67,6 +67,12 @@ def allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dty
     return recycled
 
 
+def forget_kept() -> None:
+    """The memory of dead results goes back to the system, and the next results get their own."""
+    with _LOCK:
+        _kept.clear()
+
+
 def _on_huge_pages(fresh: Callable[[], torch.Tensor], size: int) -> torch.Tensor:
     tensor = fresh()
     host.ask_for_huge_pages(tensor.data_ptr(), size)

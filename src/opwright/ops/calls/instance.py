@@ -72,7 +72,7 @@ class Instance:
     def __init__(self, program: Program, values: SizeValues, into: tuple[int | None, ...] = ()) -> None:
         self.program = program
         self.values = values
-        self._into = into
+        self.into = into
         self.recent: tuple[tuple[Callable[..., bool], Launcher], ...] = ()
         self._launchers: BoundedCache[Any, Launcher] = BoundedCache(_MOST_LAYOUTS)
         self._derived: dict[Any, Any] = {}
@@ -89,7 +89,7 @@ class Instance:
         with COMPILING, rare_collections():
             if (launcher := self._launchers.get(key)) is None:
                 self._require_declared(tensors)
-                launcher = launcher_for(self.program, self.values, tensors, shared_device(tensors), self._into)
+                launcher = launcher_for(self.program, self.values, tensors, shared_device(tensors), self.into)
                 self._launchers.remember(key, launcher)
         self.recent = ((exact_check(tensors), launcher), *self.recent[: _RECENT - 1])
         return launcher
