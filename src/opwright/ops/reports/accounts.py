@@ -14,7 +14,7 @@ from opwright.ops.reports.passes import Pass, Report
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryAccount:
     """In bytes. The op's arguments, its results and their cotangents are not counted."""
 
     saved: int
@@ -23,16 +23,16 @@ class Memory:
     peak_with_gradients: int
 
 
-def memory_of(report: Report) -> Memory:
+def memory_of(report: Report) -> MemoryAccount:
     forward, backward = report.passes["forward"], report.passes.get("backward")
     if report.training is None or backward is None:
-        return Memory(0, 0, peak := _peak(forward), peak)
+        return MemoryAccount(0, 0, peak := _peak(forward), peak)
     saved = forward.executable.outputs[len(report.training.differentiable) :]
     gradients = backward.executable.outputs
     saved_bytes = sum(allocated_bytes(tensor, forward.values) for tensor in saved)
     in_forward = _peak(forward, [tensor.slot for tensor in saved])
     fresh = [t.slot for t in gradients if t.slot >= len(backward.executable.program.inputs)]  # not written in place
-    return Memory(
+    return MemoryAccount(
         saved_bytes,
         sum(allocated_bytes(tensor, backward.values) for tensor in gradients),
         max(in_forward, saved_bytes + _peak(backward)),
