@@ -19,6 +19,21 @@ def test_inputs_are_updated_by_kernels(text):
     assert_matches(formula(text), randn(6, 6, grad=False), randn(6, 6, grad=False))
 
 
+READ_BEFORE_AN_UPDATE = table("""
+v = x.T.reshape(-1).abs(); x.mul_(1.5); v ~ v = (x * 2).sin(); x.add_(y); v ~ v = (x[1:].T + 1).cos(); x.zero_(); v
+v = y * (c * 2); c.add_(1); v ~ v = (y + c.T).sin(); c.T[1:].neg_(); v
+v = (y * c.clone()).sin(); c.copy_(v.detach()); v
+""")
+
+
+@pytest.mark.parametrize("text", READ_BEFORE_AN_UPDATE)
+def test_backward_computes_nothing_again_from_an_input_that_was_updated(text):
+    function = formula(text, "x, y, c")
+    fast = compiled(function)
+    inputs = randn(4, 4), randn(4, 4), randn(4, 4, grad=False)
+    assert_matches(lambda x, y, c: function(x * 1, y, c), *inputs, fast=lambda x, y, c: fast(x * 1, y, c))
+
+
 def test_an_update_is_one_kernel_and_keeps_to_its_view(device):
     whole = torch.arange(40.0).view(5, 8).to(device)
     work = assert_matches(lambda x, y: x.mul_(y).add_(1), whole[1:4, ::2], torch.full((4,), 2.0).to(device))

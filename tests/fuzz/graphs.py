@@ -90,6 +90,7 @@ class Graph:
     calls: tuple[tuple[Placement, ...], ...]
     trains: bool
     is_dynamic: bool
+    frozen: int | None = None  # the buffer that needs no gradient
 
     def source(self, replays=False):
         lines = [line for step in self.steps for line in step.lines(replays)]
@@ -144,6 +145,7 @@ def graph_of(seed):
         tuple(placements() for _ in range(4 if updates else 2)),
         trains,
         chance.random() < 0.08,
+        chance.choice([None, 1, 2]) if updates else None,
     )
 
 
@@ -151,7 +153,7 @@ def _observed(graph, function, call, device, drawn):
     """By name, the results, the memory under the inputs, and the gradient of that memory. Also the numbers drawn."""
     numbers = torch.Generator().manual_seed(random.Random(f"{graph.seed}.{call}").getrandbits(32))
     leaves = [torch.randn(_MEMORY, generator=numbers).to(device, graph.dtype) for _ in _INPUTS]
-    memories = [leaf.requires_grad_(graph.trains).clone() for leaf in leaves]
+    memories = [leaf.requires_grad_(graph.trains and n != graph.frozen).clone() for n, leaf in enumerate(leaves)]
     inputs = []
     for place, strides in zip(graph.calls[call], graph.strides, strict=True):
         view = memories[place.memory].as_strided((SIDE, SIDE), strides, place.offset)
@@ -162,7 +164,7 @@ def _observed(graph, function, call, device, drawn):
     if graph.trains:
         live = [tensor for tensor in seen.values() if tensor.requires_grad]
         weights = [torch.randn(tensor.shape, generator=numbers).to(tensor) for tensor in live]
-        gradients = torch.autograd.grad(live, leaves, weights)
+        gradients = torch.autograd.grad(live, [leaf for leaf in leaves if leaf.requires_grad], weights)
         seen |= {f"gradient {n}": gradient for n, gradient in enumerate(gradients)}
     return tuple({name: tensor.detach().cpu() for name, tensor in found.items()} for found in (seen, drawn))
 

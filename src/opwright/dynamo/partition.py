@@ -2,6 +2,7 @@
 
 PyTorch's min-cut partitioner chooses what to save. It takes every operator for a function of its arguments, bit for
 bit, and two kinds are not: a random operator, and a sum, whose order of addition depends on what it is fused with.
+It also takes an input to last until backward, which one that the graph updates does not.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,17 +13,19 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from opwright.dynamo.nodes import (
+    aten,
     is_alias,
     is_part,
     is_random,
     is_tensor,
     name_of,
+    owner_of,
     results_of,
     value_of,
 )
 from opwright.dynamo.roles import is_compiled, is_pointwise
 from opwright.dynamo.seeding import give_seed
-from opwright.dynamo.torch_internals import private
+from opwright.dynamo.torch_internals import private, updated_afterwards
 from opwright.ops import eager
 
 _POLICY = "recompute"  # the key in a node's `meta` under which a checkpoint leaves its policy
@@ -33,6 +36,8 @@ _EXACT_TESTS = ("eq", "ne", "_cdist_backward", "_pdist_backward", "run")
 
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
     settings = private("settings")
+    writes = joint.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    updated = {node.name for node in updated_afterwards(joint.graph) + [write.all_input_nodes[0] for write in writes]}
     if settings.cse:
         joint.graph = _without_repeats(joint.graph)
     for node in list(joint.graph.nodes):
@@ -41,9 +46,8 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMod
     with settings.patch(cse=False):
         while True:
             forward, backward = private("min_cut")(joint, inputs, **options)
-            unsaved = [
-                node for node in _unrepeatable(joint.graph, forward.graph, backward.graph) if not _is_saved(node)
-            ]
+            unrepeatable = _unrepeatable(joint.graph, forward.graph, backward.graph, updated)
+            unsaved = [node for node in unrepeatable if not _is_saved(node)]
             if not unsaved:
                 return forward, backward
             for node in unsaved:
@@ -75,19 +79,23 @@ def _make_repeatable(node: Node) -> None:
         _save(node)
 
 
-def _unrepeatable(joint: Graph, forward: Graph, backward: Graph) -> Iterator[Node]:
+def _unrepeatable(joint: Graph, forward: Graph, backward: Graph, updated: set[str]) -> Iterator[Node]:
     """The joint graph's nodes that backward computes again, and must not. A node has one name in all three graphs."""
     nodes = {node.name: node for node in joint.nodes}
     in_forward = {node.name for node in forward.nodes if node.op == "call_function"}
     repeated = {node for node in backward.nodes if node.op == "call_function" and node.name in in_forward}
     for node in backward.nodes:
-        if node in repeated and is_random(node):
+        if node in repeated and (is_random(node) or _reads(nodes[node.name], updated)):
             yield nodes[node.name]
         elif node not in repeated and name_of(node) in _EXACT_TESTS:
             # The gradient of `amax` tests `x == max`. If `x` is summed again and `max` was saved, none may be equal.
             saved = [nodes[x.name] for x in _sources([node]) if x.op == "placeholder" and x.name in in_forward]
             sums = [nodes[x.name] for x in _sources([node], _is_exact) if x in repeated and not _is_exact(x)]
             yield from filter(_sources(saved).__contains__, sums)
+
+
+def _reads(node: Node, inputs: set[str]) -> bool:
+    return not is_alias(node) and any(owner_of(x).name in inputs for x in node.all_input_nodes if is_tensor(x))
 
 
 def _is_exact(node: Node) -> bool:

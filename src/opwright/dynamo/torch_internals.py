@@ -60,6 +60,17 @@ def updated_inputs(count: int) -> dict[int, bool]:
     return updated
 
 
+def updated_afterwards(joint: Graph) -> list[Node]:
+    """The inputs whose new values the joint graph returns, for AOTAutograd to write when forward has run."""
+
+    def whole(role: Any) -> Any:  # of a tensor subclass, and not of one of its parts
+        return whole(role.base) if hasattr(role, "base") else role
+
+    results = map(whole, joint.output_node().meta["desc"])
+    updated = [role.mutated_input for role in results if hasattr(role, "mutated_input")]
+    return [node for node in joint.find_nodes(op="placeholder") if whole(node.meta["desc"]) in updated]
+
+
 def allowing_random_checkpoints(captured: Graph) -> AbstractContextManager[Any]:
     """A pass for graphs that hold their own backward refuses a draw in a checkpoint, even in a graph without one."""
     name, settings = "remat_using_tags_for_fwd_loss_bwd_graph", private("settings")
