@@ -19,7 +19,7 @@ from foreign_wheels import ROOT
 HOME = ROOT / "build" / "arm"
 SYSTEM, PACKAGES, STAND_INS = HOME / "root", HOME / "packages", HOME / "stand-ins"
 GCC = "aarch64-linux-gnu-gcc"
-_NVIDIA = re.compile(r"lib(cu|nv|nccl)")
+_NVIDIA = re.compile(r"lib(cu|nv(?!pl)|nccl)")  # NVPL is the BLAS for the CPU, and comes with PyTorch
 _CPU_INFO = """processor\t: {}
 Features\t: fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc dcpop asimddp
 CPU implementer\t: 0x41
@@ -78,14 +78,14 @@ def build_stand_ins(packages, folder, gcc=GCC):
             symbols[name]
         for name, versions in re.findall(r"File: (\S+).*\n((?:.*Name: .*\n)+)", text):
             owners |= dict.fromkeys(re.findall(r"Name: (\S+)", versions), name)
-        for section, symbol, version in re.findall(r" GLOBAL +\w+ +(\w+) ([^@\s]+)@*(\S*)", text):
+        for section, symbol, version in re.findall(r" (?:GLOBAL|UNIQUE|WEAK) +\w+ +(\w+) ([^@\s]+)@*(\S*)", text):
             if section != "UND":
                 defined.add(symbol)
             elif not version:
                 unversioned.add(symbol)
             elif _NVIDIA.match(owners[version]):
                 symbols[owners[version]][version].add(symbol)
-    loose = {symbol for symbol in unversioned - defined if re.search("cu|nv|nccl", symbol, re.IGNORECASE)}
+    loose = {symbol for symbol in unversioned - defined if re.match(r"_*(Z\d+)?(cu|nv|nccl)", symbol)}
     for name, versions in symbols.items():
         script = [f"{version} {{ global: {'; '.join(names)}; }};" for version, names in versions.items()]
         write(folder / "versions", "\n".join(script))
