@@ -14,6 +14,7 @@ from foreign_wheels import ROOT
 HOME = ROOT / "build" / "windows"
 PYTHON = HOME / "python"
 VERSION = "3.12"
+_MICROSOFTS = "ucrtbase,vcruntime140,vcruntime140_1,msvcp140"  # used in place of Wine's own
 # A DataLoader's worker asks for its parent, with a call that Wine 8 lacks.
 _SITE_CUSTOMIZE = "import multiprocessing, os\nos.getppid = lambda: multiprocessing.parent_process().pid\n"
 
@@ -25,7 +26,7 @@ def as_windows(path):
 ENVIRONMENT = os.environ | {
     "WINEPREFIX": str(HOME / "prefix"),
     "WINEDEBUG": "-all",
-    "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",  # Microsoft's C library, and no dialogues
+    "WINEDLLOVERRIDES": f"{_MICROSOFTS}=n,b;mscoree,mshtml,winedbg.exe=",  # and no dialogues
     "WINEPATH": f"{as_windows(PYTHON)};{as_windows(PYTHON / 'Library' / 'bin')}",
     "PYTHONPATH": as_windows(ROOT / "src"),
     "KMP_AFFINITY": "disabled",  # Wine lacks the calls with which OpenMP pins its threads

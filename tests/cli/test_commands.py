@@ -242,7 +242,7 @@ def test_bench_adds_torch_compile(cli):
         ("bench cube --shape 4 --rounds 0", 2, "positive"),
         ("--verison", 2, "command comes first.*'--verison'"),
         ("--device cpu run cube 1", 2, "command comes first"),
-        ("run ~nobody_here/x.py:f 1", 2, "no file .*~nobody_here"),
+        ("run ~nobody_here/x.py:f 1", 2, "no file .*nobody_here"),
         pytest.param(f"run {'x' * 300}.py:f 1", 2, "xxx.py", id="a long name"),
         ("run .:f 1", 2, "is a folder"),
         ("run ops.py/x.py:f 1", 2, "no file"),

@@ -1,6 +1,7 @@
 """Pointwise operators give PyTorch's values, dtypes and derivatives, at corners and special values too."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -34,6 +35,8 @@ WITHOUT_GRADIENT = table("""
     x.logical_xor(y) ~ x.logical_not() ~ x // y ~ x.heaviside(y) ~ x.half() ~ x.bfloat16() ~ x.double() ~ x.frexp()
     x.ldexp(y.nan_to_num(0, 0, 0).round())
 """)
+if sys.platform == "win32":  # C leaves the exponent of an infinity open, and Microsoft's library alone makes it -1
+    WITHOUT_GRADIENT[WITHOUT_GRADIENT.index("x.frexp()")] = "x.frexp()[0], x.nan_to_num(0, 0, 0).frexp()"
 INTEGER = table("""
     x + y ~ x - y ~ x * y ~ x / y ~ x // y ~ x % y ~ x.fmod(y) ~ x.div(y, rounding_mode="trunc") ~ -x ~ x.abs()
     x.sign() ~ x ** 3 ~ x ** (y & 3) ~ x & y ~ x | y ~ x ^ y ~ ~x ~ x << (y & 3) ~ x >> (y & 3) ~ x << y ~ x >> y
