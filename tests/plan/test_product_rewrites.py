@@ -103,3 +103,16 @@ def test_a_nan_that_only_an_untaken_branch_convolves_adds_nothing(function, sett
         return torch.autograd.grad(f(*args).sum(), args)
 
     assert_close(gradients(ow.op(body), poisoned), gradients(body, x), rtol=1e-4, atol=1e-4)
+
+
+def test_a_large_product_under_a_mask_of_elements_ignores_a_row_that_is_masked_whole():
+    def body(x, w, is_kept):
+        return torch.where(is_kept, x @ w, 0)
+
+    x, w, is_kept = torch.randn(300, 130), torch.randn(130, 120).requires_grad_(), torch.rand(300, 120) > 0.3
+    is_kept[7] = False
+    poisoned = x.index_fill(0, torch.tensor(7), torch.nan)
+    gradients = [
+        torch.autograd.grad(f(given, w, is_kept).sum(), w) for f, given in ((ow.op(body), poisoned), (body, x))
+    ]
+    assert_close(*gradients, rtol=1e-4, atol=1e-4)

@@ -19,6 +19,7 @@ _LEAST_SIDE = 32
 _LEAST_WORK = 1 << 24
 _WIDE_WINDOW = 32  # taps
 _LONG_ROW = 12
+_MANY_PAIRS = 64 * 64  # of a channel and a filter, which make its copies negligible
 
 
 def expand_convolutions(draft: Draft) -> None:
@@ -44,9 +45,11 @@ def calls_convolution(convolution: Convolution, sizes: Sizes, target: Target) ->
     ):
         return False
     if convolution.side == Side.IMAGE:  # a few channels waste its lanes, while our phases and wide windows fill ours
-        return fills_blocks or (set(window.stride) == {ONE} and sizes.at_least(_WIDE_WINDOW, taps))
+        is_narrow = set(window.stride) == {ONE} and sizes.at_least(_WIDE_WINDOW, taps)
+        return fills_blocks or is_narrow or not sizes.at_least(response.shape[-1], _LONG_ROW)
     if convolution.side == Side.WEIGHT:  # our tile needs channels for its rows, and long rows of pixels to sum over
-        return not fills_blocks or not sizes.at_least(response.shape[-1], _LONG_ROW)
+        is_wide = sizes.at_least(window.channels * window.filters, _MANY_PAIRS)
+        return not fills_blocks or is_wide or not sizes.at_least(response.shape[-1], _LONG_ROW)
     return True
 
 

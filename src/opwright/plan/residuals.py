@@ -40,7 +40,7 @@ def choose_residuals(forward: Program, wanted: Sequence[bool], sizes: Sizes, may
     gradients = gradient_definitions(forward, wanted)
     if forward.memory.is_settled:
         return _saving(forward, gradients, forward.memory, sizes)
-    both = without_masked_products(with_outputs(forward, gradients))
+    both = without_masked_products(with_outputs(forward, gradients), sizes)
     choice = MemoryChoice(both, sizes, len(forward.outputs))
     best = choice.cheapest(choice.whole)
     if not may_chunk or not choice.may_need_chunks:
@@ -53,12 +53,12 @@ def choose_residuals(forward: Program, wanted: Sequence[bool], sizes: Sizes, may
         ahead, scaling = with_unit_gradients(forward, wanted, position)
         units = ahead.outputs[len(forward.outputs) :]
         kept = total(map(bytes_of, units)) if forward.memory.limit is not None else ZERO
-        if (chunked := choice.chunked(without_masked_products(ahead), extra_bytes=kept)) and choice.cheapest(
+        if (chunked := choice.chunked(without_masked_products(ahead, sizes), extra_bytes=kept)) and choice.cheapest(
             [best, chunked]
         ) is chunked:
             return Residuals(ahead.with_memory(chunked.rule), units, chunked.rule, scaling)
     again = _saving(forward, gradients, choice.chunk_rule, sizes)
-    backward = without_masked_products(backward_program(forward, wanted, is_differentiable, again.saved).program)
+    backward = without_masked_products(backward_program(forward, wanted, is_differentiable, again.saved).program, sizes)
     kept = total(map(bytes_of, again.saved)) if forward.memory.limit is not None else ZERO
     chunked = choice.chunked(again.forward, backward, extra_bytes=kept)
     return (

@@ -151,7 +151,7 @@ def _saves_work(
     if tensor not in evaluations or not tensor.dtype.is_float or not (cost >= COSTLY or padded or is_packed):
         return False
     work = evaluations[tensor]
-    return sizes.at_least(work, _MUCH_WORK) and sizes.at_least(work, tensor.numel * (3 if cost >= COSTLY else 16))
+    return sizes.at_least(work, _MUCH_WORK) and sizes.at_least(work, tensor.numel * (3 if cost >= COSTLY else 12))
 
 
 def _pass_to_sources(
