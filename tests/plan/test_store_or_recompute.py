@@ -8,11 +8,8 @@ from torch.testing import assert_close
 
 import opwright as ow
 from opwright.autodiff.transforms import backward_program
-from opwright.ir.definitions import MemoryRule
 from opwright.ir.kernel.nodes import Kernel, is_nested
 from opwright.ir.kernel.steps import Repeat
-from opwright.ops.calls.autograd import apply
-from opwright.ops.calls.instance import Instance
 from opwright.plan.residuals import choose_residuals
 
 
@@ -72,9 +69,9 @@ def test_a_loss_over_huge_logits_takes_its_gradients_in_the_one_loop_of_forward(
 
 
 def limited(body, args, limit):
-    instance = ow.op(body)._resolve(args, {}).instance
-    program = instance.program.with_memory(MemoryRule(instance.program.memory.allowance, limit, False, False))
-    return Instance(program, instance.values)
+    """The op, and how it is trained on these arguments."""
+    f = ow.op(body, memory_limit=limit)
+    return f, f._resolve(args, {}).instance.training((True,) * len(args)).residuals
 
 
 def convolutions(x, a, b):
@@ -108,20 +105,20 @@ CHUNKED = {
 def test_a_limit_is_kept_by_chunks(name):
     body, shapes = CHUNKED[name]
     args = [(torch.randn(shape) / 3).requires_grad_() for shape in shapes]
-    instance, exact = limited(body, args, 400_000), [arg.detach().double().requires_grad_() for arg in args]
-    assert instance.training((True,) * len(args)).residuals.rule.in_chunks
-    (found,), expected = apply(instance, (), args), body(*exact)
+    (f, residuals), exact = limited(body, args, 400_000), [arg.detach().double().requires_grad_() for arg in args]
+    assert residuals.rule.in_chunks
+    found, expected = f(*args), body(*exact)
     cotangent = torch.randn_like(found)
     gradients = torch.autograd.grad(found, args, cotangent), torch.autograd.grad(expected, exact, cotangent.double())
     assert_close((found, gradients[0]), (expected, gradients[1]), check_dtype=False, rtol=2e-3, atol=2e-3)
     with torch.no_grad():
-        assert_close(apply(instance, (), args)[0], expected, check_dtype=False, rtol=2e-3, atol=2e-3)
+        assert_close(f(*args), expected, check_dtype=False, rtol=2e-3, atol=2e-3)
 
 
 def test_a_limit_that_cannot_be_kept_says_what_is_needed():
     x = torch.randn(300, 300)
     with pytest.raises(ow.OpwrightError, match=r"need [\d,]+ bytes.*memory_limit"):
-        apply(limited(lambda x: x.cumsum(0).cumsum(1), [x], 1000), (), [x])
+        ow.op(lambda x: x.cumsum(0).cumsum(1), memory_limit=1000)(x)
 
 
 def test_gradients_taken_in_forward_survive_a_retained_graph_and_a_second_derivative():
@@ -134,6 +131,6 @@ def test_gradients_taken_in_forward_survive_a_retained_graph_and_a_second_deriva
         second = torch.autograd.grad(graph[0].square().sum(), args, retain_graph=True)
         return firsts, second, torch.autograd.grad(loss * 5, args)
 
-    instance = limited(body, args, 1_500_000)
-    assert instance.training((True,) * 3).residuals.scaling
-    assert_close(derivatives(apply(instance, (), args)[0]), derivatives(body(*args)))
+    f, residuals = limited(body, args, 1_500_000)
+    assert residuals.scaling
+    assert_close(derivatives(f(*args)), derivatives(body(*args)))

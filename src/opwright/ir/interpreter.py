@@ -9,6 +9,7 @@ from opwright.ir.convolutions import expanded
 from opwright.ir.definitions import Carry, Define, Definition, Input, Load, Program, Scan, Scatter, local_nodes
 from opwright.ir.expressions import Apply, Const, Expr, IndexValue, Lookup, NotNegative, Scalar
 from opwright.ir.index import Axis, Index, axes_of
+from opwright.ir.loops import Loop, LoopResult, trips
 from opwright.ir.node import Node
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import SizeValues
@@ -20,13 +21,27 @@ def interpret(
     known: dict[Any, Any] = {**sizes, **{Scalar(slot): np.float64(value) for slot, value in enumerate(scalars)}}
     program = expanded(program)
     for definition in program.definitions:
-        known[definition] = inputs[definition.slot] if isinstance(definition, Input) else _compute(definition, known)
+        if isinstance(definition, LoopResult) and definition not in known:
+            known.update(zip(definition.loop.results, _run_loop(definition.loop, known, sizes, scalars), strict=True))
+        elif definition not in known:
+            known[definition] = (
+                inputs[definition.slot] if isinstance(definition, Input) else _compute(definition, known)
+            )
     return [known[output] for output in program.outputs]
 
 
 def evaluate(expr: Expr, known: Mapping[Any, Any]) -> np.ndarray:
     """The value of an expression without reductions, given arrays for its scalars, sizes, axes and definitions."""
     return _evaluate([expr], known)[expr]
+
+
+def _run_loop(loop: Loop, known: Mapping[Any, Any], sizes: SizeValues, scalars: Sequence[float]) -> list[np.ndarray]:
+    history: list[list[Any]] = [[known[initial] if initial else None for initial in loop.initial]]
+    for own in trips(loop.rows.evaluate(sizes), loop.step.evaluate(sizes)):
+        inputs = [*history[-1], *(known[tensor] for tensor in loop.invariants)]
+        history.append(interpret(loop.body, inputs, {**sizes, **own}, scalars))
+    results = zip(zip(*history[1:], strict=True), loop.stacked, strict=True)
+    return [pieces[-1] if dim is None else np.concatenate(pieces, dim) for pieces, dim in results]
 
 
 def _evaluate(roots: Sequence[Node], known: Mapping[Any, Any]) -> dict[Any, Any]:

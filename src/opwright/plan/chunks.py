@@ -71,11 +71,11 @@ def in_chunks(program: Program, chunk_bytes: int, sizes: Sizes, target: Target) 
             largest = maximum_of([rule.allowance, *(tensor.numel for tensor in passed_over)], sizes)
             return replace(chunked, program=program.with_memory(rule.settled(largest)))
         pivot = max(pivots, key=lambda tensor: sizes.hint(tensor.numel))
-        best: _Chunker | None = None
+        best: Chunker | None = None
         long = [dim for dim, extent in enumerate(pivot.shape) if extent is not ONE]
         for label in (label for label in _LABELS if label[-1] < len(long)):
             if region := region_around(pivot, tuple(long[n] for n in label), program, is_large):
-                found = _Chunker(program, region, set(stored), sizes)
+                found = Chunker(program, region, set(stored), sizes)
                 if any(sizes.at_least(result.numel, pivot.numel) for result in found.results):
                     continue  # as much would be stored anyway
                 best = found if best is None or not sizes.at_least(found.row_bytes, best.row_bytes) else best
@@ -89,7 +89,9 @@ def in_chunks(program: Program, chunk_bytes: int, sizes: Sizes, target: Target) 
             chunked = Chunked(new.program, most, chunked.repeated_bytes + new.repeated_bytes)
 
 
-class _Chunker:
+class Chunker:
+    """Turns one region of a program into a loop."""
+
     def __init__(self, program: Program, region: Region, stored: set[Definition], sizes: Sizes) -> None:
         self._program, self._region, self._stored, self._sizes = program, region, stored, sizes
         mapped = {tensor: rows.dims for tensor, rows in region.items() if rows.dims}

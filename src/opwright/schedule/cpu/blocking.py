@@ -110,7 +110,8 @@ def block_for_caches(kernel: Kernel, schedule: Schedule, context: ScheduleContex
     order += tuple(dict.fromkeys((tile_column, tile_row, tile_term, written_row, written_column)))
     unroll = {tile_row: schedule.step(row), written_column: 2, tile_column: schedule.unroll[column]}
     unroll |= {packed_row: min(8, schedule.lanes)} if is_crossed else {packed_term: 2}
-    if not target.compiles_slowly and sizes.at_least(capacity(term), _TERMS // 2):
+    # A small tile feels its loop's overhead. A large one has no register to spare for a second step.
+    if target.registers <= 16 and not target.compiles_slowly and sizes.at_least(capacity(term), _TERMS // 2):
         unroll[tile_term] = 4
     prefetch = {}
     if term in schedule.prefetch and not packs:
