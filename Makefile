@@ -7,17 +7,20 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 JOBS ?= 2
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n $(JOBS)
 
-.PHONY: demo test test-slow test-cuda test-windows test-arm fuzz compare operators lint docs bench bench-cuda
+.PHONY: demo test test-backends test-slow test-cuda test-windows test-arm fuzz compare operators lint docs bench bench-cuda
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/quickstart.py
 
-# Drivers compile slowly, so here the other back ends take a sample of the CPU's tests, and test-slow takes them all.
 test: $(VENV)/.dev
 	$(PYTEST)
+	$(PYTEST) --device ocl --one-in 40
+
+# Drivers compile slowly, so here the other back ends take a sample of the CPU's tests, and test-slow takes them all.
+test-backends: $(VENV)/.dev
 	$(PYTEST) --device ocl
 	$(PYTEST) --kernels opencl --one-in 67
-	OPWRIGHT_SCHEDULES=gpu $(PYTEST) --kernels opencl --one-in 8 tests/compiler/test_strategies.py
+	OPWRIGHT_SCHEDULES=gpu $(PYTEST) --kernels opencl --one-in 5 tests/compiler/test_strategies.py
 	$(PYTEST) --kernels emulated-cuda --one-in 4 tests/compiler/test_strategies.py tests/compiler/test_fused.py
 
 test-slow: $(VENV)/.models

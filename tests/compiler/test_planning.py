@@ -79,7 +79,7 @@ PAIRWISE = {
 
 
 @pytest.mark.parametrize("name", PAIRWISE)
-@pytest.mark.parametrize("batch", [pytest.param((), marks=pytest.mark.slow), (2,)])
+@pytest.mark.parametrize("batch", [(), (2,)])
 def test_nothing_the_size_of_the_pairs_is_allocated(name, batch):
     body, width = PAIRWISE[name]
     f, args = ow.op(body), leaves((*batch, 531, width), (*batch, 600, width), (*batch, 600, width))

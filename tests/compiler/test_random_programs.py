@@ -48,12 +48,12 @@ def compare(seed):
             assert_close(ours.double(), exact, rtol=0, atol=tolerance.item(), msg=lambda text: f"{text}\n{source}")
 
 
-@pytest.mark.parametrize("seed", [*range(20), 2100, 2302])
+@pytest.mark.parametrize("seed", [*range(60), 2100, 2302])
 def test_a_random_program_matches_pytorch(seed):
     compare(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(20, 1000))
+@pytest.mark.parametrize("seed", range(60, 1000))
 def test_many_random_programs_match_pytorch(seed):
     compare(seed)

@@ -17,7 +17,7 @@ from fuzz.reference import Reference, derivatives
 def test_random_programs_match_pytorch(device, request):
     """In a process of its own, because Hypothesis's draws depend on the constants in every module that is loaded."""
     kernels = request.config.getoption("kernels")
-    count = 120 if device == "cpu" and not kernels else 15
+    count = 200 if device == "cpu" and not kernels else 15
     options = f"--programs {count} --device {device} --jobs 1 --seed 0 --no-shrink".split()
     command = [sys.executable, "-m", "fuzz.campaign", *options, *(["--kernels", kernels] if kernels else [])]
     path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])

@@ -23,9 +23,9 @@ def tokens():
     ("build", "data"),
     [
         pytest.param(networks.resnet, images, id="resnet"),
-        pytest.param(networks.mobilenet, images, id="mobilenet", marks=pytest.mark.slow),
-        pytest.param(networks.UNet, images, id="unet", marks=pytest.mark.slow),
-        pytest.param(networks.vision_transformer, images, id="vit", marks=pytest.mark.slow),
+        pytest.param(networks.mobilenet, images, id="mobilenet"),
+        pytest.param(networks.UNet, images, id="unet"),
+        pytest.param(networks.vision_transformer, images, id="vit"),
         pytest.param(networks.Decoder, tokens, id="gpt"),
         pytest.param(lambda: networks.Recurrent(nn.LSTM), tokens, id="lstm"),
         pytest.param(lambda: networks.Recurrent(nn.GRU), tokens, id="gru", marks=pytest.mark.slow),

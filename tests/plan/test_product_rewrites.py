@@ -116,3 +116,12 @@ def test_a_large_product_under_a_mask_of_elements_ignores_a_row_that_is_masked_w
         torch.autograd.grad(f(given, w, is_kept).sum(), w) for f, given in ((ow.op(body), poisoned), (body, x))
     ]
     assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_a_mask_that_the_body_puts_on_a_large_product_keeps_a_nan_from_every_result_it_hides():
+    def body(p, v, is_seen):
+        return torch.where(is_seen[:, :, None], p[:, :, None] * v, 0).sum(1)
+
+    args = torch.randn(300, 300), torch.randn(300, 128).index_fill(0, torch.tensor(200), torch.nan)
+    is_seen = torch.ones(300, 300).tril().bool()
+    assert_close(ow.op(body)(*args, is_seen), body(*args, is_seen), rtol=1e-4, atol=1e-4, equal_nan=True)
