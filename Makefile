@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 JOBS ?= 2
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n $(JOBS)
 
-.PHONY: demo test test-backends test-slow test-cuda test-windows test-arm fuzz compare operators lint docs bench bench-cuda
+.PHONY: demo test test-backends test-slow test-cuda test-windows test-arm fuzz compare operators api lint docs bench bench-cuda
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/quickstart.py
@@ -61,6 +61,9 @@ compare: $(VENV)/.dev
 # Writes docs/operators.md. It carries on from build/opinfo-*.jsonl, so delete that to start afresh.
 operators: $(VENV)/.dev
 	$(BIN)/python tests/ocl/operator_table.py
+
+api: $(VENV)/.dev
+	$(BIN)/python tools/api_reference.py > docs/api.md
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -13,18 +13,6 @@ validation:
   anchors: warn
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            heading_level: 3
-            members_order: source
-            merge_init_into_class: true
-            show_bases: false
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
 nav:
   - index.md
   - Ops:
@@ -49,7 +37,9 @@ nav:
   - Reference:
       - api.md
       - command-line.md
+      - settings.md
       - coming-from.md
       - limits.md
       - performance.md
       - architecture.md
+      - contributing.md

@@ -108,6 +108,12 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_settings_page_has_each_setting():
+    files = ROOT / "docs" / "settings.md", ROOT / "src" / "opwright" / "config.py"
+    listed, read = (set(re.findall(r"OPWRIGHT_\w+", file.read_text(encoding="utf-8"))) for file in files)
+    assert listed == read
+
+
 def test_the_library_page_has_every_op():
     text = (ROOT / "docs" / "library.md").read_text(encoding="utf-8")
     ops = [name for name in ow.__all__ if hasattr(getattr(ow, name), "reference")]

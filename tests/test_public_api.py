@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import pickle
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -110,9 +109,13 @@ def test_a_library_function_is_an_op_that_pickles_by_name(name):
     assert ow.op(f) is f and f.__name__ == name and pickle.loads(pickle.dumps(f)) is f
 
 
-def test_the_reference_has_every_name():
-    listed = re.findall(r"^::: [\w.]+\.(\w+)$", (Path(__file__).parents[1] / "docs" / "api.md").read_text(), re.M)
-    assert set(ow.__all__) <= set(listed)
+def test_the_reference_has_every_name_as_the_code_has_it():
+    root = Path(__file__).parents[1]
+    page = (root / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in ow.__all__ if f"- `{name}" not in page] == []
+    # In a process of its own, because it registers the device.
+    current = subprocess.check_output([sys.executable, root / "tools" / "api_reference.py"], text=True)
+    assert page == current, "Run `make api`."
 
 
 def test_errors_share_a_base():

@@ -1,6 +1,6 @@
 """What a launcher needs from a kind of device.
 
-A back end describes each launch as a tree of Python calls, which `compiler/launcher.py` prints as straight-line code.
+A back end describes a launch as a tree of Python calls, which `compiler/launch_code.py` prints as straight-line code.
 """
 
 from abc import ABC, abstractmethod

@@ -32,7 +32,7 @@ def inline_program(text: str, sizes: Sequence[Any], floats: Sequence[Any], tenso
         raise Unsupported("a size of the op is below 2")
     instance = instance_of(text, context.hints(extents))
     program = instance.program
-    # A region stores whatever saves work, and the op has promised not to.
+    # A region stores whatever saves work, where the op's own plan would weigh time against memory.
     allowance = program.memory.allowance.evaluate(instance.values)
     if program.memory.limit is not None or any(
         d.numel.evaluate(instance.values) > allowance for d in program.definitions

@@ -65,6 +65,7 @@ def named_variable_buffers(
 
 
 def load_remote(buffers: NamedRemoteBuffers, entry: int | Tensor = 0, use_io_tiles: bool = False) -> NamedTensors:
+    """One entry of each buffer, under the buffer's name."""
     return NamedTensors.from_dict({name: ops.remote_load(buffer, entry, name) for name, buffer in _listed(buffers)})
 
 

@@ -36,7 +36,7 @@ class Fused:
     """It is traced as an op's body is, but what it reads besides its arguments is taken never to change.
 
     `into[k] = j` writes the flat output `k` over the flat tensor argument `j`, which no other argument may overlap.
-    `stores_anything` lifts the planner's budget, so that no reduction is computed twice.
+    `stores_anything` lifts the planner's allowance, so that no reduction is computed twice.
     """
 
     def __init__(self, function: Callable[..., Any], stores_anything: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Estimates of time and memory, as polynomials in the sizes, so that comparing two leaves a guard.
 
 Time is counted in operations on one lane of a vector: a multiply-add in a tile is 1. The figures are those of a typical
-CPU and not of this one, so that an op saves the same results, and gives the same bits, on every machine.
+CPU and not of this one, so that an op saves the same results on every machine.
 """
 
 from collections import Counter

@@ -16,6 +16,8 @@ class ExpectedConnectionType(Enum):
 
 @dataclass(frozen=True)
 class ExpectedConnection:
+    """A tensor of the forward graph, and whether a gradient graph takes or gives its value or its gradient."""
+
     connection_type: ExpectedConnectionType
     fwd_tensor: Tensor
 

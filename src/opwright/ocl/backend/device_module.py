@@ -103,6 +103,7 @@ def manual_seed(seed: int) -> None:
 
 
 def manual_seed_all(seed: int) -> None:
+    """Seed the random numbers of every `ocl` device."""
     devices.seed_all(int(seed))
 
 
