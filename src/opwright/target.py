@@ -116,6 +116,11 @@ class Target:
         return self.language is Language.CUDA
 
     @property
+    def may_relax_division(self) -> bool:
+        """Whether the driver's compiler may divide, or take a root, less exactly than IEEE 754 asks."""
+        return self.language is Language.OPENCL
+
+    @property
     def has_bessel_library(self) -> bool:
         """Microsoft's C library has them under other names, and less exactly."""
         return self.language is not Language.OPENCL and "windows" not in self.triple

@@ -11,7 +11,7 @@ from opwright.compiler.lock import COMPILING
 from opwright.compiler.plans import Request
 from opwright.compiler.tuning.policy import Decisions, Policy
 from opwright.compiler.tuning.requests import Search, keep, searching
-from opwright.compiler.tuning.search import Candidate, tune
+from opwright.compiler.tuning.search import Trial, tune
 from opwright.ir.sizes import Sizes, SizeValues
 
 
@@ -36,12 +36,12 @@ def tuned_at_first_call(
     tuned: list[Launcher] = []
 
     def first(floats: Sequence[float], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        def candidate(policy: Policy) -> Candidate:
+        def candidate(policy: Policy) -> Trial:
             given = list(tensors)
             for slot, (shape, strides) in overwritten.items():
                 copy = torch.empty_strided(shape, strides, dtype=given[slot].dtype, device=device)
                 given[slot] = copy.copy_(given[slot].detach().as_strided(shape, strides))
-            return Candidate(decisions(policy), partial(launcher(policy), floats, *given))
+            return Trial(decisions(policy), partial(launcher(policy), floats, *given))
 
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return untuned(floats, *tensors)

@@ -37,7 +37,7 @@ def inline_program(text: str, sizes: Sequence[Any], floats: Sequence[Any], tenso
     if program.memory.limit is not None or any(
         d.numel.evaluate(instance.values) > allowance for d in program.definitions
     ):
-        raise Unsupported("the op keeps to a memory budget of its own")
+        raise Unsupported("the op has a memory limit, or intermediates too large to store")
 
     given = dict(zip(instance.values, extents, strict=True))
     if not all(map(context.same_shape, (value.shape for value in values), input_shapes(program, given))):

@@ -136,6 +136,7 @@ class Primitive:
     cost: int = 1  # roughly, in vector instructions
     simplify: Callable[..., Expr | None] | None = None
     folds: bool = True  # whether constant operands may be evaluated while compiling
+    reinterprets: bool = False  # whether `reference` also takes the operand's dtype and the result's
 
     def __post_init__(self) -> None:
         PRIMITIVES[self.name] = self
@@ -165,7 +166,7 @@ class Apply(Expr):
         return node
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        extra = (self.operands[0].dtype, self.dtype) if self.primitive.name == "bitcast" else ()
+        extra = (self.operands[0].dtype, self.dtype) if self.primitive.reinterprets else ()
         with np.errstate(all="ignore"):
             return self.dtype.convert(self.primitive.reference(*operands, *extra))
 

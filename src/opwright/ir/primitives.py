@@ -175,7 +175,7 @@ def _reinterpret(x: np.ndarray, source: DType, target: DType) -> Any:
 
 
 CAST: Primitive = Primitive("cast", lambda x: x, lambda g, y, x: (cast(g, x.dtype.compute),))
-BITCAST = Primitive("bitcast", _reinterpret)
+BITCAST = Primitive("bitcast", _reinterpret, reinterprets=True)
 
 
 def cast(x: Expr, dtype: DType) -> Expr:

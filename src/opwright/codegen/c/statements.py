@@ -21,7 +21,7 @@ def print_block(out: CWriter, block: ir.Block) -> None:
                 names[result] = _shuffle(out, statement)
             case ir.AnyLane(result, source):
                 names[result] = (out.define("bool", _any_lane(out, source)),)
-            case ir.Exchange(result, source, distance):
+            case ir.WarpShuffle(result, source, distance):
                 kind, promote = out.type(source.dtype), "+" * (source.dtype.size < 4)
                 texts = (out.dialect.exchange.format(x=promote + x, distance=distance) for x in out.pieces(source))
                 names[result] = tuple([out.define(kind, text) for text in texts])

@@ -84,7 +84,7 @@ class Builder:
 
     def exchange(self, value: Register, distance: int) -> Register:
         result = Register(value.dtype, value.lanes)
-        self.block.append(ir.Exchange(result, value, distance))
+        self.block.append(ir.WarpShuffle(result, value, distance))
         return result
 
     def barrier(self) -> None:

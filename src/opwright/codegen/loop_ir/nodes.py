@@ -74,7 +74,7 @@ class AnyLane:
 
 
 @dataclass
-class Exchange:
+class WarpShuffle:
     """The value of the work-item in the same warp whose number differs from this one's by the bit `distance`."""
 
     result: Register
@@ -146,7 +146,7 @@ class Fail:
 
 
 _Access = MemoryRead | MemoryWrite | Prefetch | Fetch | Assign
-Operation = Arithmetic | Shuffle | AnyLane | Exchange | Barrier | _Access | For | If | Fail
+Operation = Arithmetic | Shuffle | AnyLane | WarpShuffle | Barrier | _Access | For | If | Fail
 Block = list[Operation]
 
 

@@ -36,7 +36,7 @@ class _Printer:
                 return f"{declared(result)} = shuffle({', '.join(map(name, sources))}, {list(picks)})"
             case ir.AnyLane(result, source):
                 return f"{declared(result)} = any({name(source)})"
-            case ir.Exchange(result, source, distance):
+            case ir.WarpShuffle(result, source, distance):
                 return f"{declared(result)} = exchange({name(source)}, {distance})"
             case ir.MemoryRead(result, address):
                 return f"{declared(result)} = {self._address(address)}"

@@ -38,7 +38,7 @@ def _operands(statement: ir.Operation) -> Sequence[ir.Register | None]:
     match statement:
         case ir.Arithmetic(_, _, operands) | ir.Shuffle(_, operands):
             return operands
-        case ir.AnyLane(_, source) | ir.Exchange(_, source) | ir.Assign(_, source) | ir.If(source):
+        case ir.AnyLane(_, source) | ir.WarpShuffle(_, source) | ir.Assign(_, source) | ir.If(source):
             return [source]
         case ir.MemoryRead(_, address) | ir.Prefetch(address):
             return address.offset, address.stride, address.mask, address.memory.scratch

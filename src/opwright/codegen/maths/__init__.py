@@ -21,7 +21,7 @@ from opwright.codegen.maths.oscillating_bessel import oscillating
 from opwright.codegen.maths.refinement import refined
 from opwright.ir import elementary, primitives, special
 from opwright.ir.expressions import Apply, Expr, Primitive
-from opwright.target import Language, Target
+from opwright.target import Target
 
 EXPANSIONS: dict[Primitive, Callable[..., Expr]] = {
     elementary.exp: exponentials.exp,
@@ -82,4 +82,4 @@ def expand(node: Apply, target: Target, is_rough: bool = False) -> Expr:
         return own
     expansion = EXPANSIONS.get(node.primitive)
     expanded = expansion(*node.operands, target) if expansion else node
-    return refined(expanded, node.operands, target) if target.language is Language.OPENCL else expanded
+    return refined(expanded, node.operands, target) if target.may_relax_division else expanded

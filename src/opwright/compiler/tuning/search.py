@@ -19,12 +19,12 @@ _BURST_SECONDS = 0.003
 _COMPARISON_SECONDS = 0.3  # slow runs get fewer rounds, and need fewer
 
 
-class Candidate(NamedTuple):
+class Trial(NamedTuple):
     decisions: list[Decisions]  # of each kernel
     run: Run
 
 
-def tune(candidate: Callable[[Policy], Candidate], earlier: Policy, wait: Callable[[], Any], search: Search) -> Winners:
+def tune(candidate: Callable[[Policy], Trial], earlier: Policy, wait: Callable[[], Any], search: Search) -> Winners:
     """`candidate` compiles under a policy. The first run of each of its functions gives the same results."""
     from rich.console import Console
     from rich.progress import Progress
@@ -33,7 +33,7 @@ def tune(candidate: Callable[[Policy], Candidate], earlier: Policy, wait: Callab
     best = default = candidate(Policy())
     expected = [result.detach().clone() for result in default.run()]
 
-    def checked(policy: Policy, change: str) -> Candidate | None:
+    def checked(policy: Policy, change: str) -> Trial | None:
         try:
             found = candidate(policy)
             if all(map(_agrees, found.run(), expected)):

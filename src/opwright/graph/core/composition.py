@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 
 from opwright.compiler.lock import COMPILING
-from opwright.graph.core.graphs import Node, Tensor
+from opwright.graph.core.graphs import GraphNode, Tensor
 from opwright.graph.core.nodes import Compute
 from opwright.graph.core.specs import TensorSpec, spec_of
 from opwright.ir.apply import apply
@@ -14,9 +14,9 @@ from opwright.ir.index import index
 from opwright.ir.node import postorder, rewrite
 
 
-def stages(nodes: Iterable[Node]) -> list[list[Node]]:
+def stages(nodes: Iterable[GraphNode]) -> list[list[GraphNode]]:
     """Each run of arithmetic, and each other node alone."""
-    found: list[list[Node]] = []
+    found: list[list[GraphNode]] = []
     for node in nodes:
         if not (found and isinstance(node, Compute) and isinstance(found[-1][0], Compute)):
             found.append([])
@@ -24,7 +24,7 @@ def stages(nodes: Iterable[Node]) -> list[list[Node]]:
     return found
 
 
-def compose(nodes: Sequence[Node], wanted: Container[Tensor]) -> Compute:
+def compose(nodes: Sequence[GraphNode], wanted: Container[Tensor]) -> Compute:
     """One node that leaves the `wanted` tensors as the run would, and reads only what that takes."""
     inputs: dict[Tensor, Input] = {}
     assigned: dict[Tensor, Definition] = {}

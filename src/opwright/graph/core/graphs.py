@@ -43,7 +43,7 @@ class UniqueNames:
         return name
 
 
-class Node(Protocol):
+class GraphNode(Protocol):
     """What a graph knows of its nodes, whose kinds are in `nodes.py`."""
 
     @property
@@ -110,7 +110,7 @@ class Graph:
         self.inputs: tuple[Tensor, ...] = ()
         self.outputs: tuple[Tensor, ...] = ()
         self.by_ref: set[Tensor] = set()
-        self.nodes: list[Node] = []
+        self.nodes: list[GraphNode] = []
         self.is_called = False
         # Makes a GradGraphInfo from the outputs whose gradients are provided and the inputs that require them.
         self.own_gradient: Callable[[Sequence[Tensor], Sequence[Tensor]], Any] | None = None

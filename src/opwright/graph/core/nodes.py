@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Literal
 
-from opwright.graph.core.graphs import Graph, Node, Tensor
+from opwright.graph.core.graphs import Graph, GraphNode, Tensor
 from opwright.graph.core.groupings import ReplicaGrouping
 from opwright.graph.core.remote_buffers import RemoteBuffer
 from opwright.graph.core.streams import Stream
@@ -145,12 +145,12 @@ class Conditional:
         return tuple(dict.fromkeys(tensor for branch in self.branches for tensor in branch.writes))
 
 
-def has_effects(node: Node) -> bool:
+def has_effects(node: GraphNode) -> bool:
     inner = (other for callee in node.callees for graph in callee.reachable() for other in graph.nodes)
     return any(isinstance(other, Transfer | RemoteAccess | Collective) for other in (node, *inner))
 
 
-def renamed(node: Node, new: Mapping[Tensor, Tensor]) -> Node:
+def renamed(node: GraphNode, new: Mapping[Tensor, Tensor]) -> GraphNode:
     """The same step, on other tensors."""
 
     def each(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:

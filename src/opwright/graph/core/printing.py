@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from opwright.graph.core.graphs import Graph, Node, Tensor
+from opwright.graph.core.graphs import Graph, GraphNode, Tensor
 from opwright.graph.core.nodes import Compute, Transfer
 from opwright.graph.core.tensors import Stored
 
@@ -54,7 +54,7 @@ def _stored(graph: Graph) -> list[Tensor]:
     return [tensor for tensor in dict.fromkeys(used) if isinstance(tensor, Stored)]
 
 
-def _label(node: Node) -> str:
+def _label(node: GraphNode) -> str:
     return f"{node.name} {node.stream.name}" if isinstance(node, Transfer) and node.stream else node.name
 
 

@@ -6,7 +6,7 @@ from opwright.compiler.lock import COMPILING
 from opwright.graph.building.calls import call
 from opwright.graph.building.recording import graph_output
 from opwright.graph.core.composition import compose
-from opwright.graph.core.graphs import Node, Tensor
+from opwright.graph.core.graphs import GraphNode, Tensor
 from opwright.graph.core.nodes import Call, Collective, Compute, has_effects
 from opwright.graph.core.tensors import graph_input
 from opwright.graph.gradients.connections import ExpectedConnectionType, GradGraphInfo
@@ -40,7 +40,7 @@ def with_recomputation(original: GradGraphInfo) -> tuple[GradGraphInfo, dict[Ten
 def _replay(info: GradGraphInfo, needed: set[Tensor]) -> dict[Tensor, Tensor]:
     """Adds the forward steps that `needed` come from. What came from the host, or from an update, is kept instead."""
     tape = Tape(info.forward_graph)
-    steps: list[tuple[int, Node | None, list[Tensor]]] = []
+    steps: list[tuple[int, GraphNode | None, list[Tensor]]] = []
     for position, stage in reversed(list(enumerate(tape.stages))):
         if needed.isdisjoint(tape.writes[position]):
             continue

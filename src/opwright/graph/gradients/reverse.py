@@ -10,7 +10,7 @@ from opwright.graph.building.call_sites import CallSiteInfo
 from opwright.graph.building.calls import call
 from opwright.graph.building.recording import graph_output
 from opwright.graph.core.composition import compose, copying, spec_of_definition
-from opwright.graph.core.graphs import Graph, Node, Tensor
+from opwright.graph.core.graphs import Graph, GraphNode, Tensor
 from opwright.graph.core.nodes import Call, Collective, Compute, Conditional
 from opwright.graph.errors import mistake
 from opwright.graph.gradients.connections import ExpectedConnectionType, GradGraphInfo
@@ -90,7 +90,7 @@ class _Sweep:
     def _new_gradient(self, tensor: Tensor) -> Tensor:
         return Tensor(self.graph, tensor.spec, f"grad_{tensor.name}")
 
-    def _pull(self, position: int, stage: list[Node], arrived: dict[Tensor, Tensor]) -> None:
+    def _pull(self, position: int, stage: list[GraphNode], arrived: dict[Tensor, Tensor]) -> None:
         match node := stage[0]:
             case Compute():
                 self._arithmetic(position, stage, arrived)
@@ -103,7 +103,7 @@ class _Sweep:
             case Conditional():
                 raise mistake(f"{self.tape.graph.name} has a conditional, which has no gradient. Use ops.where.")
 
-    def _arithmetic(self, position: int, stage: list[Node], arrived: dict[Tensor, Tensor]) -> None:
+    def _arithmetic(self, position: int, stage: list[GraphNode], arrived: dict[Tensor, Tensor]) -> None:
         fused = compose(stage, arrived)
         program, wanted = fused.program, [self._is_active(tensor, position) for tensor in fused.reads]
         residuals = choose_residuals(program, wanted, Sizes({}), may_chunk=False)
@@ -146,11 +146,11 @@ class _Sweep:
             self._add(passed[inner], gradient)
 
 
-def _unrolled(node: Node, graph: Graph) -> list[Node]:
+def _unrolled(node: GraphNode, graph: Graph) -> list[GraphNode]:
     """A loop as a chain of calls, each of which can keep what its gradient needs."""
     if not isinstance(node, Call) or node.count is None:
         return [node]
-    steps: list[Node] = []
+    steps: list[GraphNode] = []
     carried, modified = node.reads[: len(node.results)], node.modified
     for _ in range(node.count):
         outputs = [Tensor(graph, inner.spec, inner.name) for inner in node.graph.outputs]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from opwright.graph.core.composition import copying, stages
-from opwright.graph.core.graphs import Graph, Node, Tensor
+from opwright.graph.core.graphs import Graph, GraphNode, Tensor
 
 
 class Tape:
@@ -15,7 +15,7 @@ class Tape:
         self.writes = [{tensor for node in stage for tensor in node.writes} for stage in self.stages]
         self._last_write = {tensor: position for position, tensors in enumerate(self.writes) for tensor in tensors}
         self._inputs = set(graph.inputs)
-        self._added: dict[int, list[Node]] = defaultdict(list)
+        self._added: dict[int, list[GraphNode]] = defaultdict(list)
 
     def before(self, position: int, tensor: Tensor) -> Tensor:
         """A tensor that ends with the value that `tensor` has before this stage."""
@@ -26,7 +26,7 @@ class Tape:
         self.add(position, copying(tensor, kept))
         return kept
 
-    def add(self, position: int, node: Node) -> None:
+    def add(self, position: int, node: GraphNode) -> None:
         self._added[position].append(node)
 
     def commit(self) -> None:

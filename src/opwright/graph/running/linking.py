@@ -12,12 +12,12 @@ from opwright.graph.core.groupings import ReplicaGrouping
 from opwright.graph.core.nodes import Call, Collective, Conditional, RemoteAccess, Transfer
 from opwright.graph.core.tensors import Stored
 from opwright.graph.running.host import Host
-from opwright.graph.running.memory import Buffer
+from opwright.graph.running.memory import PlannedTensor
 from opwright.graph.running.remote_memory import RemoteMemory
 from opwright.graph.running.replicas import exchange
 from opwright.graph.running.routines import Kernels, Routines
 
-Places = dict[Tensor, Buffer]
+Places = dict[Tensor, PlannedTensor]
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Step:
     """`function` takes each of the `bodies` as something to call, and then the tensors of the buffers."""
 
     function: Callable[..., Any]
-    buffers: Sequence[Buffer]
+    buffers: Sequence[PlannedTensor]
     bodies: "Sequence[list[Step]]" = ()
     is_loop: bool = False
 
 
-def uses(steps: Sequence[Step], before: set[Buffer]) -> Iterator[list[Buffer]]:
+def uses(steps: Sequence[Step], before: set[PlannedTensor]) -> Iterator[list[PlannedTensor]]:
     """The shared buffers that each step needs. What a loop takes from outside is needed until the loop ends."""
     for step in steps:
         yield (own := [buffer for buffer in step.buffers if buffer.is_shared])
@@ -59,7 +59,7 @@ class Linker:
         self._host = host
         self._remote = remote
         self._written = {graph: {t for node in nodes for t in node.writes} for graph, nodes in routines.of.items()}
-        self.stored: dict[Stored, Buffer] = {}
+        self.stored: dict[Stored, PlannedTensor] = {}
         self.groupings: list[ReplicaGrouping] = []  # those of the collectives
 
     def link(self, graph: Graph, places: Places) -> list[Step]:
@@ -82,12 +82,14 @@ class Linker:
                     steps += self._call(node, places) if node.count is None else self._loop(node, node.count, places)
         return steps
 
-    def buffer(self, tensor: Tensor, places: Places) -> Buffer:
+    def buffer(self, tensor: Tensor, places: Places) -> PlannedTensor:
         if isinstance(tensor, Stored):
-            return self.stored.setdefault(tensor, Buffer(tensor.shape, tensor.dtype.as_pytorch(), is_shared=False))
-        return places.setdefault(tensor, Buffer(tensor.shape, tensor.dtype.as_pytorch()))
+            return self.stored.setdefault(
+                tensor, PlannedTensor(tensor.shape, tensor.dtype.as_pytorch(), is_shared=False)
+            )
+        return places.setdefault(tensor, PlannedTensor(tensor.shape, tensor.dtype.as_pytorch()))
 
-    def _buffers(self, tensors: Sequence[Tensor], places: Places) -> list[Buffer]:
+    def _buffers(self, tensors: Sequence[Tensor], places: Places) -> list[PlannedTensor]:
         return [self.buffer(tensor, places) for tensor in tensors]
 
     def _arguments(self, node: Call, places: Places, carried: int = 0) -> tuple[Places, dict[int, Step]]:
@@ -103,7 +105,7 @@ class Linker:
                 inside[inner] = buffer
         return inside, copies
 
-    def _body(self, graph: Graph, inside: Places, results: Sequence[tuple[Tensor, Buffer]]) -> list[Step]:
+    def _body(self, graph: Graph, inside: Places, results: Sequence[tuple[Tensor, PlannedTensor]]) -> list[Step]:
         """Results are computed in the buffers given, but for those that already have a place."""
         for inner, buffer in results:
             inside.setdefault(inner, buffer)
@@ -121,7 +123,7 @@ class Linker:
         inside, copies = self._arguments(node, places, width)
         carried = [inside[inner] for inner in graph.inputs[:width]]
         moved = [pair for pair in zip(graph.outputs, carried, strict=True) if inside.get(pair[0]) is not pair[1]]
-        results = [(inner, Buffer(buffer.shape, buffer.dtype)) for inner, buffer in moved]
+        results = [(inner, PlannedTensor(buffer.shape, buffer.dtype)) for inner, buffer in moved]
         body = [step for position, step in copies.items() if position >= width] + self._body(graph, inside, results)
         body += [_copy(buffer, result) for (_, buffer), (_, result) in zip(moved, results, strict=True)]
         outputs = self._buffers([outer for _, outer in node.results], places)
@@ -132,7 +134,7 @@ class Linker:
         ]
 
 
-def _copy(target: Buffer, source: Buffer) -> Step:
+def _copy(target: PlannedTensor, source: PlannedTensor) -> Step:
     return Step(torch.Tensor.copy_, (target, source))
 
 

@@ -1,4 +1,4 @@
-"""Planned memory. Buffers that are never needed at the same time share a block."""
+"""Planned memory. Tensors that are never needed at the same time share a block."""
 
 import heapq
 import math
@@ -9,7 +9,7 @@ import torch
 
 
 @dataclass(eq=False)
-class Buffer:
+class PlannedTensor:
     """Dense memory for one value. It is row-major unless it has `strides`."""
 
     shape: tuple[int, ...]
@@ -23,10 +23,10 @@ class Buffer:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-Lifetimes = dict[Buffer, tuple[int, int]]  # the first and the last step that use each
+Lifetimes = dict[PlannedTensor, tuple[int, int]]  # the first and the last step that use each
 
 
-def lifetimes_of(uses: Iterable[Iterable[Buffer]]) -> Lifetimes:
+def lifetimes_of(uses: Iterable[Iterable[PlannedTensor]]) -> Lifetimes:
     lifetimes: Lifetimes = {}
     for step, buffers in enumerate(uses):
         for buffer in buffers:
@@ -34,10 +34,10 @@ def lifetimes_of(uses: Iterable[Iterable[Buffer]]) -> Lifetimes:
     return lifetimes
 
 
-def allocate(lifetimes: Mapping[Buffer, tuple[int, int]], device: torch.device) -> int:
+def allocate(lifetimes: Mapping[PlannedTensor, tuple[int, int]], device: torch.device) -> int:
     """Gives each buffer its tensor, and returns the bytes that they take together."""
     sizes: list[int] = []
-    blocks: dict[Buffer, int] = {}
+    blocks: dict[PlannedTensor, int] = {}
     free: list[int] = []
     busy: list[tuple[int, int]] = []
     for buffer, (first, last) in sorted(lifetimes.items(), key=lambda item: (item[1][0], -item[0].size)):

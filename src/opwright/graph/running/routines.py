@@ -10,9 +10,9 @@ from opwright.backends.selection import back_end_for
 from opwright.compiler.launcher import Launcher, launcher_for
 from opwright.compiler.plans import Request
 from opwright.graph.core.composition import compose, input_for, stages
-from opwright.graph.core.graphs import Graph, Node, Tensor
+from opwright.graph.core.graphs import Graph, GraphNode, Tensor
 from opwright.graph.core.nodes import Call, Compute, Conditional, has_effects
-from opwright.graph.running.memory import Buffer
+from opwright.graph.running.memory import PlannedTensor
 from opwright.ir.definitions import Program
 
 
@@ -26,14 +26,14 @@ class Kernels:
     writes: tuple[Tensor, ...]
 
 
-Routine = list[Kernels | Node]
+Routine = list[Kernels | GraphNode]
 
 
 class Routines:
     def __init__(self, main: Graph, device: torch.device) -> None:
         self._device = device
         self._wanted: dict[Graph, set[Tensor]] = defaultdict(set, {main: set(main.ir.variables)})
-        self.temporaries: list[list[Buffer]] = []  # those of each kernel
+        self.temporaries: list[list[PlannedTensor]] = []  # those of each kernel
         self.of = {graph: self._compile(graph) for graph in reversed(main.reachable())}
 
     def _compile(self, graph: Graph) -> Routine:
@@ -81,11 +81,13 @@ class Routines:
         launch = launcher_for(program, {}, examples, self._device, into, allocator)
         return Kernels(launch, node.floats, tensors, node.writes)
 
-    def _temporaries(self, program: Program, examples: Sequence[torch.Tensor], into: tuple[int, ...]) -> list[Buffer]:
+    def _temporaries(
+        self, program: Program, examples: Sequence[torch.Tensor], into: tuple[int, ...]
+    ) -> list[PlannedTensor]:
         """In order of first use, which is how the launcher asks for them and tells their shapes."""
         request, values = Request.of(program, {}, examples, back_end_for(self._device).target, into)
-        buffers: dict[int, Buffer] = {}
+        buffers: dict[int, PlannedTensor] = {}
         for kernel in request.launch_plan(values).steps:
             slots = [slot for slot in kernel.slots if slot >= len(program.inputs)]
-            self.temporaries.append([buffers.setdefault(slot, Buffer((), torch.uint8)) for slot in slots])
+            self.temporaries.append([buffers.setdefault(slot, PlannedTensor((), torch.uint8)) for slot in slots])
         return list(buffers.values())
