@@ -85,9 +85,13 @@ class Host:
         self._next(stream)[...] = buffer.cpu().numpy()
 
 
+def is_plain(array: np.ndarray) -> bool:
+    """Whether a dense tensor can share its memory."""
+    return array.flags.carray and min(array.strides, default=0) >= 0
+
+
 def upload(buffer: torch.Tensor, array: np.ndarray) -> None:
-    is_plain = array.flags.c_contiguous and array.flags.writeable and min(array.strides, default=0) >= 0
-    if not is_plain and buffer.is_cpu:
+    if not is_plain(array) and buffer.is_cpu:
         np.copyto(buffer.numpy(), array)
     else:
-        buffer.copy_(torch.from_numpy(array if is_plain else array.copy()))
+        buffer.copy_(torch.from_numpy(array if is_plain(array) else array.copy()))

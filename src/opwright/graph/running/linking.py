@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opwright.graph.core.graphs import Graph, Tensor
+from opwright.graph.core.graphs import Graph, GraphNode, Tensor
 from opwright.graph.core.groupings import ReplicaGrouping
 from opwright.graph.core.nodes import Call, Collective, Conditional, RemoteAccess, Transfer
 from opwright.graph.core.tensors import Stored
@@ -28,6 +28,8 @@ class Step:
     buffers: Sequence[PlannedTensor]
     bodies: "Sequence[list[Step]]" = ()
     is_loop: bool = False
+    writes: Sequence[PlannedTensor] = ()  # those of `buffers` that it changes
+    access: RemoteAccess | None = None
 
 
 def uses(steps: Sequence[Step], before: set[PlannedTensor]) -> Iterator[list[PlannedTensor]]:
@@ -67,14 +69,14 @@ class Linker:
         for node in self._routines.of[graph]:
             match node:
                 case Kernels():
-                    steps.append(Step(partial(node.launch, node.floats), self._buffers(node.tensors, places)))
+                    steps.append(self._step(partial(node.launch, node.floats), node.tensors, node, places))
                 case Transfer():
-                    steps.append(Step(self._host.action(node), self._buffers(node.reads + node.writes, places)))
+                    steps.append(self._step(self._host.action(node), node.reads + node.writes, node, places))
                 case RemoteAccess():
-                    steps.append(Step(self._remote.action(node), self._buffers(node.reads + node.writes, places)))
+                    steps.append(self._step(self._remote.action(node), node.reads + node.writes, node, places))
                 case Collective():
                     self.groupings.append(node.grouping)
-                    steps.append(Step(partial(exchange, node), self._buffers(node.writes + node.reads, places)))
+                    steps.append(self._step(partial(exchange, node), node.writes + node.reads, node, places))
                 case Conditional():
                     condition = self._buffers([node.condition], places)
                     steps.append(Step(_choose, condition, [self._call(branch, places) for branch in node.branches]))
@@ -91,6 +93,12 @@ class Linker:
 
     def _buffers(self, tensors: Sequence[Tensor], places: Places) -> list[PlannedTensor]:
         return [self.buffer(tensor, places) for tensor in tensors]
+
+    def _step(
+        self, function: Callable[..., Any], tensors: Sequence[Tensor], node: Kernels | GraphNode, places: Places
+    ) -> Step:
+        access = node if isinstance(node, RemoteAccess) else None
+        return Step(function, self._buffers(tensors, places), writes=self._buffers(node.writes, places), access=access)
 
     def _arguments(self, node: Call, places: Places, carried: int = 0) -> tuple[Places, dict[int, Step]]:
         """An input is copied only if the caller must not see it change, or it must not see another change."""
@@ -135,7 +143,7 @@ class Linker:
 
 
 def _copy(target: PlannedTensor, source: PlannedTensor) -> Step:
-    return Step(torch.Tensor.copy_, (target, source))
+    return Step(torch.Tensor.copy_, (target, source), writes=(target,))
 
 
 def _repeat(count: int, body: Callable[[], None]) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from opwright.graph.core.nodes import RemoteAccess
 from opwright.graph.core.remote_buffers import RemoteBuffer
-from opwright.graph.running.host import upload
+from opwright.graph.running.host import is_plain, upload
 
 
 class Entries:
@@ -33,6 +33,12 @@ class Entries:
             self._borrowed.pop(entry, None)
         return self._owned[entry]
 
+    def to_update(self, entry: int) -> np.ndarray:
+        if entry not in self._owned:
+            first = self.read(entry)
+            self.to_overwrite(entry)[...] = first
+        return self._owned[entry]
+
     def load(self, entry: torch.Tensor, target: torch.Tensor) -> None:
         upload(target, self.read(int(entry.item())))
 
@@ -43,6 +49,23 @@ class Entries:
         if not 0 <= entry < self._count:
             raise IndexError(f"the entry {entry} is out of range for {self._description}.")
         return entry
+
+
+class Loan:
+    """A load on the CPU, which points its target at the entry. If that `is_updated`, it needs no store."""
+
+    def __init__(self, entries: Entries, is_updated: bool) -> None:
+        self._array_of = entries.to_update if is_updated else entries.read
+        self._planned: torch.UntypedStorage | None = None
+
+    def __call__(self, entry: torch.Tensor, target: torch.Tensor) -> None:
+        if self._planned is None:
+            self._planned = target.untyped_storage()
+        array = self._array_of(int(entry.item()))
+        storage = torch.from_numpy(array).untyped_storage() if is_plain(array) else self._planned
+        target.set_(storage, 0, target.shape, target.stride())
+        if storage is self._planned:  # zeros, or a file that is only read
+            upload(target, array)
 
 
 class RemoteMemory(dict[RemoteBuffer, Entries]):

@@ -20,6 +20,7 @@ from opwright.graph.errors import mistake
 from opwright.graph.running import linking, memory, replicas
 from opwright.graph.running.devices import device_named
 from opwright.graph.running.host import Host
+from opwright.graph.running.in_place import without_remote_copies
 from opwright.graph.running.remote_memory import RemoteMemory
 from opwright.graph.running.routines import Routines
 from opwright.graph.running.variable_store import VariableStore
@@ -56,6 +57,8 @@ class Session:
                 if variable.remote is None:
                     linker.buffer(variable, {})
             steps = linker.link(ir.main_graph, {})
+            if remote and self.device.type == "cpu":
+                steps = without_remote_copies(steps, linker.stored, remote)
             planned = linking.uses(steps, set()), routines.temporaries
             activations = sum(memory.allocate(memory.lifetimes_of(uses), self.device) for uses in planned)
             variables = memory.allocate(dict.fromkeys(linker.stored.values(), (0, 0)), self.device)
