@@ -2,6 +2,8 @@
 
 import importlib
 import logging
+import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,6 +63,7 @@ CASES = {
         lambda x, y: [scattered(x, 0 * y, "amax", False), scattered(x, y, "sum", True)],
         [(4, 2), (4, 2)],
     ),
+    "concat_": (lambda x, y: ops.concat_((x, y.T_), -1), lambda x, y: torch.cat((x, y.T), -1), [(2, 1), (3, 2)]),
     "square_add": (lambda x: ops.grad_reduce_square_add(x, 4), lambda x: (x / 4).square().sum(), [(5,)]),
     "column of labels": (
         lambda x: popxl.cross_entropy_with_grad(x, popxl.constant(ROWS[:, None]))[0],
@@ -135,6 +138,55 @@ def test_an_unpadded_vocabulary_takes_arrays_that_were_padded_for_the_addons(tmp
     assert (session.get_tensor_data(variables.weight) == -padded[:5]).all()
     with pytest.raises(popxl.GraphError, match="has the shape"):
         session.write_variable_data(variables.weight, padded[:15])
+
+
+def test_an_axis_of_groups_is_never_taken_for_a_padded_vocabulary():
+    with (ir := popxl.Ir(2)).main_graph:
+        popxl.Embedding(popxl.float32, 2, 3).create_graph(popxl.constant([0]))
+        grouped = popxl.variable(normal(2, 3), replica_grouping=ir.replica_grouping(group_size=1))
+    with pytest.raises(popxl.GraphError, match="takes float32"):
+        popxl.WeightsDict({grouped: normal(16, 3)})
+
+
+@pytest.mark.parametrize(
+    "take", [lambda g: popxl.Embedding(popxl.float32, 4, 4, 0, g), lambda g: popxl.seed_variable(1, g)]
+)
+def test_a_number_is_not_a_grouping(take):
+    with popxl.Ir(2).main_graph, pytest.raises(popxl.GraphError, match="expected a grouping"):
+        take(2)
+
+
+def test_the_first_releases_layers_and_checkpoints_still_work():
+    fixtures = Path(__file__).parent / "fixtures"
+    layers = pickle.loads((fixtures / "modules-1.pickle").read_bytes())
+    with (ir := popxl.Ir()).main_graph:
+        factories, graph = layers.words.create_graph(words := popxl.constant([9]))
+        (x,) = graph.bind(variables := factories.init()).call(words)
+        shapes = [layer.create_graph(x.reshape((1, 1, 1, 4)))[0].weight.shape for layer in (layers.linear, layers.conv)]
+        sink = popxl.host_store(x)
+        again = pickle.loads(pickle.dumps(layers.words))  # after it has built a graph
+        again.vocab_size = 7
+        assert [*shapes, again.create_graph(words)[0].weight.shape] == [(4, 3), (2, 1, 1, 1), (7, 4)]
+    popxl.load_checkpoint(fixtures / "embedding-1.safetensors", session := popxl.Session(ir), variables)
+    assert session.run()[sink].tolist() == [[36, 37, 38, 39]]
+
+
+def test_an_alias_of_several_tensors_shares_updates_both_ways():
+    def add(total: popxl.TensorByRef, other: popxl.TensorByRef):
+        total += other
+
+    def function(a, b, c):
+        joined = ops.concat_([a, ops.slice_(b, 0, 1)])
+        a *= 10
+        graph = popxl.gir().create_graph(add, joined, c)
+        ops.call(graph, joined, c)
+        with pytest.raises(popxl.GraphError, match="passed twice, or with an alias"):
+            ops.call(graph, joined, b)
+        ops.call(graph, joined, ops.concat_([ops.slice_(t, 1, 2) for t in (b, c)]))
+        return a, b, joined
+
+    results = evaluate(function, np.uint32([1]), np.uint32([2, 3]), np.uint32([100, 200]))
+    assert [result.tolist() for result in results] == [[113], [402, 3], [113, 402]]
 
 
 def test_the_adam_step_unscales_and_clips_as_pytorch_would():
@@ -228,10 +280,13 @@ def test_hints_change_nothing_and_a_timer_logs(caplog):
 
 
 IMPORTS = """
-utils: to_numpy timer WeightsDict
+utils: to_numpy timer WeightsDict OrderedDict
 tensor: HostTensor Variable Tensor
 named_tensors: NamedTensors NamedTensorData
-named_replica_grouping: NamedReplicaGrouping get_ild_replica_grouping fill_none_group
+named_replica_grouping: NamedReplicaGrouping get_ild_replica_grouping fill_none_group is_cross_instance
+random_seed: create_seeds
+ops.call: CallSiteInfo
+ops.group_quantize_decompress: group_quantize_decompress group_quantize_compress_numpy
 variable_factory: NamedVariableFactories VariableFactory add_variable_input
 graph: GraphWithNamedArgs BoundGraph Graph
 module: Module
@@ -261,5 +316,5 @@ def test_the_applications_imports_work_and_hide_no_function():
     for path, names in (line.split(": ") for line in IMPORTS.strip().splitlines()):
         module = importlib.import_module(f"opwright.graph.{path}")
         assert [name for name in names.split() if not hasattr(module, name)] == [], path
-    assert all(map(callable, (popxl.transforms.autodiff, popxl.remote_buffer, popxl.seed_variable, ops.conv)))
-    assert popxl.utils.to_numpy is popxl.to_numpy
+    assert all(map(callable, (popxl.transforms.autodiff, popxl.remote_buffer, popxl.seed_variable, ops.call)))
+    assert popxl.utils.to_numpy is popxl.to_numpy and popxl.utils.OrderedDict(a=1, b=2).idx(-1) == 2

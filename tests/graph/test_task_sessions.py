@@ -1,5 +1,6 @@
 """Task sessions, their checkpoint folders, and the folders that popxl_addons writes."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -101,3 +102,39 @@ def test_the_addons_folders_are_read_and_nothing_is_unpickled(tmp_path):
         with pytest.raises(popxl.GraphError, match="Pickles are never read"):
             session.load_checkpoint(tmp_path)
     assert not (tmp_path / "sprung").exists()
+
+
+def test_a_changed_byte_in_an_npz_file_never_gives_other_values(tmp_path):
+    array, path = np.arange(5000, dtype=np.float32), tmp_path / "model" / "w.npz"
+    with (ir := popxl.Ir()).main_graph:
+        state = NamedTensors(w=popxl.variable(array))
+    session, refused = popxl.TaskSession([], [], state, ir=ir), 0
+    path.parent.mkdir()
+    np.savez(path, w=array)
+    whole = path.read_bytes()
+    for position, bit in itertools.product([*range(190), *range(-80, 0)], (1, 4)):
+        changed = bytearray(whole)
+        changed[position] ^= bit
+        path.write_bytes(changed)
+        try:
+            session.load_checkpoint(tmp_path)
+        except popxl.GraphError:
+            refused += 1
+        assert (session.get_tensor_data(state.w) == array).all(), (position, bit)
+    assert refused > 250
+
+
+def test_a_folder_that_cannot_be_resumed_from_changes_nothing(tmp_path):
+    session, saved = counting("a"), counting("a")
+    saved.run({saved.inputs.x: [3]})
+    saved.save_checkpoint(tmp_path)
+    popxl.save_checkpoint(tmp_path / "plain" / "state.safetensors", saved, saved.state, notes=[1])
+    session.dataloader = Loader()
+    for name, problem in (
+        ("", "has no dataloader.bin"),
+        ("plain", "no session's state"),
+        ("state.safetensors", "a file"),
+    ):
+        with pytest.raises(popxl.GraphError, match=problem):
+            session.load_checkpoint(tmp_path / name)
+    assert values(session) == {"a": 0}

@@ -15,8 +15,9 @@ from opwright.graph.core.names import NamedTensors
 from opwright.graph.core.weights import WeightsDict
 from opwright.graph.errors import mistake
 from opwright.graph.modules.module import Module
+from opwright.graph.ops.quantisation import group_quantize_compress_numpy, packed_shape
 
-__all__ = ["Conv2D", "Conv2d", "Embedding", "GroupNorm", "LayerNorm", "LayerNormDistributed", "Linear"]
+__all__ = ["Conv2D", "Conv2d", "Embedding", "GroupNorm", "LayerNorm", "LayerNormDistributed", "Linear", "LinearGQ"]
 
 _DEVIATION = 0.02
 _VOCABULARY_MULTIPLE = 16  # what popxl_addons pads a shard to, and so what its programs and checkpoints expect
@@ -72,6 +73,46 @@ class Linear(_Layer):
     def build(self, x: Tensor) -> Tensor:
         y = x @ self._variable("weight", partial(_weights, x.shape[-1], self.out_features), _float(x.dtype))
         return y + self._variable("bias", partial(np.zeros, self.out_features), x.dtype) if self.bias else y
+
+
+class LinearGQ(_Layer):
+    """`Linear` for inference, with a weight of 4 bits whose axis `dim` is quantised in groups. It starts as zero."""
+
+    _PARTS = "weight_compressed", "weight_decompression_scale", "weight_decompression_bias"
+
+    def __init__(
+        self,
+        out_features: int,
+        bias: bool = True,
+        replica_grouping: Grouping = None,
+        group_size: int = 0,
+        dim: int = -1,
+    ) -> None:
+        super().__init__()
+        self.out_features = out_features
+        self.bias = bias
+        self.replica_grouping = replica_grouping
+        self.group_size = group_size
+        self.dim = dim
+
+    def build(self, x: Tensor) -> Tensor:
+        shape = packed_shape((x.shape[-1], self.out_features), self.group_size, self.dim)
+        levels = self._variable(self._PARTS[0], partial(np.zeros, shape), dtypes.uint16)
+        zeros = partial(np.zeros, (*shape[:-1], 1))
+        scale, offset = (self._variable(name, zeros, _float(x.dtype)) for name in self._PARTS[1:])
+        y = x @ ops.group_quantize_decompress(levels, scale, offset, self.dim)
+        return y + self._variable("bias", partial(np.zeros, self.out_features), x.dtype) if self.bias else y
+
+    @staticmethod
+    def torch_mapping(
+        variables: NamedTensors, nn_layer: Any, dtype: Any = dtypes.float32, group_size: int = 64, dim: int = -1
+    ) -> WeightsDict:
+        """Quantises a `torch.nn.Linear`. `group_size` and `dim` are the layer's."""
+        weights = _Layer.torch_mapping(variables, nn_layer, dtype)
+        parts = group_quantize_compress_numpy(dtypes.to_numpy(nn_layer.weight).T, group_size, dim)
+        for name, part in zip(LinearGQ._PARTS, parts, strict=True):
+            weights[variables[name]] = dtypes.to_numpy(part, variables[name].dtype)
+        return weights
 
 
 class Conv2d(_Layer):
@@ -164,10 +205,14 @@ class Embedding(_Layer):
     one it is not padded, and padded arrays that are written to it lose their padding.
     """
 
+    axis = 0  # for those that were pickled without one
+
     def __init__(
         self, dtype: Any, vocab_size: int, hidden_size: int, axis: int = 0, replica_grouping: Grouping = None
     ) -> None:
         super().__init__()
+        if not isinstance(replica_grouping, ReplicaGrouping | None):
+            raise mistake(f"expected a grouping from ir.replica_grouping, but got {replica_grouping!r}.")
         self.dtype = _float(dtype)
         self.vocab_size = vocab_size
         self.hidden_size = hidden_size
@@ -189,6 +234,13 @@ class Embedding(_Layer):
 
     def build(self, indices: Tensor) -> Tensor:
         if self.replica_grouping is None:
-            get_current_graph().ir.vocabularies[self.vocab_size] = self.get_vocab_shard_size(self.vocab_size, 1)
-        self.weight = self._variable("weight", partial(_weights, self.vocab_shard_size, self.hidden_size), self.dtype)
-        return ops.gather(self.weight, indices, self.axis, zero_OOR=self.n_shards > 1)
+            rows, is_split = self.vocab_size, False
+            get_current_graph().ir.vocabularies[rows] = self.get_vocab_shard_size(rows, 1)
+        else:
+            rows, is_split = self.vocab_shard_size, self.n_shards > 1
+        self.weight = self._variable("weight", partial(_weights, rows, self.hidden_size), self.dtype)
+        return ops.gather(self.weight, indices, self.axis, zero_OOR=is_split)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without `weight`, which is there to be tied, and belongs to the last graph that was built."""
+        return {name: value for name, value in vars(self).items() if name != "weight" or not isinstance(value, Tensor)}

@@ -78,6 +78,14 @@ def get_ild_replica_grouping(replica_grouping: Group = None) -> ReplicaGrouping:
 get_instance_replica_grouping = get_ild_replica_grouping
 
 
+def is_cross_ild(replica_grouping: Group) -> bool:
+    """Never, because no boundary between replicas limits a group."""
+    return False
+
+
+is_cross_instance = is_cross_ild
+
+
 def fill_none_group(rg: Group, none_value: ReplicaGrouping) -> ReplicaGrouping:
     return rg or none_value
 

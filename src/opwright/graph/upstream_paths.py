@@ -11,6 +11,7 @@ from types import ModuleType
 _PACKAGE = "opwright.graph"
 
 _CONTENTS = {
+    "cache": "modules.cache",  # where pickles of the first release look for GraphCache
     "context": "core.context building.ir hints",
     "dot_tree": "core.names",
     "graph": "core.graphs modules.binding",
@@ -22,14 +23,17 @@ _CONTENTS = {
     "layers.layer_norm": "layers",
     "layers.layer_norm_distributed": "layers",
     "layers.linear": "layers",
+    "layers.linear_gq": "layers ops.quantisation",
     "module": "modules.module",
     "named_replica_grouping": "core.names rts",
     "named_tensors": "core.names",
+    "ops.call": "building.calls building.call_sites",
     "ops.collectives.collectives": "ops.collectives",
     "ops.conv": "ops.windows",
     "ops.cross_entropy": "ops.losses",
     "ops.cross_entropy_sharded_loss": "ops.tensor_parallel",
     "ops.grad_reduce_square_add": "ops.reductions",
+    "ops.group_quantize_decompress": "ops.quantisation",
     "ops.layer_norm_distributed": "ops.tensor_parallel",
     "ops.replicated_all_reduce_TP": "ops.tensor_parallel ops.collectives",
     "ops.replicated_strided_collectives": "ops.strided",
@@ -38,6 +42,7 @@ _CONTENTS = {
     "optimizers": "optimisers",
     "optimizers.adam": "optimisers",
     "patterns": "hints",
+    "random_seed": "ops.random",
     "remote_buffer": "core.remote_buffers",
     "replica_grouping": "core.groupings",
     "seed_variable": "ops.random",
@@ -51,7 +56,7 @@ _CONTENTS = {
     "transforms.recomputation": "transforms.gradient_graphs",
     "transforms.repeat_graph": "transforms.repetition",
     "transforms.use_fc_pass": "hints",
-    "utils": "dtypes timing core.weights",
+    "utils": "dtypes timing core.weights core.ordered_dict",
     "variable_factory": "modules.factories",
 }
 

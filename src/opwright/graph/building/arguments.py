@@ -60,22 +60,26 @@ def require_writable(node: Call, arguments: Sequence[Tensor]) -> None:
     for position in node.modified:
         tensor = arguments[position]
         start = f"{node.graph.name} updates {tensor.name} by reference"
-        if isinstance(_owner(tensor), Constant) or _owner(tensor).earlier:
+        if any(isinstance(owner, Constant) or owner.earlier for owner in _owners(tensor)):
             raise mistake(f"{start}, but it is a constant or an activation. Pass a variable.")
         if any(_overlap(tensor, arguments[other]) for other in node.by_ref - {position}):
             raise mistake(f"{start}, but it is passed twice, or with an alias. Pass it once, or `t + 0` for the other.")
 
 
-def _owner(tensor: Tensor) -> Tensor:
-    return _owner(tensor.view.base) if tensor.view else tensor
+def _owners(tensor: Tensor) -> set[Tensor]:
+    return {owner for base in tensor.view.bases for owner in _owners(base)} if tensor.view else {tensor}
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    return _owner(a) is _owner(b) and (a is b or bool(torch.isin(_places(a), _places(b)).any()))
+    if a is b or _owners(a).isdisjoint(_owners(b)):
+        return a is b
+    owners = list(_owners(a) | _owners(b))
+    return bool(torch.isin(_places(a, owners), _places(b, owners)).any())
 
 
-def _places(tensor: Tensor) -> torch.Tensor:
-    """Where each element lies in its owner."""
+def _places(tensor: Tensor, owners: list[Tensor]) -> torch.Tensor:
+    """Where each element lies in the owners, laid end to end."""
     if tensor.view:
-        return tensor.view.read(_places(tensor.view.base))
-    return torch.arange(tensor.nelms, device="cpu").reshape(tensor.shape)
+        return tensor.view.read(*(_places(base, owners) for base in tensor.view.bases))
+    start = sum(owner.nelms for owner in owners[: owners.index(tensor)])
+    return torch.arange(start, start + tensor.nelms, device="cpu").reshape(tensor.shape)

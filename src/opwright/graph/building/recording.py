@@ -43,7 +43,7 @@ def value_of(tensor: Any) -> Tensor:
         raise mistake(f"the variable {tensor.name} is in a remote buffer. Use ops.remote_load and ops.remote_store.")
     if tensor.earlier:
         return tensor.earlier()
-    return compute("view", tensor.view.read, tensor.view.base) if tensor.view else tensor
+    return compute("view", tensor.view.read, *tensor.view.bases) if tensor.view else tensor
 
 
 def compute(name: str, function: Callable[..., Any], *args: Any, seed: Tensor | None = None) -> Any:
@@ -139,16 +139,18 @@ def assign(target: Tensor, value: Tensor) -> Tensor:
     if value.dtype != target.dtype:
         value = compute("cast", lambda x: x.to(target.dtype.as_pytorch()), value)
     if target.view:
-        assign(target.view.base, compute("update", target.view.write, target.view.base, value))
+        updated = compute("update", target.view.write, *target.view.bases, value)
+        for base, part in zip(target.view.bases, leaves_of(updated), strict=True):
+            assign(base, part)
     else:
         target.graph.nodes.append(copying(value_of(value), target))
     return target
 
 
-def alias(name: str, base: Tensor, read: Callable[[Any], Any], write: Callable[[Any, Any], Any]) -> Tensor:
-    """A tensor that follows updates of `base`, and passes its own on to it."""
-    result = Tensor(base.graph, compute(name, read, base).spec, f"{name}_")
-    result.view = View(base, read, write)
+def alias(name: str, bases: Sequence[Tensor], read: Callable[..., Any], write: Callable[..., Any]) -> Tensor:
+    """A tensor that follows updates of the `bases`, and passes its own on to them."""
+    result = Tensor(get_current_graph(), compute(name, read, *bases).spec, f"{name}_")
+    result.view = View(tuple(bases), read, write)
     return result
 
 

@@ -153,11 +153,11 @@ class Graph:
 
 @dataclass(frozen=True)
 class View:
-    """How an alias is read from its base, and what the base becomes when the alias is given a value."""
+    """How an alias is read from its bases, and from those and a new value for it, what they become."""
 
-    base: "Tensor"
-    read: Callable[[Any], Any]
-    write: Callable[[Any, Any], Any]
+    bases: "tuple[Tensor, ...]"
+    read: Callable[..., Any]
+    write: Callable[..., Any]
 
 
 class Tensor(Operators):
@@ -177,6 +177,10 @@ class Tensor(Operators):
     @property
     def id(self) -> str:
         return self.name if self.graph is self.graph.main_graph else f"{self.graph.name}/{self.name}"
+
+    @property
+    def ir(self) -> GraphSet:
+        return self.graph.ir
 
     @property
     def meta_shape(self) -> tuple[int, ...]:

@@ -51,7 +51,8 @@ class Variable(Stored):
     def without_padding(self, array: np.ndarray) -> np.ndarray:
         """Programs and checkpoints from popxl_addons pad every first axis that runs over a vocabulary."""
         shape = self.shape_on_host
-        is_padded = shape and array.shape == (self.graph.ir.vocabularies.get(shape[0]), *shape[1:])
+        is_whole = shape and self.layout.grouping.num_groups == 1  # or its first axis runs over the groups
+        is_padded = is_whole and array.shape == (self.graph.ir.vocabularies.get(shape[0]), *shape[1:])
         return array[: shape[0]] if is_padded else array
 
 

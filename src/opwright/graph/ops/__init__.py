@@ -77,6 +77,7 @@ from opwright.graph.ops.pointwise import (
     tanh,
     where,
 )
+from opwright.graph.ops.quantisation import group_quantize_decompress
 from opwright.graph.ops.random import dropout, random_normal, random_uniform, split_random_seed
 from opwright.graph.ops.reductions import (
     argmax,
@@ -101,6 +102,7 @@ from opwright.graph.ops.rotary import rotary_pos_embed
 from opwright.graph.ops.selection import topk
 from opwright.graph.ops.shapes import (
     concat,
+    concat_,
     detach,
     detach_,
     flatten,
@@ -142,6 +144,7 @@ __all__ = [
     "clip",
     "collectives",
     "concat",
+    "concat_",
     "conditional",
     "conv",
     "conv_transpose",
@@ -174,6 +177,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "group_norm",
+    "group_quantize_decompress",
     "host_load",
     "host_store",
     "identity",

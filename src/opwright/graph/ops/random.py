@@ -29,7 +29,8 @@ def seed_variable(seed: int, replica_grouping: ReplicaGrouping | None = None) ->
 
     The replicas of one group have the same seed. Add 1 to it at each run.
     """
-    grouping = replica_grouping or get_current_graph().ir.replica_grouping(group_size=1)
+    ir = get_current_graph().ir
+    grouping = ir.replica_grouping(group_size=1) if replica_grouping is None else ir.checked_grouping(replica_grouping)
     created = variable(create_seeds(seed, replicas=grouping.num_groups), name="random_seed", replica_grouping=grouping)
     return created, created
 

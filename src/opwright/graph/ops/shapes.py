@@ -41,7 +41,7 @@ def reshape(t: Tensor, shape: Iterable[int]) -> Tensor:
 
 def reshape_(t: Tensor, shape: Iterable[int]) -> Tensor:
     sizes = _sizes(shape)
-    return alias("reshape", t, lambda x: x.reshape(sizes), lambda x, value: value.reshape(x.shape))
+    return alias("reshape", [t], lambda x: x.reshape(sizes), lambda x, value: value.reshape(x.shape))
 
 
 def flatten(t: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ def transpose(t: Tensor, permutation: Iterable[int] | None = None) -> Tensor:
 def transpose_(t: Tensor, permutation: Iterable[int] | None = None) -> Tensor:
     order = _order(t, permutation)
     back = sorted(range(len(order)), key=lambda position: order[position] % len(order))
-    return alias("transpose", t, lambda x: x.permute(order), lambda x, value: value.permute(back))
+    return alias("transpose", [t], lambda x: x.permute(order), lambda x, value: value.permute(back))
 
 
 def detach(t: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ def detach(t: Tensor) -> Tensor:
 
 
 def detach_(t: Tensor) -> Tensor:
-    return alias("detach", t, torch.detach, lambda x, value: value)
+    return alias("detach", [t], torch.detach, lambda x, value: value)
 
 
 def squeeze(t: Tensor, axes: Sequence[int] | None = None) -> Tensor:
@@ -88,6 +88,16 @@ def squeeze(t: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
     return compute("concat", widened(lambda *parts: torch.cat(parts, axis)), *map(value_of, ts))
+
+
+def concat_(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
+    parts = list(ts)
+    sizes = [value_of(part).shape for part in parts]
+
+    def write(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        return tensors[-1].split([size[axis] for size in sizes], axis)
+
+    return alias("concat", parts, widened(lambda *tensors: torch.cat(tensors, axis)), write)
 
 
 def split(t: Tensor, splits: int | Sequence[int], axis: int = 0) -> list[Tensor]:
@@ -139,7 +149,7 @@ def slice_(t: Tensor, start: Bounds = None, stop: Bounds = None, step: Bounds = 
         updated[key] = value.flip(flipped)
         return updated
 
-    return alias("slice", t, lambda x: x[key].flip(flipped), write)
+    return alias("slice", [t], lambda x: x[key].flip(flipped), write)
 
 
 def subsample(t: Tensor, strides: Sequence[int]) -> Tensor:

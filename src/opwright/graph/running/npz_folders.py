@@ -6,7 +6,6 @@ is its bytes alone. `session_info.json` holds the session's state.
 
 import json
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -43,8 +42,13 @@ def _unpacked(path: Path) -> np.ndarray:
         with zipfile.ZipFile(path) as archive:
             (member,) = archive.namelist()
             with archive.open(member) as file:
-                return np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+                array = np.lib.format.read_array(file, allow_pickle=False)
+                if file.read(1):  # the checksum is only tested at the end
+                    raise ValueError("there are bytes after the array")
+                return array
+    except PermissionError:
+        raise
+    except Exception as error:  # each decompressor has its own, and a header is parsed as Python
         raise mistake(f"{path} is damaged, or is not one array of numbers ({error}). Pickles are never read.") from None
 
 

@@ -98,14 +98,21 @@ class TaskSession(Session):
         error about the variables, none has changed.
         """
         folder, variables = _folder(checkpoint_dir), self.state.to_dict()
+        if folder.is_file():
+            raise mistake(f"{folder} is a file. Give a folder: the addons' single files are pickles, and are not read.")
         if not (folder / _STATE).exists() and is_npz_folder(folder):
             arrays, others, session_state = read_npz_folder(folder, variables, skip_memmap)
         else:
             (arrays, session_state), others = read_arrays(folder / _STATE), []
         _report(variables, [*arrays, *others], report_missing, f"the checkpoint {folder}")
+        notes = {} if session_state is None else session_state
+        if not isinstance(notes, dict) or not isinstance(notes.get("steps", 0), int):
+            raise mistake(f'{folder} has no session\'s state, which is a dictionary whose "steps" is an int.')
+        if self._dataloader is not None and not (folder / _DATALOADER).exists():
+            raise mistake(f"{folder} has no {_DATALOADER}. Load it before you set the session's dataloader.")
         common = [name for name in variables if name in arrays]
         restore(self, {name: variables[name] for name in common}, {name: arrays[name] for name in common}, folder)
-        self.session_state = {"steps": 0, **(session_state or {})}
+        self.session_state = {"steps": 0, **notes}
         if self._dataloader is not None:
             self._dataloader.resume(str(folder / _DATALOADER))
 
