@@ -175,3 +175,52 @@ def test_a_repeated_graph_sees_its_own_updates():
     session = popxl.Session(ir)
     assert session.run({stream: [1, 2, 3]})[sink].tolist() == [30, 70, 130]
     assert session.get_tensor_data(total) == 13
+
+
+def test_a_serialised_head_accumulates_the_gradient_of_a_tied_and_transposed_table(device):
+    """The shape of BERT's last phase: a module holds a graph and its gradient, under the names of empty modules."""
+
+    class Logits(popxl.Module):
+        def build(self, x, table):
+            return x @ table + self.add_variable_input("bias", lambda: np.zeros(table.shape[1]), x.dtype)
+
+    class Head(popxl.Module):
+        def build(self, x, table, total: popxl.TensorByRef):
+            self.fwd, self.grad = popxl.Module(), popxl.Module()
+            factories, forward = Logits().create_graph(x, table)
+            means, backward = popxl.autodiff_with_accumulation(forward, [forward.args.bias, forward.graph.inputs[1]])
+            call = forward.bind(self.fwd.add_variable_inputs("mlm", factories)).call_with_info(x, table)
+            given = {**backward.grad_graph_info.inputs_dict(call), backward.args.accum.table: total}
+            backward.bind(self.grad.add_variable_inputs("mlm", means)).call(*call.outputs, args=given)
+
+    def function(xs, table):
+        tables, rows = popxl.remote_buffer(table.shape, table.dtype), popxl.batch_serial_buffer(xs[0], 2)
+        for buffer, entry, value in (tables, 0, table), (rows, 0, xs[0]), (rows, 1, xs[1]):
+            ops.remote_store(buffer, entry, value)
+        tied, total = ops.remote_load(tables, 0).T_, ops.init((3, 5), xs.dtype)
+        factories, head = Head().create_graph(xs[0], tied, total)
+        loop = popxl.batch_serialise(head, 2, {head.graph.inputs[0]: (rows, 0)}, {}, {}).graph
+        loop.bind(factories.init_zero()).call(0, tied, total)
+        return total.T_
+
+    xs, table = normal(2, 4, 3), normal(5, 3)
+    assert_all_close(evaluate(function, xs, table, device=device), [np.mean([table @ x.T @ x for x in xs], 0)])
+
+
+def test_a_cache_of_keys_is_updated_in_its_buffer_as_llama_does(device):
+    def layer(past, position, key):
+        return ops.dynamic_update_(past, position, key, [1], [1], True)
+
+    def function(key):
+        spec = popxl.TensorSpec(shape=(2, 3), dtype=key.dtype, meta_shape=(2, 3))
+        buffer, graph = (
+            popxl.create_remote_buffer(spec=spec),
+            popxl.gir().create_graph(layer, spec, popxl.constant([0]), key),
+        )
+        for position in 0, 2:
+            ops.remote_store(
+                buffer, 0, *ops.call(graph, ops.remote_load(buffer, offset=0), popxl.constant([position]), key)
+            )
+        return ops.remote_load(buffer, 0)
+
+    assert evaluate(function, np.float32([[1], [2]]), device=device)[0].tolist() == [[1, 0, 1], [2, 0, 2]]
