@@ -275,6 +275,13 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return private("function_base").__dict__["apply"].__get__(None, function)
 
 
+def starts_dynamo(value: Any) -> bool:
+    """Whether it is a function that `torch.compile` has wrapped, or a module that has been compiled in place."""
+    if isinstance(value, FunctionType):
+        return "_torchdynamo_orig_callable" in vars(value)
+    return isinstance(value, torch.nn.Module) and vars(value).get("_compiled_call_impl") is not None
+
+
 def hide_from_dynamo(code: CodeType) -> None:
     """After a graph break, `torch.compile` would otherwise try to compile this code and all that it calls."""
     if all(map(has_private, ("set_frame_strategy", "frame_strategy", "skip_frame"))):

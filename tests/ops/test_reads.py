@@ -118,3 +118,17 @@ def test_what_the_manual_lists_as_unseen_keeps_its_first_value(user):
     before = settled(f, user.X)
     user.change()
     assert torch.equal(f(user.X), before) and not torch.equal(user.body(user.X), before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bert.BertLayer", "gpt2.GPT2Block"])
+def test_a_layer_of_transformers_runs_in_a_body_and_follows_its_mode(name):
+    transformers = pytest.importorskip("transformers", reason="needs `pip install 'opwright[models]'`")
+    family, kind = name.split(".")
+    config = transformers.AutoConfig.for_model(family, hidden_size=16, num_attention_heads=2)
+    config._attn_implementation = "eager"
+    layer = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), kind)(config).eval()
+    f, x = ow.op(lambda x: layer(x)), torch.randn(2, 5, 16)
+    assert_close(settled(f, x), layer(x))
+    layer.train()
+    assert not torch.equal(f(x), f(x))

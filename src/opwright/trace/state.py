@@ -23,6 +23,7 @@ class ReadKind(enum.Enum):
     ATTRIBUTE = "getattr({owner}, {key}, MISSING)"
     ITEM = "{owner}[{key}]"
     ENTRY = "{owner}.get({key}, MISSING)"
+    CONTEXT = "{owner}.get(MISSING)"
     LENGTH = "len({owner})"
     MEMBERS = "tuple({owner})"
     NAMES = "tuple({owner}.__dict__)"

@@ -1,6 +1,7 @@
 """Finding, or making, the trace that holds for a call."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,7 +110,8 @@ class Traces:
         before = snapshot.state.tensors()
         captured = _with_newer_tensors(captured, snapshot.state)
         tracer = Tracer(arguments.floats, snapshot.state, captured, settings, observer)
-        found = tracer.trace(self._body, arguments.structure, arguments.tensors)
+        with torch.compiler.set_stance("force_eager") if snapshot.search.reaches_dynamo else nullcontext():
+            found = tracer.trace(self._body, arguments.structure, arguments.tensors)
         observer.finish()
         snapshot.is_sound = was_sound
         _, inputs, values = Match.of(found, arguments, tracer.captured)

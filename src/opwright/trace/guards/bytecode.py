@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 _FORMAT_FIELD = re.compile(r"\{\w*((?:\.\w+|\[\w+\])+)")  # as in "{0.layer.scale}"
+_FILLERS = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL")
 _LOADS_CELL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 
@@ -24,6 +25,7 @@ class Chain:
     scope: Namespace
     root: str
     attributes: tuple[str, ...]
+    is_called: bool  # at once, and with no arguments
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ def names_in_template(text: str) -> list[str]:
 def reads_of(code: types.CodeType) -> Reads:
     """Nested functions, lambdas and comprehensions included."""
     chains: list[tuple[Namespace, str, list[str]]] = []
-    imports, attributes, is_open = [], set(), False
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    imports, attributes, called, is_open = [], set(), set(), False
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
     for position, instruction in enumerate(instructions):
         name, argument = instruction.opname, instruction.argval
         if name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
@@ -59,6 +61,8 @@ def reads_of(code: types.CodeType) -> Reads:
             if is_open and name in ("LOAD_ATTR", "LOAD_METHOD"):
                 chains[-1][2].append(argument)
                 continue
+        if is_open and name == "CALL" and argument == 0:
+            called.add(len(chains) - 1)
         is_open = True
         if name in _LOADS_GLOBAL:
             chains.append((Namespace.GLOBAL, argument, []))
@@ -78,7 +82,7 @@ def reads_of(code: types.CodeType) -> Reads:
     attributes.update(*map(names_in_template, texts))
     codes = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
     nested = list(map(reads_of, codes))
-    own = [Chain(scope, root, tuple(path)) for scope, root, path in chains]
+    own = [Chain(scope, root, tuple(path), n in called) for n, (scope, root, path) in enumerate(chains)]
     return Reads(
         tuple(dict.fromkeys([*own, *(chain for reads in nested for chain in reads.chains)])),
         tuple(dict.fromkeys([*imports, *(each for reads in nested for each in reads.imports)])),

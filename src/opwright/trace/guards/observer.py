@@ -17,7 +17,7 @@ from opwright.trace.guards.bytecode import Import, reads_of
 from opwright.trace.guards.memo import give_plain_numbers, table_of
 from opwright.trace.guards.paths import Path, Use
 from opwright.trace.guards.search import StateSearch
-from opwright.trace.guards.unguardable import is_installed, is_library, is_library_module
+from opwright.trace.guards.unguardable import is_installed, is_library, is_library_module, refuse_unguardable
 from opwright.trace.guards.watch import watch
 from opwright.trace.symbolic import Symbolic
 
@@ -25,12 +25,20 @@ from opwright.trace.symbolic import Symbolic
 _TAKES_APART = {"getattr", "vars", "dir", "__dict__", "__reduce_ex__", "__getattribute__"}
 _BOOKKEEPING = ("importlib", "_frozen_importlib", "logging", "warnings", "opwright", "abc", "typing", "functools")
 
+_HANDS_OVER = (  # to another thread or process
+    ("threading", "start"),
+    ("threading", "notify"),
+    ("threading", "wait"),
+    ("concurrent.futures._base", "result"),
+    ("multiprocessing.pool", "get"),
+)
+
 
 class Observer:
     """Serves one trace."""
 
     def __init__(self, search: StateSearch) -> None:
-        self.watch = watch(self._entered)
+        self.watch = watch(self._entered, self._called)
         self._search = search
         self._seen: set[tuple[Any, ...]] = set()
         self._strangers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -54,6 +62,8 @@ class Observer:
         """After the trace, guard what it left in caches, and the objects that it used and did not make."""
         if self._refusal is not None:
             raise self._refusal
+        if not (self.watch.sees_calls and self.watch.is_complete):
+            self._search.take_all_for_running()
         if self._strangers:
             gc.collect(1)  # those that the trace made may be in cycles
         for stranger in list(self._strangers.values()):
@@ -82,12 +92,14 @@ class Observer:
         module = frame.f_globals.get("__name__")
         if code is importlib.import_module.__code__:
             key: tuple[Any, ...] = (code, repr(arguments), _caller(frame))
+        elif (module, code.co_name) in _HANDS_OVER:
+            key = (code,)
         elif not is_library_module(module):
             if not self._matters(frame, arguments, known):
                 return
             self._note_strangers(arguments)
             cells = [variables.get(name) for name in code.co_freevars] if code in search.functions else []
-            key = (id(frame.f_globals), code, *map(id, known.values()), *map(id, filter(search.has_reached, cells)))
+            key = (id(frame.f_globals), code, *map(id, known.values()), *map(id, cells))
         elif known and not str(module).startswith(_BOOKKEEPING):
             key = (code, *map(id, known.values()))
         else:
@@ -99,6 +111,14 @@ class Observer:
                     self._follow(frame, arguments, known)
                     search.finish()
             except TraceError as error:  # raised from here, the body could catch it
+                self._refusal = error
+
+    def _called(self, frame: types.FrameType, function: Any) -> None:
+        path = self._search.refused_if_called.get(function)
+        if path and self._refusal is None and frame.f_code in self._search.searched:
+            try:
+                refuse_unguardable(function, Path.into(frame.f_code).place, path.text)
+            except TraceError as error:
                 self._refusal = error
 
     def _matters(self, frame: types.FrameType, arguments: dict[str, Any], known: dict[str, Any]) -> bool:
@@ -129,6 +149,8 @@ class Observer:
         if code is importlib.import_module.__code__:
             if _caller(frame) in search.searched:
                 search.imported(Import(arguments["name"], ()), arguments["package"], path)
+        elif (frame.f_globals.get("__name__"), code.co_name) in _HANDS_OVER:
+            search.take_all_for_running()
         elif is_library_module(frame.f_globals.get("__name__")):
             self._follow_library(frame, known, path.at_most(Use.POSSIBLE))
         else:
@@ -140,14 +162,14 @@ class Observer:
             search.method_entered(known[code.co_varnames[0]], code, path)
         if code in search.functions:
             for function in [each for each in search.functions[code] if _may_be_running(each, frame)]:
-                search.function(function, known, path)
+                search.function(function, known, path, is_running=True)
         elif code in search.searched:  # a function that the trace made
             search.code(code, frame.f_globals, {}, known, path)
         else:  # a frame does not show its function, which holds the cells and the defaults
             functions = [each for each in gc.get_referrers(code) if isinstance(each, types.FunctionType)]
             use = Use.NAMED if known else Use.POSSIBLE  # it may be only a signal's handler, or the collector's
             for function in filter(lambda function: _may_be_running(function, frame), functions):
-                search.function(function, known, path.at_most(use))
+                search.function(function, known, path.at_most(use), is_running=True)
 
     def _follow_library(self, frame: types.FrameType, known: dict[str, Any], path: Path) -> None:
         code, search = frame.f_code, self._search

@@ -16,16 +16,20 @@ class Path:
     place: str
     text: str  # as the user would write it
     use: Use = Use.NAMED
+    is_idle: bool = False  # it leads through a helper that has not run, so nothing on it is refused yet
 
     @staticmethod
-    def into(code: types.CodeType, use: Use = Use.NAMED) -> "Path":
-        return Path(f"{code.co_filename}:{code.co_firstlineno}, in {code.co_name}: ", code.co_name, use)
+    def into(code: types.CodeType, use: Use = Use.NAMED, is_idle: bool = False) -> "Path":
+        return Path(f"{code.co_filename}:{code.co_firstlineno}, in {code.co_name}: ", code.co_name, use, is_idle)
 
     def then(self, suffix: str) -> "Path":
-        return Path(self.place, self.text + suffix, self.use)
+        return Path(self.place, self.text + suffix, self.use, self.is_idle)
 
     def named(self, text: str) -> "Path":
-        return Path(self.place, text, self.use)
+        return Path(self.place, text, self.use, self.is_idle)
 
     def at_most(self, use: Use) -> "Path":
-        return Path(self.place, self.text, min(self.use, use))
+        return Path(self.place, self.text, min(self.use, use), self.is_idle)
+
+    def idle(self) -> "Path":
+        return Path(self.place, self.text, self.use, True)

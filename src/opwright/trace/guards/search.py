@@ -4,12 +4,14 @@ A chain such as `config.layer.scale` is followed exactly. An object that is pass
 that analysis, and is then guarded for every attribute name that any of the code mentions.
 
 The search starts before a trace, with the body and the helpers that it names. `guards.observer` carries it on with
-each function that the trace really enters.
+each function that the trace really enters. Until then a helper is idle, and nothing that it reads is refused.
 """
 
 import array
 import builtins
 import collections
+import contextlib
+import contextvars
 import enum
 import functools
 import gc
@@ -30,7 +32,7 @@ import numpy as np
 import torch
 
 from opwright.errors import TraceError
-from opwright.torch_internals import GLOBAL_MODULE_HOOKS, MODULE_TABLES
+from opwright.torch_internals import GLOBAL_MODULE_HOOKS, MODULE_TABLES, starts_dynamo
 from opwright.trace.body import Body
 from opwright.trace.guards.bytecode import Import, Namespace, names_in_template, reads_of
 from opwright.trace.guards.kinds import (
@@ -75,6 +77,7 @@ _BY_COMPUTED_NAME = (getattr, hasattr, vars, dir, AttributeError, operator.attrg
 _COMPUTES_NAMES = {"__getattribute__", "__match_args__"}
 _LIBRARY_PROTOCOL = {"__getitem__", "__contains__", "__iter__", "__len__", "__getattr__"}
 _NOT_CALLED_BY_USE = {"__init__", "__new__", "__post_init__", "__repr__", "__del__", "__setstate__", "__getstate__"}
+_WRITES_LOGS = (logging.Handler, logging.Manager)  # which bear on no result, and lead to streams and to every logger
 _WRAPPERS = (slice, property, staticmethod, classmethod, operator.itemgetter, operator.methodcaller)
 
 
@@ -84,7 +87,7 @@ class _Holder:
 
     value: Any
     path: Path
-    looked_up: set[str] = field(default_factory=set)
+    looked_up: set[tuple[str, bool]] = field(default_factory=set)  # and whether only idle code had named it
 
 
 class StateSearch:
@@ -99,18 +102,23 @@ class StateSearch:
         self.searched: set[types.CodeType] = set()  # users' code, nested functions included
         self.memoised: list[tuple[Any, Path]] = []
         self.reaches_script = False  # which reads sizes behind the tracer's back
+        self.reaches_dynamo = False  # which would go on to compile the tracer
+        self.refused_if_called: dict[Any, Path] = {}  # functions written in C, which a watch sees being called
+        self._is_watched = True
         self._state = State()
         self._pending: list[tuple[Any, Path]] = []  # values that escape
         self._names: set[str] = set()
+        self._idle_names: set[str] = set()
         self._words: set[str] = set()
+        self._helpers: list[tuple[Any, Mapping[str, Any], Path]] = []  # that were searched as idle
         self._any_name = False
         self._holders: list[_Holder] = []
-        self._progress = 0, 0, False
+        self._progress = 0, 0, 0, False
         self._looked_at = 0  # how many holders have been looked at under every name so far
         self._reached: dict[int, Any] = {}
         self._early: dict[tuple[Any, ...], bool] = {}  # and whether a trace has since led to each
         self._seen: dict[Any, Any] = {}
-        self.function(body.function, arguments, Path("", "the body"))
+        self.function(body.function, arguments, Path("", "the body"), is_running=True)
         if body.backward is not None:
             self.escape(body.backward, Path("", "the backward"))
             for name, value in arguments.items():
@@ -144,7 +152,7 @@ class StateSearch:
         while True:
             while self._pending:
                 self._follow(*self._pending.pop())
-            progress = len(self._names), len(self._words), self._any_name
+            progress = len(self._names), len(self._idle_names), len(self._words), self._any_name
             if progress != self._progress:
                 self._progress, self._looked_at = progress, 0
             if self._looked_at == len(self._holders):
@@ -153,7 +161,17 @@ class StateSearch:
                 self._look_up_names(holder)
                 self._looked_at += 1
 
-    def function(self, function: Any, bound: Mapping[str, Any], path: Path) -> None:
+    def take_all_for_running(self) -> None:
+        """For a trace that no watch sees all of, such as one that hands work to another thread."""
+        self._is_watched = False
+        self._pending += self.refused_if_called.items()
+        self.finish()
+        while self._helpers:
+            function, bound, path = self._helpers.pop()
+            self.function(function, bound, Path(path.place, path.text, path.use), is_running=True)
+            self.finish()
+
+    def function(self, function: Any, bound: Mapping[str, Any], path: Path, is_running: bool = False) -> None:
         """`bound` are the arguments that are known."""
         # Of a library's code only methods are read, and only for what they do with their own object.
         is_foreign = is_library(function)
@@ -161,17 +179,22 @@ class StateSearch:
         if not isinstance(function, types.FunctionType) or (is_foreign and (is_opaque or not path.place)):
             self._pending += [(function, path), *((value, path.named(name)) for name, value in bound.items())]
             return
-        if not self._is_new("function", path.use, function, *bound.values()):
+        is_helper = not is_running and not is_foreign
+        path = path.idle() if is_helper else path
+        if not self._is_new("function", path.use, path.is_idle, function, *bound.values()):
             return
+        self._helpers += [(function, bound, path)] * is_helper
         self._note_function(function)
         code = function.__code__
-        path = Path.into(code, path.use)
+        if is_helper and is_installed(code.co_filename):  # a package's idle code can lead to all the rest of it
+            return
+        path = Path.into(code, path.use, path.is_idle)
         self._read(ReadKind.ATTRIBUTE, function, "__code__", path)  # which a notebook's autoreload swaps
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name) and not is_foreign:
                 self.escape(self._read(ReadKind.ATTRIBUTE, function, name, path), path.named("a default argument"))
         if is_foreign:
-            self._names |= reads_of(code).attributes
+            self._names_for(path).update(reads_of(code).attributes)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         self.code(code, function.__globals__, cells, bound, path)
 
@@ -186,9 +209,9 @@ class StateSearch:
         reads, is_foreign = reads_of(code), is_library_module(namespace.get("__name__"))
         if not is_foreign:
             self.searched |= {code, *reads.codes}
-            self._names |= reads.attributes
+            self._names_for(path).update(reads.attributes)
             self._words |= reads.words
-            self._any_name |= not _COMPUTES_NAMES.isdisjoint(reads.attributes)
+            self._any_name |= not path.is_idle and not _COMPUTES_NAMES.isdisjoint(reads.attributes)
             for statement in reads.imports:
                 self.imported(statement, namespace.get("__package__"), path)
         if "__class__" in code.co_freevars:  # super() passes `self` on without naming it
@@ -208,7 +231,11 @@ class StateSearch:
                 if is_atom(value) or (isinstance(value, torch.Tensor) and not is_users(value, name)):
                     break
                 value, step = self._attribute(value, name, step), step.then(f".{name}")
-            self.escape(value, step)
+            is_seen = chain.is_called and type(value) is types.BuiltinFunctionType and not is_foreign
+            if is_seen and self._is_watched and is_unguardable(value):  # its branch may not be taken
+                self.refused_if_called[value] = Path(step.place, step.text)
+            else:
+                self.escape(value, step)
 
     def imported(self, statement: Import, package: str | None, path: Path) -> None:
         """Import now what the code is about to, so that what it reads there is guarded from the first call."""
@@ -217,7 +244,7 @@ class StateSearch:
             module = importlib.import_module(name)
         except (ImportError, ValueError):
             return
-        if name in CHANGING_MODULES and path.use is Use.NAMED:
+        if name in CHANGING_MODULES and path.use is Use.NAMED and not path.is_idle:
             refuse_changing(path.place, name)
         for member in statement.names:
             if hasattr(module, "__path__") and not hasattr(module, member):
@@ -248,6 +275,9 @@ class StateSearch:
             if self._is_new("entry", table, key, entry):
                 self._read(ReadKind.REMEMBERED, table, (key, entry), path.named(f"the cache of {path.text}"))
         self._kept(results_of(function), path.then("()").at_most(Use.LIKELY))
+
+    def _names_for(self, path: Path) -> set[str]:
+        return self._idle_names if path.is_idle else self._names
 
     def _is_new(self, *key: Any) -> bool:
         identity = _identity(*key)
@@ -359,10 +389,14 @@ class StateSearch:
             own = getattr(value, "__dict__", ())
             names = names.union(name for name in own if is_public(name) and not isinstance(value, torch.Tensor))
             computed = self._all_names(value, holder.path) | self._words
-        for name in sorted((names | computed) - holder.looked_up):
-            holder.looked_up.add(name)
+        for name in sorted(names | self._idle_names | computed):
+            is_idle = holder.path.is_idle or name not in names
+            if (name, is_idle) in holder.looked_up:
+                continue
+            holder.looked_up.add((name, is_idle))
             if may_have(value, name):
-                path = holder.path if name in names else holder.path.at_most(Use.POSSIBLE)
+                path = holder.path.idle() if is_idle else holder.path
+                path = path if name in names or name in self._idle_names else path.at_most(Use.POSSIBLE)
                 self.escape(self._attribute(value, name, path), path.then(f".{name}"))
                 self._hidden_data(value, name, path.then(f".{name}").at_most(Use.LIKELY))
 
@@ -388,21 +422,23 @@ class StateSearch:
     def _follow(self, value: Any, path: Path) -> None:
         if type(value) is str and "{" in value:
             self._names.update(names_in_template(value))
-        if is_atom(value) or isinstance(value, Symbolic):
+        if is_atom(value) or isinstance(value, (Symbolic, *_WRITES_LOGS)) or value is sys.stdout or value is sys.stderr:
             return
+        if isinstance(value, logging.Logger):
+            path = path.at_most(Use.POSSIBLE)
         if isinstance(value, (*ATOMS, torch.Tensor)):
             path = path.at_most(Use.LIKELY)
         if isinstance(value, torch.Tensor):
-            if self._is_new("value", value):
+            if self._is_new("value", path.is_idle, value):
                 self._holders.append(_Holder(value, path))
             return
-        if not self._is_new("value", path.use, value):
+        if not self._is_new("value", path.use, path.is_idle, value):
             return
         if is_unguardable(value):
-            if path.use is Use.NAMED or (path.use is Use.LIKELY and not is_function(value)):
+            if not path.is_idle and (path.use is Use.NAMED or (path.use is Use.LIKELY and not is_function(value))):
                 refuse_unguardable(value, path.place, path.text)
             return
-        self._any_name |= any(value is builtin for builtin in _BY_COMPUTED_NAME)
+        self._any_name |= not path.is_idle and any(value is builtin for builtin in _BY_COMPUTED_NAME)
         if isinstance(value, operator.attrgetter | operator.methodcaller):
             self._any_name = True
             self._words.update(word for part in gc.get_referents(value) if type(part) is str for word in [part])
@@ -412,6 +448,7 @@ class StateSearch:
             return
         self._reached[id(value)] = value
         self.reaches_script |= isinstance(value, torch.jit.ScriptFunction | torch.ScriptMethod | torch.jit.ScriptModule)
+        self.reaches_dynamo |= starts_dynamo(value)
         inside: list[Any] = []
         if value is sys.modules:
             self._modules(path.at_most(Use.LIKELY))
@@ -425,6 +462,10 @@ class StateSearch:
         elif isinstance(value, weakref.ref):
             self._read(ReadKind.REFERENT, value, None, path)
             inside = [value()]
+        elif isinstance(value, contextvars.ContextVar):
+            inside = [self._read(ReadKind.CONTEXT, value, None, path)]
+            with contextlib.suppress(LookupError):
+                self._kept([contextvars.Context().run(value.get)], path)  # its default
         elif isinstance(value, functools.partial):
             inside = [value.func, value.args, value.keywords]
         elif isinstance(value, types.CellType):
@@ -459,7 +500,7 @@ class StateSearch:
 
     def _array(self, value: np.ndarray, path: Path) -> None:
         if value.nbytes > MOST_ARRAY_BYTES:
-            if path.use is not Use.POSSIBLE:
+            if path.use is not Use.POSSIBLE and not path.is_idle:
                 raise TraceError(
                     f"{path.place}the NumPy array `{path.text}` is too large to guard. Make it a tensor outside the op."
                 )
@@ -503,7 +544,7 @@ class StateSearch:
         self._holders.append(_Holder(value, path))
         self._class(value, path)
         self.escape(inspect.getattr_static(value, "__wrapped__", None), path)
-        if isinstance(value, Memoised) and self._is_new("memoised", value):
+        if isinstance(value, Memoised) and self._is_new("memoised", path.is_idle, value):
             self.memoised.append((value, path))
         if isinstance(value, collections.defaultdict):
             self.escape(self._read(ReadKind.ATTRIBUTE, value, "default_factory", path), path.at_most(Use.POSSIBLE))

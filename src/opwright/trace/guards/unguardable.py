@@ -1,6 +1,5 @@
 """The Python state that no guard can follow: a library's own, which is trusted, and what a body may not read."""
 
-import contextvars
 import functools
 import os
 import sys
@@ -68,8 +67,6 @@ def is_unguardable(value: Any) -> bool:
 
 
 def _changes_by_itself(value: Any) -> bool:
-    if isinstance(value, contextvars.ContextVar):
-        return True
     if isinstance(value, types.ModuleType) or not is_library(value if callable(value) else type(value)):
         owner = getattr(value, "__self__", None) if isinstance(value, types.BuiltinMethodType) else None
         return owner is not None and not isinstance(owner, types.ModuleType) and _changes_by_itself(owner)

@@ -1,10 +1,13 @@
-"""Seeing which Python functions one thread enters, beside any debugger, profiler or coverage tool."""
+"""Seeing which functions one thread enters or calls, beside any debugger, profiler or coverage tool."""
 
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
+
+Entered = Callable[[FrameType], None]
+Called = Callable[[FrameType, BuiltinFunctionType], None]  # with the frame that calls a function written in C
 
 _PACKAGE = __name__.partition(".")[0] + "."
 _LIBRARY = _PACKAGE + "library."  # bodies, which may be given a user's objects
@@ -21,11 +24,12 @@ class HookWatch:
     A hook slows every function down, so the tracer pauses the watch while it does its own work.
     """
 
-    def __init__(self, entered: Callable[[FrameType], None]) -> None:
-        self._entered = entered
+    def __init__(self, entered: Entered, called: Called) -> None:
+        self._entered, self._called = entered, called
         self._profiles = sys.getprofile() is None or callable(sys.getprofile())
         self._get: Any = sys.getprofile if self._profiles else sys.gettrace
         self._set: Any = sys.setprofile if self._profiles else sys.settrace
+        self.sees_calls = self._profiles
         self._other: Any = self._get()
         self._hook = self._event
         self._is_on = False
@@ -48,6 +52,8 @@ class HookWatch:
     def _event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "call" and not _is_own(frame):
             self._entered(frame)
+        elif event == "c_call":
+            self._called(frame, argument)
         if self._other is None:
             return None
         local = self._other(frame, event, argument)
@@ -59,19 +65,21 @@ class HookWatch:
 class MonitoringWatch:
     """Through `sys.monitoring`, where each of Opwright's own functions is reported only once."""
 
-    is_complete = True
+    is_complete = sees_calls = True
 
-    def __init__(self, entered: Callable[[FrameType], None], tool: int) -> None:
-        self._entered = entered
+    def __init__(self, entered: Entered, called: Called, tool: int) -> None:
+        self._entered, self._called = entered, called
+        events = _MONITORING.events
+        self._callbacks = {events.PY_START: self._event, events.PY_RESUME: self._event, events.CALL: self._call}
         self._tool = tool
         self._thread = threading.get_ident()
         self._is_on = False
 
     def start(self) -> None:
         _MONITORING.use_tool_id(self._tool, "opwright")
-        for event in (_MONITORING.events.PY_START, _MONITORING.events.PY_RESUME):
-            _MONITORING.register_callback(self._tool, event, self._event)
-        _MONITORING.set_events(self._tool, _MONITORING.events.PY_START | _MONITORING.events.PY_RESUME)
+        for event, callback in self._callbacks.items():
+            _MONITORING.register_callback(self._tool, event, callback)
+        _MONITORING.set_events(self._tool, sum(self._callbacks))
         self._is_on = True
 
     def resume(self) -> None:
@@ -84,7 +92,7 @@ class MonitoringWatch:
         self._is_on = False
         if _MONITORING.get_tool(self._tool) == "opwright":
             _MONITORING.set_events(self._tool, 0)
-            for event in (_MONITORING.events.PY_START, _MONITORING.events.PY_RESUME):
+            for event in self._callbacks:
                 _MONITORING.register_callback(self._tool, event, None)
             _MONITORING.free_tool_id(self._tool)
 
@@ -96,15 +104,23 @@ class MonitoringWatch:
             self._entered(frame)
         return None
 
+    def _call(self, code: CodeType, offset: int, function: Any, first: Any) -> Any:
+        frame = sys._getframe(1)
+        if _is_own(frame):
+            return _MONITORING.DISABLE
+        if self._is_on and type(function) is BuiltinFunctionType and threading.get_ident() == self._thread:
+            self._called(frame, function)
+        return None
+
 
 Watch = HookWatch | MonitoringWatch
 _MONITORING: Any = getattr(sys, "monitoring", None)  # since Python 3.12
 _UNASSIGNED_TOOLS = (4, 3)
 
 
-def watch(entered: Callable[[FrameType], None]) -> Watch:
+def watch(entered: Entered, called: Called) -> Watch:
     """It does nothing until it is started. Stopping it twice does no harm."""
     for tool in _UNASSIGNED_TOOLS if _MONITORING else ():
         if _MONITORING.get_tool(tool) is None:
-            return MonitoringWatch(entered, tool)
-    return HookWatch(entered)
+            return MonitoringWatch(entered, called, tool)
+    return HookWatch(entered, called)
