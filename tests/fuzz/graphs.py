@@ -97,8 +97,8 @@ class Graph:
         lines = ["drawn = dict(drawn)", *lines, f"return [{', '.join(self.results)}], drawn"]
         return "\n    ".join(["def function(x, y, z, n, drawn):", *lines])
 
-    def function(self, device, replays=False):
-        ops = {name: op.reference if replays else op for name, op in _OPS.items()}
+    def function(self, device, replays=False, has_ops=True):
+        ops = {name: op if has_ops and not replays else op.reference for name, op in _OPS.items()}
         names = {"torch": torch, "F": F, "checkpoint": checkpoint, "device": device, **ops}
         exec(self.source(replays), names)
         return names["function"]
@@ -180,16 +180,34 @@ def faults_of(graph, device="cpu"):
             _observed(graph, graph.function("cpu"), call, "cpu", {})
         except RuntimeError:
             continue
-        is_valid = True
         try:
             got, drawn = _observed(graph, fast, call, device, {})
         except Exception as error:
+            if _fails_in_capture(graph, call, device, error):
+                continue
             return [f"call {call} raised {type(error).__name__}: {str(error)[:600]}"]
+        is_valid = True
         wanted, _ = _observed(graph, reference, call, "cpu", drawn)
         faults += [f"call {call}, {name}: {text}" for name in wanted if (text := _fault(graph, name, got, wanted))]
         fine = [tuple(tensor.flatten().tolist()) for tensor in drawn.values() if len(tensor.unique()) > 2]
         faults += [f"call {call}: two draws gave the same numbers"] * (len(set(fine)) < len(fine))
     return faults if is_valid else None
+
+
+def _fails_in_capture(graph, call, device, error):
+    """Whether Dynamo raises the same without any of Opwright, as it does for a view whose base gains a gradient."""
+    captured = []
+    bare = torch.compile(
+        graph.function(device, has_ops=False),
+        backend=lambda module, inputs: captured.append(module) or module,
+        fullgraph=True,
+        dynamic=graph.is_dynamic,
+    )
+    try:
+        _observed(graph, bare, call, device, {})
+    except Exception as again:
+        return not captured and str(again) == str(error)
+    return False
 
 
 def _fault(graph, name, got, wanted):
