@@ -8,7 +8,18 @@ from opwright.autodiff.convolutions import operand_flows
 from opwright.autodiff.flows import Flow, differentiable_loads, merge, pull_back
 from opwright.autodiff.reducers import term_flow
 from opwright.ir.convolutions import Convolution
-from opwright.ir.definitions import Carry, Define, Definition, GradientRule, Load, RuleResult, Scan, Scatter, defined
+from opwright.ir.definitions import (
+    Carry,
+    Define,
+    Definition,
+    GradientRule,
+    Load,
+    RuleResult,
+    Scan,
+    Scatter,
+    define_reduction,
+    defined,
+)
 from opwright.ir.expressions import FALSE, TRUE, Expr, NotNegative, const
 from opwright.ir.index import ONE, ZERO, Axis, Shape, axes_of, index, indices_of, substitute, volume
 from opwright.ir.inlining import under_mask
@@ -190,14 +201,21 @@ def _transposed(domain: Domain, load: Load, flow: Flow) -> Flow:
         return Flow(const(0, flow.value.dtype))
     inverse = invert(load.indices, shape, [axis for axis in domain if axis.extent is not ONE])
     if inverse is None:
-        extents = tuple(axis.extent for axis in domain)
-        renamed = dict(zip(domain, indices_of(extents), strict=True))
+        moving = frozenset().union(*(position.axes for position in load.indices), load.mask.axes)
+        kept = tuple(axis for axis in domain if axis in moving)
+        alike = tuple(axis for axis in domain if axis not in moving)  # their updates all go to one place
+        extents, terms = (tuple(axis.extent for axis in side) for side in (kept, alike))
+        renamed = dict(zip(kept, indices_of(extents), strict=True))
         indices = tuple(substitute(position, renamed) for position in load.indices)
 
         def scattered(value: Expr) -> Expr:
-            start = Define(shape, const(0, value.dtype))
-            value, mask = substitute(value, renamed), substitute(load.mask, renamed)
-            return Scatter(start, SUM if value.dtype.is_float else MAX, extents, indices, value, mask).element
+            start, reducer = Define(shape, const(0, value.dtype)), SUM if value.dtype.is_float else MAX
+
+            def update(free: Shape, bound: Shape) -> Expr:
+                return substitute(value, dict(zip(kept + alike, free + bound, strict=True)))
+
+            summed = define_reduction(reducer, extents, terms, update).element if alike else substitute(value, renamed)
+            return Scatter(start, reducer, extents, indices, summed, substitute(load.mask, renamed)).element
 
         return Flow(scattered(flow.masked), TRUE if flow.live is TRUE else scattered(flow.live), True)
 

@@ -26,6 +26,7 @@ from opwright.ir.index import (
     index,
     indices_of,
     never_negative,
+    product,
     substitute,
     total,
 )
@@ -37,6 +38,9 @@ from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.shapes.views import at_least, expand, flatten, reshape
 from opwright.trace.table import lowers
 from opwright.trace.value import Value, broadcast_shape, normalise_dim, replaced
+
+_SLOWER_AT_PLACES = 4  # than whole, for each element
+_PAIRWISE = 32  # times the size of its inputs; a wide layer's result is smaller, and may as well be stored
 
 
 def checked(indices: Value, extent: Index, wraps: bool = False) -> Value:
@@ -86,7 +90,14 @@ def gathered(x: Value, shape: Iterable[Index], place: Callable[[Shape], Iterable
     inputs = total(
         tensor.numel for tensor in definitions_under([x.definition]) if isinstance(tensor, Input | Cotangent)
     )
-    pusher = _Pusher(lambda tensor: not x.context.at_least(inputs, tensor.numel))
+
+    def is_worth_avoiding(tensor: Definition, domain: Shape) -> bool:
+        at_least = x.context.at_least
+        if at_least(inputs, tensor.numel):
+            return False
+        return at_least(tensor.numel, product(domain) * _SLOWER_AT_PLACES) or at_least(tensor.numel, inputs * _PAIRWISE)
+
+    pusher = _Pusher(is_worth_avoiding)
 
     def element(i: Shape) -> Expr:
         value = x.definition.at(map(index, place(i)))
@@ -102,8 +113,8 @@ def gathered(x: Value, shape: Iterable[Index], place: Callable[[Shape], Iterable
 
 
 class _Pusher:
-    def __init__(self, is_pairwise: Callable[[Definition], bool]) -> None:
-        self._is_pairwise = is_pairwise
+    def __init__(self, is_worth_avoiding: Callable[[Definition, Shape], bool]) -> None:
+        self._is_worth_avoiding = is_worth_avoiding
         self._done: dict[tuple[Node, Shape], Any] = {}
 
     def push(self, node: Node, domain: Shape) -> Steps[Expr]:
@@ -116,7 +127,7 @@ class _Pusher:
             elif not (
                 isinstance(node.source, Define)
                 and any(map(reads_data, node.indices))
-                and self._is_pairwise(node.source)
+                and self._is_worth_avoiding(node.source, domain)
             ):
                 self._done[node, domain] = node
             elif isinstance(node.source.body, Reduce):
