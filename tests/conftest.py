@@ -72,6 +72,9 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("kernels"):
         items[:] = [i for i in items if i.path.parent.name in _PORTABLE and not i.get_closest_marker("cpu_only")]
     items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % config.getoption("one_in") == 0]
+    if (of_opencl := [item for item in items if item.path.name in _OPENCL_C]) and not _has_opencl_driver():
+        for item in of_opencl:
+            item.add_marker(pytest.mark.skip(reason="this machine has no OpenCL driver"))
 
 
 @pytest.fixture(scope="session")
