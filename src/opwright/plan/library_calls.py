@@ -47,9 +47,10 @@ def calls_convolution(convolution: Convolution, sizes: Sizes, target: Target) ->
     if convolution.side == Side.IMAGE:  # a few channels waste its lanes, while our phases and wide windows fill ours
         is_narrow = set(window.stride) == {ONE} and sizes.at_least(_WIDE_WINDOW, taps)
         return fills_blocks or is_narrow or not sizes.at_least(response.shape[-1], _LONG_ROW)
-    if convolution.side == Side.WEIGHT:  # our tile needs channels for its rows, and long rows of pixels to sum over
+    if convolution.side == Side.WEIGHT:  # our tile needs pairs of vectors of channels, and long rows of pixels to sum
         is_wide = sizes.at_least(window.channels * window.filters, _MANY_PAIRS)
-        return not fills_blocks or is_wide or not sizes.at_least(response.shape[-1], _LONG_ROW)
+        fills_tile = sizes.equal(window.channels % (2 * lanes), 0)
+        return not fills_tile or is_wide or not sizes.at_least(response.shape[-1], _LONG_ROW)
     return True
 
 
