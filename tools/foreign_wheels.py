@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
-_TEST_TOOLS = ["colorama", "hypothesis", "pytest"]
+_TEST_TOOLS = ["colorama", "einops", "hypothesis", "pytest"]
 
 
 def install(folder, python, platforms, markers):
@@ -27,3 +27,12 @@ def install(folder, python, platforms, markers):
         if own.name != "torch" and (not own.marker or own.marker.evaluate(markers)):
             wanted.append(f"{own.name}{own.specifier}")
     pip(*wanted, *_TEST_TOOLS)
+    register(folder)
+
+
+def register(folder):
+    """The code is run from the checkout, but its version and its entry points are read from an installed record."""
+    own = metadata.distribution("opwright")
+    (record := folder / f"opwright-{own.version}.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: opwright\nVersion: {own.version}\n")
+    (record / "entry_points.txt").write_text(own.read_text("entry_points.txt"))
