@@ -38,8 +38,14 @@ def titles(start):
     return [title for title in WAYS if title.startswith(start)]
 
 
+@pytest.fixture(params=["model.py", pytest.param("site-packages/model.py", marks=pytest.mark.slow)])
+def path(request):
+    """An installed package's helpers are searched only once they run."""
+    return request.param
+
+
 @pytest.fixture
-def user(title, monkeypatch, tmp_path):
+def user(title, path, monkeypatch, tmp_path):
     """The module that a way describes, with its `body`, and its `change` as a function."""
     *setup, result, change = WAYS[title]
     package, settings, module = (types.ModuleType(f"users_package{name}") for name in ("", ".settings", ".model"))
@@ -50,7 +56,7 @@ def user(title, monkeypatch, tmp_path):
         names = vars(module)
         names |= {name: importlib.import_module(name) for name in _MODULES.split()}
         names |= {"undo": stack.callback, "folder": tmp_path, "change": lambda: exec(change, names)}
-        exec(compile("\n".join([_START, *setup, f"def body(x): return {result}"]), "model.py", "exec"), names)
+        exec(compile("\n".join([_START, *setup, f"def body(x): return {result}"]), path, "exec"), names)
         yield module
 
 

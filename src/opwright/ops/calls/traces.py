@@ -1,7 +1,6 @@
 """Finding, or making, the trace that holds for a call."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -110,7 +109,7 @@ class Traces:
         before = snapshot.state.tensors()
         captured = _with_newer_tensors(captured, snapshot.state)
         tracer = Tracer(arguments.floats, snapshot.state, captured, settings, observer)
-        with torch.compiler.set_stance("force_eager") if snapshot.search.reaches_dynamo else nullcontext():
+        with observer:
             found = tracer.trace(self._body, arguments.structure, arguments.tensors)
         observer.finish()
         snapshot.is_sound = was_sound

@@ -7,6 +7,7 @@ import logging
 import sys
 import types
 import weakref
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,7 +18,13 @@ from opwright.trace.guards.bytecode import Import, reads_of
 from opwright.trace.guards.memo import give_plain_numbers, table_of
 from opwright.trace.guards.paths import Path, Use
 from opwright.trace.guards.search import StateSearch
-from opwright.trace.guards.unguardable import is_installed, is_library, is_library_module, refuse_unguardable
+from opwright.trace.guards.unguardable import (
+    is_installed,
+    is_library,
+    is_library_module,
+    package_of,
+    refuse_unguardable,
+)
 from opwright.trace.guards.watch import watch
 from opwright.trace.symbolic import Symbolic
 
@@ -35,7 +42,7 @@ _HANDS_OVER = (  # to another thread or process
 
 
 class Observer:
-    """Serves one trace."""
+    """Serves one trace, which runs inside `with observer`."""
 
     def __init__(self, search: StateSearch) -> None:
         self.watch = watch(self._entered, self._called)
@@ -43,8 +50,21 @@ class Observer:
         self._seen: set[tuple[Any, ...]] = set()
         self._strangers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._refusal: TraceError | None = None
+        self._stance: ExitStack | None = None
         self._follow_caches()
         self._cached = self._cache_entries()
+
+    def __enter__(self) -> None:
+        self._keep_dynamo_out()
+
+    def __exit__(self, *error: object) -> None:
+        if self._stance is not None:
+            self._stance.close()
+
+    def _keep_dynamo_out(self) -> None:
+        if self._search.reaches_dynamo and self._stance is None:
+            self._stance = ExitStack()
+            self._stance.enter_context(torch.compiler.set_stance("force_eager"))
 
     def tensors(self) -> list[torch.Tensor]:
         """Those of the state as far as it is known, by slot."""
@@ -110,6 +130,7 @@ class Observer:
                 with private("without_functions")():
                     self._follow(frame, arguments, known)
                     search.finish()
+                    self._keep_dynamo_out()
             except TraceError as error:  # raised from here, the body could catch it
                 self._refusal = error
 
@@ -133,6 +154,7 @@ class Observer:
             bool(is_given)
             or code in search.functions
             or _caller(frame) in search.searched
+            or package_of(frame.f_globals) in search.packages
             or not is_installed(code.co_filename)
         )
 
@@ -193,7 +215,7 @@ def _is_in_bookkeeping(frame: types.FrameType, search: StateSearch) -> bool:
     """Whether an import, a log record or a warning lies between a frame and the body's own code."""
     outer = frame.f_back
     while outer is not None and outer.f_code not in search.searched:
-        package = str(outer.f_globals.get("__name__")).partition(".")[0]
+        package = package_of(outer.f_globals)
         if package in ("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings"):
             return True
         if outer.f_code.co_name == "inline" and package == "opwright":  # the trace began here

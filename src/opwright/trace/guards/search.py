@@ -59,6 +59,7 @@ from opwright.trace.guards.unguardable import (
     is_library,
     is_library_module,
     is_unguardable,
+    package_of,
     refuse_changing,
     refuse_unguardable,
 )
@@ -100,6 +101,7 @@ class StateSearch:
         self.reads: list[Read] = []
         self.functions: dict[types.CodeType, list[types.FunctionType]] = {}  # all that were reached
         self.searched: set[types.CodeType] = set()  # users' code, nested functions included
+        self.packages: set[str] = set()  # that this code is in
         self.memoised: list[tuple[Any, Path]] = []
         self.reaches_script = False  # which reads sizes behind the tracer's back
         self.reaches_dynamo = False  # which would go on to compile the tracer
@@ -179,7 +181,7 @@ class StateSearch:
         if not isinstance(function, types.FunctionType) or (is_foreign and (is_opaque or not path.place)):
             self._pending += [(function, path), *((value, path.named(name)) for name, value in bound.items())]
             return
-        is_helper = not is_running and not is_foreign
+        is_helper = self._is_watched and not is_running and not is_foreign
         path = path.idle() if is_helper else path
         if not self._is_new("function", path.use, path.is_idle, function, *bound.values()):
             return
@@ -209,6 +211,7 @@ class StateSearch:
         reads, is_foreign = reads_of(code), is_library_module(namespace.get("__name__"))
         if not is_foreign:
             self.searched |= {code, *reads.codes}
+            self.packages.add(package_of(namespace))
             self._names_for(path).update(reads.attributes)
             self._words |= reads.words
             self._any_name |= not path.is_idle and not _COMPUTES_NAMES.isdisjoint(reads.attributes)

@@ -49,6 +49,10 @@ def is_installed(path: str) -> bool:
     return "site-packages" in path or "dist-packages" in path
 
 
+def package_of(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
+
+
 def is_library_module(name: object) -> bool:
     return _is_library_package(str(name).partition(".")[0])
 
