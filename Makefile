@@ -13,11 +13,12 @@ demo: $(VENV)/.runtime
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.dev
-	$(PYTEST)
+	$(PYTEST) -m "not slow and not thorough"
 	$(PYTEST) --device ocl --one-in 40
 
 # Drivers compile slowly, so here the other back ends take a sample of the CPU's tests, and test-slow takes them all.
 test-backends: $(VENV)/.dev
+	$(PYTEST) -m "thorough and not slow"
 	$(PYTEST) --device ocl
 	$(PYTEST) --kernels opencl --one-in 67
 	OPWRIGHT_SCHEDULES=gpu $(PYTEST) --kernels opencl --one-in 5 tests/compiler/test_strategies.py

@@ -99,6 +99,7 @@ print(os.wait()[1])
 @needs_fork
 def test_a_fork_during_a_compile_and_an_exit_with_work_queued_end_cleanly(device):
     text = """
+from opwright.compiler.lock import COMPILING
 torch.set_num_threads(2)
 x = ow.cube(torch.ones(1 << 20)).to(device)
 ow.cube(x)
@@ -106,7 +107,7 @@ inside, leave = threading.Event(), threading.Timer(0.2, lambda: None)
 def slow(x):
     return x * 5
 def compiling():
-    with ow.ops.traces.COMPILING:
+    with COMPILING:
         leave.start(), inside.set(), leave.join()
         ow.op(slow)(torch.ones(3))
 threading.Thread(target=compiling).start()

@@ -39,6 +39,7 @@ def reports(function, *arguments):
 
 @needs_nvrtc
 @pytest.mark.parametrize("case", sampled(CASES, 7), ids=str)
+@pytest.mark.thorough
 def test_every_strategy_compiles_to_a_cubin(case):
     text, x, y = case
     assert all("Compiling entry function" in log for log in reports(formula(text), torch.ones(x), torch.ones(y)))

@@ -80,6 +80,7 @@ PAIRWISE = {
 
 @pytest.mark.parametrize("name", PAIRWISE)
 @pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.thorough
 def test_nothing_the_size_of_the_pairs_is_allocated(name, batch):
     body, width = PAIRWISE[name]
     f, args = ow.op(body), leaves((*batch, 531, width), (*batch, 600, width), (*batch, 600, width))
@@ -188,6 +189,7 @@ def test_the_thread_count_changes_no_bit(body):
     assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
+@pytest.mark.thorough
 def test_a_long_body_compiles():
     def body(x):
         for step in range(600):

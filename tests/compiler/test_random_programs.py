@@ -49,6 +49,7 @@ def compare(seed):
 
 
 @pytest.mark.parametrize("seed", [*range(60), 2100, 2302])
+@pytest.mark.thorough
 def test_a_random_program_matches_pytorch(seed):
     compare(seed)
 

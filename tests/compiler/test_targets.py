@@ -118,6 +118,7 @@ for seed in range(SEEDS):
 
 
 @pytest.mark.parametrize("seeds", [30, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.thorough
 def test_kernels_touch_nothing_outside_their_buffers(seeds):
     """Every buffer lies against a page that faults, first at its end and then at its start."""
     run(_GUARDED.replace("SEEDS", str(seeds)))

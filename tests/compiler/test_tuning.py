@@ -41,6 +41,7 @@ def choices_in(path):
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 6))])
 @pytest.mark.parametrize("case", CASES[4::3], ids=str)
+@pytest.mark.thorough
 def test_any_options_give_the_right_result(case, seed):
     text, x, y = case
     with tuning.random_schedules(seed):

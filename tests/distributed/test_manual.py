@@ -52,15 +52,18 @@ def assert_same_falling_curves(output, ranks):
     assert float(split[-1]) < float(split[0]) / 2
 
 
+@pytest.mark.thorough
 def test_the_example_trains_with_the_single_process_loss_curve():
     assert_same_falling_curves(launch(ONE_MACHINE, {}), ranks=2)
 
 
+@pytest.mark.thorough
 def test_the_several_machine_command_joins_two_launchers():
     machines = [{"NODES": "2", "NODE": str(node), "RANKS_PER_NODE": "1"} for node in range(2)]
     assert_same_falling_curves(launch(SEVERAL_MACHINES, *machines), ranks=2)
 
 
+@pytest.mark.thorough
 def test_the_python_blocks_run_as_one_script(tmp_path):
     script = tmp_path / "manual.py"
     script.write_text("\n".join(code for language, code in BLOCKS if language == "python") + "\nprint('finished')")

@@ -51,6 +51,7 @@ def test_values_and_gradients_match_the_reduction_over_all_shards(size):
 
 
 @on_ranks(2, 3)
+@pytest.mark.thorough
 def test_a_compiled_op_runs_round_the_ring(size):
     for combine, f in PAIRWISE.items():
         ring, before = partial(ring_reduce, ow.op(f), combine=combine), ow.cache_info().launches

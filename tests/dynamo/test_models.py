@@ -20,6 +20,7 @@ def blocks(monkeypatch):
     return importlib.import_module("blocks")
 
 
+@pytest.mark.thorough
 def test_the_back_end_needs_no_import_and_no_compiler():
     program = (
         "import torch; x = torch.randn(9, requires_grad=True); "

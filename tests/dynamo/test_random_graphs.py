@@ -42,6 +42,7 @@ def test_a_random_graph_computes_what_pytorch_does(seed):
 
 
 @pytest.mark.parametrize("count", [5, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.thorough
 def test_a_sample_of_the_campaign_passes(device, count):
     passed, failure = graphs.search(device, f"sample of {count}", count, shrinks=False)
     assert passed == count, f"{failure[0].source()}\n{failure[1]}\n{failure[0]}"

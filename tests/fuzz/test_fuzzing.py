@@ -14,6 +14,7 @@ from fuzz.planted import BUGS
 from fuzz.reference import Reference, derivatives
 
 
+@pytest.mark.thorough
 def test_random_programs_match_pytorch(device, request):
     """In a process of its own, because Hypothesis's draws depend on the constants in every module that is loaded."""
     kernels = request.config.getoption("kernels")

@@ -86,6 +86,7 @@ def test_a_layer_at_a_time_follows_pytorch_and_resumes_to_the_same_bits(tmp_path
 
 @pytest.mark.parametrize("tensor_parallel", [1, 2])
 @on_ranks(2)
+@pytest.mark.thorough
 def test_two_replicas_follow_one(size, tensor_parallel):
     gpt2, config, parameters = example()
     own = WORDS if tensor_parallel == 2 else np.split(WORDS, 2, 1)[dist.get_rank()]

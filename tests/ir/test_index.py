@@ -70,7 +70,7 @@ def test_an_inverse_finds_exactly_the_points_that_touch_each_element(seed):
     inverse = invert((access,), (index(80),), domain)
     found = set()
     for element, *searched in itertools.product(range(80), *(range(axis.extent.constant) for axis in inverse.over)):
-        known = {Axis("i0", index(80)): element, **dict(zip(inverse.over, searched, strict=True))}
+        known = {axes_of([index(80)])[0]: element, **dict(zip(inverse.over, searched, strict=True))}
         if evaluate(inverse.mask, known):
             found.add((element, *(int(evaluate(IndexValue.build(inverse.point[axis]), known)) for axis in domain)))
     places = np.ndindex(*extents)

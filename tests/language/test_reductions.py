@@ -74,6 +74,7 @@ def test_a_maximum_of_nested_sums_is_found_again_when_their_terms_are_results_to
     assert_all_conform([formula], *torch.randn(2, 60, 7))
 
 
+@pytest.mark.thorough
 def test_a_chain_of_choices_under_a_short_sum_does_not_double_at_each_link():
     def chain(x, y):
         t = x * y

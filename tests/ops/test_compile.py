@@ -209,6 +209,7 @@ print(x.grad.item())
 """
 
 
+@pytest.mark.thorough
 def test_the_compile_cache_does_not_keep_an_old_backward(tmp_path):
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     for factor in (3, 5):

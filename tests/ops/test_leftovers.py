@@ -279,6 +279,7 @@ _SWITCHES += ("overrides.py", "grad_mode.py", "autocast_mode.py", "_python_dispa
         pytest.param(under_modes, True, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.thorough
 def test_an_interrupt_at_any_line_of_a_trace_leaves_everything_as_it_was(caller, everywhere):
     x, settings = torch.tensor([1.0, 2.0]), types.SimpleNamespace(scale=2.0)
 
