@@ -183,7 +183,7 @@ def faults_of(graph, device="cpu"):
         try:
             got, drawn = _observed(graph, fast, call, device, {})
         except Exception as error:
-            if _fails_in_capture(graph, call, device, error):
+            if _fails_in_capture(graph, call, device, error) or _fails_in_tracing(graph, call, device, error):
                 continue
             return [f"call {call} raised {type(error).__name__}: {str(error)[:600]}"]
         is_valid = True
@@ -207,6 +207,19 @@ def _fails_in_capture(graph, call, device, error):
         _observed(graph, bare, call, device, {})
     except Exception as again:
         return not captured and str(again) == str(error)
+    return False
+
+
+def _fails_in_tracing(graph, call, device, error):
+    """Whether AOTAutograd raises the same without Opwright, as it does for an update of what a checkpoint saves."""
+    if not isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
+        return False
+    function = graph.function(device, has_ops=False)
+    bare = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=graph.is_dynamic)
+    try:
+        _observed(graph, bare, call, device, {})
+    except Exception as again:
+        return str(getattr(again, "inner_exception", "")) == str(error.inner_exception)
     return False
 
 
