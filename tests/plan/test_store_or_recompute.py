@@ -134,3 +134,8 @@ def test_gradients_taken_in_forward_survive_a_retained_graph_and_a_second_deriva
     f, residuals = limited(body, args, 1_500_000)
     assert residuals.scaling
     assert_close(derivatives(f(*args)), derivatives(body(*args)))
+
+
+def test_an_activation_between_narrow_layers_is_stored_for_the_tile_that_broadcasts_it():
+    _, steps = training_steps(lambda x, a, b: F.silu(x @ a) @ b, (12288, 3), (3, 100), (100, 16))
+    assert not steps[0].reductions

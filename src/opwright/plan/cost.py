@@ -93,10 +93,12 @@ def arithmetic(statement: Statement, sizes: Sizes, shared: set[object]) -> Index
     is_ordered = not statement.over and (statement.reducer or isinstance(statement.target, Scan))
     if is_ordered:  # a scatter's vectors lie along an axis that it does not look up
         candidates = [axis for axis in statement.axes if any(i.atom is axis for i in statement.indices)]
+    elif not (statement.axes and is_pairwise(statement, sizes)):
+        candidates = list(statement.axes + statement.over)
+    elif not statement.nested and sizes.at_least(statement.axes[-1].extent, LANES):
+        candidates = [statement.axes[-1]]  # a tile's vectors lie along the rows that it writes
     else:
-        candidates = list(
-            statement.axes if statement.axes and is_pairwise(statement, sizes) else statement.axes + statement.over
-        )
+        candidates = list(statement.axes)
     times = [_time(costs, vector, statement) for vector in candidates] or [_time(costs, None, statement)]
     return -reduce(lambda a, b: a if sizes.at_least(a, b) else b, (-time for time in times))
 
