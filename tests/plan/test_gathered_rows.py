@@ -1,11 +1,14 @@
 """Gradients through gathers of computed tensors."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from oracle import assert_conforms
 from small_programs import small
 
+import opwright as ow
 from opwright.autodiff.transforms import gradient_definitions
 from opwright.ir.definitions import Scatter, definitions_under
 from opwright.ir.index import product
@@ -38,3 +41,13 @@ def test_a_few_rows_sum_their_gradients_before_they_scatter_them():
 @pytest.mark.parametrize(("count", "taken"), [(50, 70), (500, 7), (40, 1)])
 def test_the_gradients_agree_with_pytorch(body, count, taken):
     assert_conforms(body, torch.randn(count, 16), torch.randn(16, 96) / 4, torch.randint(count, (taken,)))
+
+
+def test_the_gradient_of_gathered_pixels_is_scattered_in_vectors():
+    def pixels(image, rows, columns):
+        return image.permute(1, 2, 0)[rows, columns] * 2
+
+    places = torch.randint(20, (2, 300))
+    report = str(ow.op(pixels).explain(torch.randn(64, 20, 20, requires_grad=True), *places))
+    scatter = re.search(r"Scatter:.*(\n {7}.*)+", report)
+    assert "lanes" in scatter[0]

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from opwright.ir.convolutions import Convolution
-from opwright.ir.definitions import Define, Definition, Load, Opaque, Program, Scatter
+from opwright.ir.definitions import Define, Definition, Load, Opaque, Program, Scatter, definitions_under
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import TRUE
 from opwright.ir.index import ZERO, Shape, axes_of, indices_of, volume
@@ -91,6 +91,9 @@ def _permuted_source(output: Definition, program: Program) -> tuple[Definition, 
     """The scatter or loop's result that the output only transposes, and the output's dimension for each of its own."""
     body = output.body if isinstance(output, Define) else None
     if not isinstance(body, Load) or body.mask is not TRUE or not isinstance(body.source, Scatter | LoopResult):
+        return None
+    # A scatter loses its vectors there, which only a program in chunks has reason to accept.
+    if not any(isinstance(tensor, LoopResult) for tensor in definitions_under([body.source])):
         return None
     is_read = program.outputs.count(output) > 1 or any(output in tensor.sources for tensor in program.definitions)
     if is_read or body.source in program.outputs:
