@@ -1,6 +1,5 @@
 """The cache in front of every launch."""
 
-from itertools import islice
 from typing import TypeVar
 
 K = TypeVar("K")
@@ -21,6 +20,7 @@ class BoundedCache(dict[K, V]):
     def remember(self, key: K, value: V) -> V:
         self.pop(key, None)
         self[key] = value
-        for oldest in list(islice(self, max(0, len(self) - self._capacity))):
-            self.pop(oldest, None)
+        if len(self) > self._capacity:
+            for oldest in list(self)[: -self._capacity]:  # one call, so no other thread runs while it iterates
+                self.pop(oldest, None)
         return value
