@@ -1,5 +1,6 @@
 """Running as one of several processes, through `opwright.collectives`."""
 
+import atexit
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,6 +19,12 @@ from opwright.graph.errors import mistake
 _SUBGROUPS: WeakKeyDictionary[Any, dict[ReplicaGrouping, Any]] = WeakKeyDictionary()
 
 
+def _leave() -> None:
+    """A thread of gloo's that is still at work when the interpreter ends aborts the process."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 def join(count: int) -> None:
     """Starts torchrun's process group, unless the user has."""
     if count != launched_replicas():
@@ -27,6 +34,7 @@ def join(count: int) -> None:
         )
     if not dist.is_initialized():
         dist.init_process_group("gloo")
+        atexit.register(_leave)
 
 
 def process_group(grouping: ReplicaGrouping) -> Any:
