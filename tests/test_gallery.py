@@ -75,10 +75,21 @@ def neighbourhood_attention(query, key, value):
     return F.scaled_dot_product_attention(*flat, torch.kron(is_near, is_near)).view_as(query)
 
 
+def spiking_neuron(current, leak):
+    potential, spikes = 0, []
+    for step in current:
+        potential = leak * potential + step
+        smooth = torch.atan(torch.pi * (potential - 1)) / torch.pi
+        spikes.append((potential >= 1) + (smooth - smooth.detach()))
+        potential = potential - potential * spikes[-1]
+    return torch.stack(spikes)
+
+
 SIZES = {
     rotary_embedding: (2, 9, 4, 24),
     jensen_shannon: (7, 301),
     geglu: (9, 37),
+    spiking_neuron: (5, 3, 37),
     deformable_attention: (2, 6, 11, 3, 5, 18),
     roi_align: (2, 18, 9, 5),
     modulated_group_norm: (2, 64, 5),

@@ -52,6 +52,9 @@ NAMES = {
     "push_function_mode": "_C._push_on_torch_function_stack",
     "enable_functions": "_C._EnableTorchFunction",
     "without_transforms": "_C._DisableFuncTorch",
+    "force_dispatch_keys": "_C._ForceDispatchKeyGuard",
+    "included_keys": "_C._dispatch_tls_local_include_set",
+    "excluded_keys": "_C._dispatch_tls_local_exclude_set",
     "function_mode_at": "_C._get_function_stack_at",
     "dispatch_mode_at": "_C._get_dispatch_stack_at",
     "pre_dispatch_modes": "_ops._len_torch_dispatch_stack_pre_dispatch",
@@ -82,6 +85,7 @@ _CONSTANTS = (
     *(int, float, str, bytes, range, slice, type, enum.Enum, torch.dtype, torch.device, torch.memory_format),
     *(FunctionType, BuiltinFunctionType, MethodType, ModuleType, partial),
 )
+_TRANSFORM_KEYS = (torch.DispatchKey.FuncTorchDynamicLayerFrontMode, torch.DispatchKey.FuncTorchDynamicLayerBackMode)
 _OVERRIDE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 # What calling a module reads of it, and of every module.
@@ -154,7 +158,11 @@ class ThreadModes:
         _set_function_modes([])
         if self._dispatches or private("pre_dispatch_modes")():
             next(self._without_dispatches)
-        for key, *arguments in (["without_transforms"], ["enable_functions"], ["inference_mode", False]):
+        guards: list[list[Any]] = [["without_transforms"], ["enable_functions"], ["inference_mode", False]]
+        if private("transforms_active")():  # which `Function.apply` asks, and "without_transforms" does not change
+            included = reduce(torch.DispatchKeySet.remove, _TRANSFORM_KEYS, private("included_keys")())
+            guards.insert(0, ["force_dispatch_keys", included, private("excluded_keys")()])
+        for key, *arguments in guards:
             self._guards.append(private(key)(*arguments))  # these are written in C++, and may be left twice
             self._guards[-1].__enter__()
         torch.set_grad_enabled(True)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from fuzz.functions import Gated, Reversed, Spike
+from torch.utils.checkpoint import checkpoint
 
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0]
 GAIN = 0.75  # the float argument, `s`
@@ -153,3 +155,4 @@ def where_positive(function, x):
 
 NAMES = {"torch": torch, "F": F, "math": math, "places": places, "updated": updated, "added": added}
 NAMES |= {"np": np, "finite": finite, "where_positive": where_positive, "offsets": offsets, "grouped": grouped}
+NAMES |= {"Spike": Spike, "Reversed": Reversed, "Gated": Gated, "checkpoint": checkpoint}

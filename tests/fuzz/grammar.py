@@ -78,6 +78,11 @@ SCANS = _family(
     chooses="x.«cummax|cummin»({dim}).«values|values|indices»",
     sums="x.«cumsum|cumsum|logcumsumexp»({dim}) ~ x[..., :«3|17»].cumprod(-1) ~ (1 + x.tanh() / 128).cumprod({dim})",
 )
+FUNCTIONS = _family(
+    moves="Spike.apply(x, «2|s») ~ Reversed.apply(x)",
+    computes="Gated.apply(x, y)[«0|0|1»]",
+    sums="checkpoint(lambda a, b: (a * b).sum({dims}, True).tanh() * a, x, y, use_reentrant=False)",
+)
 PAIRS = _family(
     moves="x.unsqueeze(-2) ~ x.unsqueeze(-3)",
     computes="x[..., None] «*|-» y[..., None, :]",
@@ -130,4 +135,4 @@ INDICES = _family(
 )
 
 # A family that is listed more often is drawn more often.
-FAMILIES = [*[BINARY, UNARY, REDUCTIONS, VIEWS] * 3, *[PAIRS, WINDOWS, INDICES] * 2, TYPES, SCANS]
+FAMILIES = [*[BINARY, UNARY, REDUCTIONS, VIEWS] * 3, *[PAIRS, WINDOWS, INDICES] * 2, TYPES, SCANS, FUNCTIONS]

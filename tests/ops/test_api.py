@@ -288,19 +288,6 @@ def test_errors_name_the_users_file_and_line():
         ow.op(clipped)(torch.ones(1))
 
 
-def test_an_autograd_function_in_a_body_is_refused():
-    class Reversed(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x * 1)
-        backward = staticmethod(lambda ctx, g: -g)
-
-    class Unchanged(Reversed):
-        forward = staticmethod(lambda ctx, x: x)
-
-    for function in (Reversed, Unchanged):
-        with pytest.raises(ow.TraceError, match="register_backward"):
-            ow.op(lambda x, function=function: function.apply(x))(leaf(1.0))
-
-
 def test_a_first_gradient_does_not_import_dynamo():
     program = (
         "import sys, torch, opwright as ow; ow.cube(torch.ones(3, requires_grad=True)).sum().backward();"

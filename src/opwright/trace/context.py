@@ -33,6 +33,7 @@ class TraceContext(Sizes):
         self.float_guards: dict[Expr, bool] = {}
         self.seed: Definition | None = None
         self.random_draws = 0
+        self.cotangents = 0  # how many placeholders gradient rules have taken
         self.stand_ins: list[weakref.ref[Any]] = []  # the symbolic numbers and tensors that the body was shown
         self.has_ended = False
         self.has_met_compiled_code = False

@@ -2,7 +2,8 @@
 
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,7 @@ class Dispatcher(TorchFunctionMode):
         self._capture = capture
         self._watch = watch
         self._operations = 0
+        self._trained: Sequence[Symbolic] | None = None  # inside an autograd function, its arguments with gradients
         self._depth = 0  # of the calls of PyTorch's Python functions, whose own variables mean nothing to the user
         self.origins: list[tuple[Definition, Origin]] = []
         self.outermost: types.CodeType | None = None  # the code that runs the body, if `origins` are wanted
@@ -93,6 +95,15 @@ class Dispatcher(TorchFunctionMode):
 
     def symbolic(self, value: Value, is_argument: bool = False) -> Symbolic:
         return Symbolic.of(Cell(value, is_argument), self.device)
+
+    @contextmanager
+    def requiring_gradients(self, tensors: Sequence[Symbolic]) -> Iterator[None]:
+        """Inside, `requires_grad` may be read. It is true of these tensors alone."""
+        outer, self._trained = self._trained, tensors
+        try:
+            yield
+        finally:
+            self._trained = outer
 
     def lifted(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
@@ -125,6 +136,8 @@ class Dispatcher(TorchFunctionMode):
         if func.__name__ == "__set__":
             raise Unsupported(f"a tensor's `{func.__self__.__name__}` cannot be set inside an op. Set it outside.")
         args, kwargs = tree_map(self.lifted, (tuple(args), kwargs or {}))
+        if name == "requires_grad" and self._trained is not None:
+            return any(tensor is args[0] for tensor in self._trained)
         if name in _REFUSED and name not in OPERATORS:
             raise Unsupported(_REFUSED[name])
         if name in _STATIC or (name == "type" and len(args) + len(kwargs) == 1):
@@ -244,8 +257,8 @@ class Dispatcher(TorchFunctionMode):
     def _without_gradient(self, value: Value) -> Value:
         if not private("forward_grad_enabled")() and not torch.is_inference_mode_enabled():
             raise Unsupported(
-                "the backward of a torch.autograd.Function cannot be compiled. "
-                "Make its forward an op, and give that op the backward with register_backward."
+                "this autograd function is not applied through torch.autograd.Function.apply, so its backward cannot "
+                "be compiled. Make its forward an op, and give that op the backward with register_backward."
             )
         return detach(value)
 

@@ -15,24 +15,24 @@ from typing import Any
 import torch
 
 from opwright.errors import TraceError
-from opwright.ir.definitions import Cotangent, Definition, GradientRule, MemoryRule, Program, RuleResult, program
+from opwright.ir.definitions import Definition, MemoryRule, Program, program
 from opwright.ir.dtypes import DType
-from opwright.ir.expressions import FALSE, Expr, Scalar
-from opwright.ir.index import ONE, Index, Size
+from opwright.ir.expressions import Expr, Scalar
+from opwright.ir.index import Index, Size
 from opwright.ir.primitives import check_gradient
-from opwright.ir.reductions import SUM
 from opwright.ir.sizes import Sizes, SizeValues
 from opwright.torch_internals import ThreadModes, private, size_hint
 from opwright.trace.body import Body
 from opwright.trace.context import TraceContext, Unsupported, float_guards_hold, size_symbol
 from opwright.trace.dispatch import Dispatcher
+from opwright.trace.diversions import Diversions
+from opwright.trace.functions import Functions
 from opwright.trace.guards.observer import Observer
 from opwright.trace.interrupts import then_always
 from opwright.trace.lowerings.elementwise.casts import detach
-from opwright.trace.lowerings.reductions.aggregates import reduce
-from opwright.trace.lowerings.shapes.views import reshape
 from opwright.trace.names import Origin
 from opwright.trace.numbers import SymbolicFloat, SymbolicNumber
+from opwright.trace.rules import cotangent_for, failing, with_gradients
 from opwright.trace.settled import replace_in_holders, settle
 from opwright.trace.state import State
 from opwright.trace.symbolic import COMPILED_CODE, Symbolic, stored
@@ -102,6 +102,7 @@ class _Active(threading.local):
 
 
 ACTIVE = _Active()
+_DIVERSIONS = Diversions(lambda: ACTIVE.tracer.functions if ACTIVE.tracer else None)
 
 
 def trace(
@@ -153,7 +154,7 @@ class Tracer:
         self._lifted: dict[int, Symbolic] = {}
         self._kinds: dict[Definition, Kind] = {}
         self._absent: dict[tuple[int, str], None] = {}
-        self._cotangents = 0
+        self.functions: Functions = Functions(self._dispatcher)
         self._in_backward: set[Body] = set()
 
     def trace(self, body: Body, structure: Structure, tensors: Sequence[torch.Tensor]) -> Trace:
@@ -161,6 +162,7 @@ class Tracer:
 
         def work() -> Trace:
             modes.set_aside()  # the trace serves every caller, so it must not see this one's modes
+            _DIVERSIONS.start(self)
             found = self._run(body, structure, tensors)
             self._context.has_ended = True
             self._lifted.clear()
@@ -172,6 +174,7 @@ class Tracer:
             if self._watch is not None:
                 self._watch.stop()
             ACTIVE.tracer = outer
+            _DIVERSIONS.stop(self)
             modes.restore()
             self._context.has_ended = True
             self._settle_numbers()
@@ -266,34 +269,18 @@ class Tracer:
         cut = each_tensor(lambda x: argument(x, detach(x.cell.read())), (bound.args, bound.kwargs))
         result = body.function(*cut[0], **cut[1])
         arguments, results = values_of([bound.args, bound.kwargs]), values_of(result)
-        cotangents = [self._cotangent(value) for value in results]
-        given = [
-            dispatcher.symbolic(Value(self._context, c, r.dtype), True)
-            for c, r in zip(cotangents, results, strict=True)
-        ]
+        cotangents = list(map(cotangent_for, results))
+        given = [dispatcher.symbolic(cotangent, True) for cotangent in cotangents]
         self._in_backward.add(body)
         try:
             with torch.enable_grad():
                 gradients = [next(iter(values_of(gradient)), None) for gradient in body.given_gradients(given, bound)]
         except NotImplementedError:  # PyTorch's way to say "no gradient", which must not stop the forward pass
-            gradients = [x.map(lambda a: check_gradient(FALSE, a)) if x.dtype.is_float else None for x in arguments]
+            gradients = [failing(check_gradient, argument) for argument in arguments]
         finally:
             self._in_backward.remove(body)
-        rule = GradientRule(
-            tuple(value.definition for value in arguments),
-            tuple(value.definition for value in results),
-            tuple(cotangents),
-            tuple(
-                _summed_to(gradient, like) if gradient else None
-                for gradient, like in zip(gradients, arguments, strict=True)
-            ),
-        )
-        ruled = (Value(self._context, RuleResult(rule, n), value.dtype) for n, value in enumerate(results))
+        ruled = iter(with_gradients(results, arguments, cotangents, gradients))
         return each_tensor(lambda _: dispatcher.symbolic(next(ruled)), result)
-
-    def _cotangent(self, value: Value) -> Cotangent:
-        self._cotangents += 1
-        return Cotangent(self._cotangents, value.shape, value.dtype.compute)
 
     def _input(self, tensor: torch.Tensor) -> Symbolic:
         if tensor.ndim > MOST_DIMENSIONS:
@@ -343,16 +330,3 @@ def _note_absent(absent: dict[tuple[int, str], None], slot: int, real: weakref.r
                 "Pass it as an argument of its own."
             )
     absent[slot, name] = None
-
-
-def _summed_to(gradient: Value, like: Value) -> Definition:
-    """As in autograd, a gradient may have the shape that its argument was broadcast to."""
-    extra = gradient.ndim - like.ndim
-    dims = [dim for dim in range(gradient.ndim) if dim < extra or (extra >= 0 and like.shape[dim - extra] is ONE)]
-    summed = reduce(SUM, gradient, dims, True) if dims else gradient
-    if extra < 0 or not like.context.same_shape(summed.shape[extra:], like.shape):
-        shapes = [like.context.hints(value.shape) for value in (gradient, like)]
-        raise RuntimeError(
-            f"the registered backward gave a gradient of shape {shapes[0]} for an argument of {shapes[1]}"
-        )
-    return reshape(summed, like.shape).definition

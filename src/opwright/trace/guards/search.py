@@ -73,6 +73,7 @@ _PLAIN_CONTAINERS = (dict, list, tuple, set, frozenset, collections.OrderedDict,
 _CONSTANTS = {"pi", "e", "tau", "inf", "nan", "__name__"}
 _OF_EVERY_MODULE = {name for name in vars(torch.nn.Module()) if name.startswith("_")}
 _TENSOR_CLASS = "Parameter"  # code that names it, or another subclass, may ask which a tensor is
+_RUN_BY_APPLY = ("forward", "setup_context", "backward", "vjp")
 _WRITE_ONLY = {"append", "add", "extend"}
 _BY_COMPUTED_NAME = (getattr, hasattr, vars, dir, AttributeError, operator.attrgetter, operator.methodcaller)
 _COMPUTES_NAMES = {"__getattribute__", "__match_args__"}
@@ -449,6 +450,8 @@ class StateSearch:
             self._names.add(_TENSOR_CLASS)
         if isinstance(value, types.ModuleType | type) and is_library(value):
             return
+        if isinstance(value, type) and issubclass(value, torch.autograd.Function):
+            self._names.update(_RUN_BY_APPLY)
         self._reached[id(value)] = value
         self.reaches_script |= isinstance(value, torch.jit.ScriptFunction | torch.ScriptMethod | torch.jit.ScriptModule)
         self.reaches_dynamo |= starts_dynamo(value)

@@ -1,0 +1,60 @@
+"""Giving traced values a gradient other than the derived one."""
+
+from collections.abc import Sequence
+
+from opwright.ir.definitions import Cotangent, Definition, GradientRule, RuleResult
+from opwright.ir.expressions import FALSE, Primitive
+from opwright.ir.index import ONE
+from opwright.ir.reductions import SUM
+from opwright.trace.lowerings.reductions.aggregates import reduce
+from opwright.trace.lowerings.shapes.views import reshape
+from opwright.trace.value import Value
+
+Gradients = Sequence[Value | None]
+
+
+def cotangent_for(result: Value) -> Value:
+    """It stands for the result's gradient, in the gradients of one rule."""
+    context = result.context
+    context.cotangents += 1
+    return Value(context, Cotangent(context.cotangents, result.shape, result.dtype.compute), result.dtype)
+
+
+def with_gradients(
+    results: Sequence[Value], arguments: Sequence[Value], cotangents: Sequence[Value], gradients: Gradients
+) -> list[Value]:
+    """The `results`, whose `cotangents` give these `gradients` of `arguments`. Their own gradient is added."""
+    pairs = zip(gradients, arguments, strict=True)
+    rule = GradientRule(
+        definitions_of(arguments),
+        definitions_of(results),
+        definitions_of(cotangents),  # type: ignore[arg-type]
+        tuple(_summed_to(gradient, like) if gradient else None for gradient, like in pairs),
+    )
+    return [Value(value.context, RuleResult(rule, n), value.dtype) for n, value in enumerate(results)]
+
+
+def failing(check: Primitive, argument: Value) -> Value | None:
+    """A gradient that raises the check's error if it is ever computed."""
+    return argument.map(lambda a: check(FALSE, a)) if argument.dtype.is_float else None
+
+
+def without_gradients(results: Sequence[Value], arguments: Sequence[Value], check: Primitive) -> list[Value]:
+    """The `results`, which raise the check's error if they are differentiated with respect to `arguments`."""
+    cotangents = [cotangent_for(result) for result in results]
+    return with_gradients(results, arguments, cotangents, [failing(check, argument) for argument in arguments])
+
+
+def definitions_of(values: Sequence[Value]) -> tuple[Definition, ...]:
+    return tuple(value.definition for value in values)
+
+
+def _summed_to(gradient: Value, like: Value) -> Definition:
+    """As in autograd, a gradient may have the shape that its argument was broadcast to."""
+    extra = gradient.ndim - like.ndim
+    dims = [dim for dim in range(gradient.ndim) if dim < extra or (extra >= 0 and like.shape[dim - extra] is ONE)]
+    summed = reduce(SUM, gradient, dims, True) if dims else gradient
+    if extra < 0 or not like.context.same_shape(summed.shape[extra:], like.shape):
+        shapes = [like.context.hints(value.shape) for value in (gradient, like)]
+        raise RuntimeError(f"the backward gave a gradient of shape {shapes[0]} for an argument of {shapes[1]}")
+    return reshape(summed, like.shape).definition
