@@ -4,6 +4,7 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+from torch.linalg import LinAlgError
 
 from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT32, DType
 from opwright.ir.expressions import (
@@ -164,6 +165,12 @@ check_gradient = new_check(
     ),
 )
 check_probability = new_check("check_probability", RuntimeError("all elements of input should be between 0 and 1"))
+check_invertible = new_check(
+    "check_invertible", LinAlgError("a matrix is singular. linalg.solve_ex and linalg.inv_ex tell which one.")
+)
+check_definite = new_check(
+    "check_definite", LinAlgError("a matrix is not positive-definite. linalg.cholesky_ex tells which one.")
+)
 
 
 def _reinterpret(x: np.ndarray, source: DType, target: DType) -> Any:

@@ -20,7 +20,11 @@ _ON_ACCELERATORS = {
         "upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d".split(),
         Autocast.FLOAT32,
     ),
-    "trace": Autocast.KEEP,
+    **dict.fromkeys(
+        "trace linalg_solve linalg_inv linalg_inv_ex inverse linalg_cholesky linalg_cholesky_ex cholesky "
+        "cholesky_solve cholesky_inverse".split(),
+        Autocast.KEEP,
+    ),
 }
 
 

@@ -6,7 +6,7 @@ from opwright.trace.lowerings import copies
 from opwright.trace.lowerings.creation import constructors, distributions, random
 from opwright.trace.lowerings.elementwise import bounds, casts, divisions, logic, pointwise, powers, special
 from opwright.trace.lowerings.indexing import gathers, scatters, subscripts
-from opwright.trace.lowerings.linalg import contractions, distances, grouped_products, matrices
+from opwright.trace.lowerings.linalg import contractions, distances, grouped_products, matrices, small_matrices
 from opwright.trace.lowerings.nn import (
     activation_gradients,
     activations,

@@ -119,14 +119,14 @@ def as_tensor(context: TraceContext, data: Any, dtype: Any = None, device: Any =
     own = chosen_dtype(dtype, promote(context, items or [0.0]))
     numbers = [cast(cast(scalar(item, own), own), own.compute) for item in items] or [scalar(0, own)]
     extents = context.shape(shape)
-    return make(context, extents, lambda i: _pick(numbers, flatten(i, extents)), own)
+    return make(context, extents, lambda i: pick(numbers, flatten(i, extents)), own)
 
 
-def _pick(numbers: Sequence[Expr], position: Index) -> Expr:
+def pick(numbers: Sequence[Expr], position: Index) -> Expr:
     if len(numbers) == 1:
         return numbers[0]
     half = len(numbers) // 2
-    upper, lower = _pick(numbers[half:], position - half), _pick(numbers[:half], position)
+    upper, lower = pick(numbers[half:], position - half), pick(numbers[:half], position)
     return select(NotNegative.build(position - half), upper, lower)
 
 

@@ -26,7 +26,7 @@ def _triangle(x: Value, sign: int, diagonal: IndexLike) -> Value:
     return x.new(x.shape, lambda i: select(NotNegative.build((i[-1] - i[-2] - diagonal) * sign), x.at(i), 0))
 
 
-lowers("triu")(lambda x, diagonal=0: _triangle(x, 1, diagonal))
+triu = lowers("triu")(lambda x, diagonal=0: _triangle(x, 1, diagonal))
 tril = lowers("tril")(lambda x, diagonal=0: _triangle(x, -1, diagonal))
 
 
