@@ -136,6 +136,15 @@ def finite(x):
     return x.nan_to_num(0, 1, -1)
 
 
+def invertible(x, side):
+    """Small matrices that are well conditioned, and whose rows must be exchanged."""
+    return finite(x)[..., :side, :side].tanh() / (2 * side) + torch.eye(side).roll(1, 0)
+
+
+def definite(x, side):
+    return invertible(x, side) @ invertible(x, side).mT
+
+
 def updated(x, key, value):
     x = x.clone()
     x[key] = value
@@ -156,3 +165,4 @@ def where_positive(function, x):
 NAMES = {"torch": torch, "F": F, "math": math, "places": places, "updated": updated, "added": added}
 NAMES |= {"np": np, "finite": finite, "where_positive": where_positive, "offsets": offsets, "grouped": grouped}
 NAMES |= {"Spike": Spike, "Reversed": Reversed, "Gated": Gated, "checkpoint": checkpoint}
+NAMES |= {"invertible": invertible, "definite": definite}

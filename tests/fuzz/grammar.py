@@ -47,6 +47,8 @@ TYPES = _family(
         x «==|!=|>|>=» «y|0|0.5» ~ torch.logical_«and|or|xor»(x, y) ~ x.«isnan|isinf|isfinite|bool|logical_not»()
         places(x, «3|7|1000»).to(torch.«int8|uint8|int16|int32|int64») ~ x & y ~ x ^ y ~ x.bitwise_«not()|or(y)»
         x.bitwise_«left|right»_shift(places(y, 4)) ~ places(x, 99) «//|%» (places(y, 5) * 2 - 5)
+        x.detach().to(torch.float8_«e4m3fn|e5m2»).float() ~ torch._int_mm(places(x, 99).char(), -places(y, 99).char().T)
+        places(x, 1000).int().contiguous().view(torch.«uint8|int16|int64»)
     """,
     computes="x.«float|double»()",
     narrows="x.«half|bfloat16»()",
@@ -133,6 +135,14 @@ INDICES = _family(
         grouped(x, torch.stack([y.mT, z.mT, -y.mT]), z) ~ grouped(torch.stack([x, y]), y.mT, z) ~ grouped(x.mT, y, z)
     """,
 )
+MATRICES = _family(
+    sums="""
+        invertible(x, «1|2|3|5»).«inverse()|det()|slogdet().logabsdet»
+        torch.linalg.solve(invertible(x, 3), finite(y)[..., :3«|, :|, None»])
+        torch.linalg.solve_triangular(definite(x, 2), finite(y)[..., :2, :], upper={keep}, unitriangular=«False|True»)
+        torch.linalg.cholesky(definite(x, «2|3|6»), upper={keep})
+    """,
+)
 
 # A family that is listed more often is drawn more often.
-FAMILIES = [*[BINARY, UNARY, REDUCTIONS, VIEWS] * 3, *[PAIRS, WINDOWS, INDICES] * 2, TYPES, SCANS, FUNCTIONS]
+FAMILIES = [*[BINARY, UNARY, REDUCTIONS, VIEWS] * 3, *[PAIRS, WINDOWS, INDICES] * 2, TYPES, SCANS, FUNCTIONS, MATRICES]

@@ -26,7 +26,7 @@ REFUSED = {
     "x.sort(0)": "`sort`.*outside the op",
     "x.sort()": "`sort`.*outside the op",
     "x.topk(1)": "`topk`.*outside the op",
-    "torch.linalg.det(x)": "`linalg_det` is not supported",
+    "torch.linalg.svd(x)": "`linalg_svd` is not supported",
     "x.narrow(0, i[0], 1)": "Python number",
     "x.roll(i[0])": "Python number",
     "x[: i[0]]": "torch.arange",

@@ -151,6 +151,8 @@ def _has_faster_library(node: Node, device: torch.device) -> bool:
     """On an OpenCL device, PyTorch's operators are this compiler's kernels anyway."""
     if device.type == "ocl" or not is_product(node):
         return False
+    if name_of(node) == "_int_mm":  # the libraries have instructions for dot products of bytes
+        return True
     if "convolution" in name_of(node):
         weight = node.args[2 if "backward" in name_of(node) else 1]
         return nodes.example_shape(weight)[1] > 1  # type: ignore[arg-type]

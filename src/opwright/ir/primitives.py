@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch.linalg import LinAlgError
 
-from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT32, DType
+from opwright.ir.dtypes import BOOL, FLOAT32, DType, Float8
 from opwright.ir.expressions import (
     FALSE,
     TRUE,
@@ -174,19 +174,20 @@ check_definite = new_check(
 
 
 def _reinterpret(x: np.ndarray, source: DType, target: DType) -> Any:
-    if source is BFLOAT16:
-        x = np.asarray(x.view(np.uint32) >> 16).astype(np.uint16)
-    if target is BFLOAT16:
-        return np.asarray(x.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return x.view(target.name)
+    return target.from_bits(source.to_bits(x))
 
 
-CAST: Primitive = Primitive("cast", lambda x: x, lambda g, y, x: (cast(g, x.dtype.compute),))
+def _cast_derivative(g: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    """The gradient of an 8-bit float is rounded to that type, as in PyTorch. A 16-bit float's keeps its digits."""
+    return (cast(cast(g, x.dtype) if isinstance(x.dtype, Float8) else g, x.dtype.compute),)
+
+
+CAST: Primitive = Primitive("cast", lambda x: x, _cast_derivative)
 BITCAST = Primitive("bitcast", _reinterpret, reinterprets=True)
 
 
 def cast(x: Expr, dtype: DType) -> Expr:
-    """Convert as C does. The 16-bit floats convert only to and from float32."""
+    """Convert as C does. The narrower floats convert only to and from float32."""
     if x.dtype is dtype:
         return x
     if x.dtype is dtype.compute and (inner := operands_of(x, CAST)) and inner[0].dtype is dtype:

@@ -14,14 +14,14 @@ from typing import Any
 from opwright.errors import OpwrightError
 from opwright.ir import convolutions, definitions, expressions, index
 from opwright.ir.definitions import Program
-from opwright.ir.dtypes import DTYPES, DType
+from opwright.ir.dtypes import DTYPES, DType, Float8
 from opwright.ir.expressions import PRIMITIVES, Primitive
 from opwright.ir.node import Node, postorder
 from opwright.ir.reductions import REDUCERS, Reduce, Reducer
 from opwright.ir.verifier import verify
 
 _HEADER = "opwright-1"
-_TAGS: dict[type, str] = {DType: "dtype", Primitive: "primitive", Reducer: "reducer"}
+_TAGS: dict[type, str] = {DType: "dtype", Float8: "dtype", Primitive: "primitive", Reducer: "reducer"}
 _RECORDS: dict[str, dict[str, Any]] = {"dtype": DTYPES, "primitive": PRIMITIVES, "reducer": REDUCERS}
 
 

@@ -78,7 +78,7 @@ def type_error(node: Node) -> str | None:
         return "a condition is not boolean"
     if len(types) > 1:
         return f"{node.primitive} mixes the types {types}"
-    return f"{node.primitive} computes in 16 bits" if any(dtype.compute is not dtype for dtype in types) else None
+    return f"{node.primitive} computes below 32 bits" if any(dtype.compute is not dtype for dtype in types) else None
 
 
 def _require(holds: bool, breach: str) -> None:

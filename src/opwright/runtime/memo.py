@@ -14,6 +14,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from opwright.ir import serialise
 from opwright.ir.dtypes import DTYPES, DType
@@ -37,7 +38,7 @@ def remembered(description: Sequence[str], compute: Callable[[Sizes], T], sizes:
     """`compute(sizes)`, from this process or another. `description` is all that it depends on, but for our source."""
     if (compiler := sources.digest()) is None:
         return compute(sizes)
-    key = disk_cache.key_of(compiler, sys.version, np.__version__, *description)
+    key = disk_cache.key_of(compiler, sys.version, np.__version__, str(torch.__version__), *description)
     for variant in range(_VARIANTS):
         if (entry := disk_cache.load(disk_cache.key_of(key, str(variant)), Content.PLAN)) is None:
             break

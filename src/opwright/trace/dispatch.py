@@ -19,7 +19,7 @@ from opwright.trace.autocast import autocast
 from opwright.trace.context import TraceContext, Unsupported
 from opwright.trace.guards.watch import Watch
 from opwright.trace.lowerings.creation.constructors import filled
-from opwright.trace.lowerings.elementwise.casts import detach, labelled
+from opwright.trace.lowerings.elementwise.casts import detach, labelled, with_float8_rounded
 from opwright.trace.lowerings.indexing.subscripts import is_basic
 from opwright.trace.names import Origin, stack_from
 from opwright.trace.numbers import SymbolicNumber, wrap
@@ -240,7 +240,7 @@ class Dispatcher(TorchFunctionMode):
             raise Unsupported(f"`{name}` is not supported with these arguments ({error}). Leave them out.") from None
         for key in lowering.plain_ints.intersection(bound.arguments):
             bound.arguments[key] = self.context.static(bound.arguments[key])
-        return lowering.function(*bound.args, **bound.kwargs)
+        return tree_map(_as_held, lowering.function(*bound.args, **bound.kwargs))
 
     def _unwrapped(self, item: Any) -> Any:
         if isinstance(item, Symbolic):
@@ -290,6 +290,10 @@ def _normalised(func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -
     if name == "where" and isinstance(func, types.MethodDescriptorType):
         args = [args[1] if len(args) > 1 else kwargs.pop("condition"), args[0], *args[2:]]
     return args, {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+
+
+def _as_held(item: Any) -> Any:
+    return with_float8_rounded(item) if isinstance(item, Value) else item
 
 
 def _is_reduction(value: Value) -> bool:

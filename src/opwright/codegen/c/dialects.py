@@ -11,7 +11,7 @@ from opwright.target import Language
 @dataclass(frozen=True)
 class Dialect:
     prelude: str
-    types: Mapping[DType, str]  # the 16-bit floats are held as their bits
+    types: Mapping[DType, str]  # the narrower floats are held as their bits
     long_suffix: str
     kernel: str
     buffer: str
@@ -34,6 +34,7 @@ class Dialect:
 
 
 _SHARED = {t.BOOL: "bool", t.INT16: "short", t.INT32: "int", t.FLOAT32: "float", t.FLOAT64: "double"}
+_BYTES = (t.UINT8, t.FLOAT8_E4M3FN, t.FLOAT8_E5M2)
 
 OPENCL = Dialect(
     prelude="""#pragma OPENCL FP_CONTRACT OFF
@@ -43,7 +44,8 @@ OPENCL = Dialect(
 #define FUNCTION static inline
 #define RARE static __attribute__((noinline))
 """,
-    types={**_SHARED, t.INT8: "char", t.INT64: "long", t.UINT8: "uchar", t.UINT32: "uint", t.UINT64: "ulong"}
+    types={**_SHARED, t.INT8: "char", t.INT64: "long", t.UINT32: "uint", t.UINT64: "ulong"}
+    | dict.fromkeys(_BYTES, "uchar")
     | dict.fromkeys([t.UINT16, t.FLOAT16, t.BFLOAT16], "ushort"),
     long_suffix="L",
     kernel="__kernel __attribute__((reqd_work_group_size({items}, 1, 1))) void {name}",
@@ -98,7 +100,8 @@ FUNCTION unsigned short round_bfloat(float x) {
 #endif
 }
 """,
-    types={**_SHARED, t.INT8: "signed char", t.INT64: "long long", t.UINT8: "unsigned char", t.UINT32: "unsigned"}
+    types={**_SHARED, t.INT8: "signed char", t.INT64: "long long", t.UINT32: "unsigned"}
+    | dict.fromkeys(_BYTES, "unsigned char")
     | {t.UINT64: "unsigned long long", **dict.fromkeys([t.UINT16, t.FLOAT16, t.BFLOAT16], "unsigned short")},
     long_suffix="LL",
     kernel='extern "C" __global__ void __launch_bounds__({items}, {resident}) {name}',

@@ -8,12 +8,10 @@ import math
 import re
 from typing import Any
 
-import numpy as np
-
 from opwright.codegen.c.dialects import DIALECTS
 from opwright.codegen.loop_ir.nodes import Literal, Register
 from opwright.errors import OpwrightError
-from opwright.ir.dtypes import BFLOAT16, BOOL, DTYPES, FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from opwright.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, DType
 from opwright.target import Target
 
 Pieces = tuple[str, ...]
@@ -98,9 +96,8 @@ class CWriter:
     def constant(self, value: Any, dtype: DType) -> str:
         if dtype is BOOL:
             return "true" if value else "false"
-        if dtype in (FLOAT16, BFLOAT16):
-            bits = np.float16(value).view(np.uint16) if dtype is FLOAT16 else np.float32(value).view(np.uint32) >> 16
-            return self.constant(int(bits), unsigned(dtype))
+        if dtype.compute is not dtype:
+            return self.constant(int(dtype.to_bits(dtype.convert(value))), unsigned(dtype))
         if dtype.is_float:
             number = dtype.convert(value)
             if not math.isfinite(number):

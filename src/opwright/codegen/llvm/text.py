@@ -3,12 +3,10 @@
 import struct
 from typing import Any
 
-import numpy as np
-
-from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
+from opwright.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from opwright.target import Target
 
-# The 16-bit floats are only ever moved or converted, so they are held as their bits.
+# The narrower floats are only ever moved or converted, so they are held as their bits.
 _FLOATS = {FLOAT32: ("float", "f32"), FLOAT64: ("double", "f64")}
 
 
@@ -40,11 +38,9 @@ def constant(dtype: DType, items: tuple[Any, ...]) -> str:
 def _scalar(dtype: DType, value: Any) -> str:
     if dtype is BOOL:
         return "true" if value else "false"
-    if dtype is BFLOAT16:
-        return str(int(np.float32(value).view(np.int32)) >> 16)
-    if dtype is FLOAT16:
-        return str(np.float16(value).view(np.int16))
-    if dtype.is_float:
+    if dtype.compute is not dtype:
+        value = dtype.to_bits(dtype.convert(value))
+    elif dtype.is_float:
         return f"0x{struct.pack('>d', value).hex()}"
     half = 1 << (8 * dtype.size - 1)
     return str((int(value) + half) % (2 * half) - half)

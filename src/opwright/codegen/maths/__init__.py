@@ -11,6 +11,7 @@ from opwright.codegen.maths import (
     error_functions,
     exact,
     exponentials,
+    float8,
     gamma_functions,
     logarithms,
     powers,
@@ -20,6 +21,7 @@ from opwright.codegen.maths.on_cuda import expand_on_cuda
 from opwright.codegen.maths.oscillating_bessel import oscillating
 from opwright.codegen.maths.refinement import refined
 from opwright.ir import elementary, primitives, special
+from opwright.ir.dtypes import Float8
 from opwright.ir.expressions import Apply, Expr, Primitive
 from opwright.target import Target
 
@@ -78,6 +80,12 @@ EXPANSIONS: dict[Primitive, Callable[..., Expr]] = {
 
 def expand(node: Apply, target: Target, is_rough: bool = False) -> Expr:
     """`node` in terms of `ir.primitives` and `maths.machine`, given that its operands already are."""
+    if node.primitive is primitives.CAST:
+        (x,) = node.operands
+        if isinstance(x.dtype, Float8):
+            return float8.widened(x, x.dtype)
+        if isinstance(node.dtype, Float8):
+            return float8.rounded(x, node.dtype)
     if target.has_special_function_units and (own := expand_on_cuda(node, is_rough)) is not None:
         return own
     expansion = EXPANSIONS.get(node.primitive)

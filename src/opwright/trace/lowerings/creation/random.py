@@ -6,7 +6,19 @@ from contextlib import contextmanager
 from typing import Any
 
 from opwright.ir import elementary as el
-from opwright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
+from opwright.ir.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT8_E4M3FN,
+    FLOAT8_E5M2,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT32,
+    DType,
+)
 from opwright.ir.expressions import Expr, IndexValue
 from opwright.ir.index import ONE, IndexLike, Shape, flatten
 from opwright.ir.primitives import cast, check_probability, select, sqrt
@@ -18,7 +30,7 @@ from opwright.trace.value import Number, Value, broadcast_shape, elementwise, li
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _ROUNDS = 13  # the fewest with which Threefry-2x32 passes BigCrush (Salmon et al., SC 2011)
-DIGITS = {FLOAT16: 11, BFLOAT16: 8, FLOAT32: 24, FLOAT64: 53}
+DIGITS = {FLOAT8_E5M2: 3, FLOAT8_E4M3FN: 4, FLOAT16: 11, BFLOAT16: 8, FLOAT32: 24, FLOAT64: 53}
 _SELU_FLOOR = -1.7580993408473766
 
 

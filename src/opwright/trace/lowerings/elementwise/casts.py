@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opwright.ir import primitives as p
-from opwright.ir.dtypes import DTYPES, DType
+from opwright.ir.dtypes import DTYPES, DType, Float8
 from opwright.ir.expressions import Expr
 from opwright.trace.table import Aliasing, lowers
 from opwright.trace.value import Value, from_torch
@@ -27,12 +27,17 @@ def widened(x: Value) -> Value:
 
 def labelled(x: Value, dtype: DType) -> Value:
     """As `dtype`, but a 16-bit float is not rounded until it leaves the op."""
-    return Value(x.context, convert(x, dtype.compute).definition, dtype)
+    return with_float8_rounded(Value(x.context, convert(x, dtype.compute).definition, dtype))
 
 
 def rounded(x: Value) -> Value:
     """With no more digits than its dtype holds, as if it had been written to memory."""
     return x if x.definition.dtype is x.dtype else x.map(lambda a: p.cast(a, x.dtype))
+
+
+def with_float8_rounded(x: Value) -> Value:
+    """An 8-bit float never carries spare digits from one operator to the next: its rounding is what it is used for."""
+    return rounded(x) if isinstance(x.dtype, Float8) else x
 
 
 def _cast_method(dtype: DType) -> Any:

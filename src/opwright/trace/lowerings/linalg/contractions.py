@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.ir.definitions import define_reduction
-from opwright.ir.dtypes import INT64
+from opwright.ir.dtypes import INT8, INT32, INT64, UINT8
 from opwright.ir.expressions import Expr
 from opwright.ir.index import ONE, ZERO, Index, Shape
 from opwright.ir.primitives import eq
@@ -131,6 +131,13 @@ lowers("dot", kinds="iuf")(lambda x, tensor: _dot(x, tensor))
 lowers("vdot", kinds="iuf")(_dot)
 lowers("linalg_vecdot", **LOW)(lambda x, y, *, dim=-1: reduce(SUM, x * y, dim, False))
 lowers("linalg_multi_dot", **LOW)(lambda tensors: functools.reduce(matmul, tensors))
+
+
+@lowers("_int_mm")
+def int_mm(x: Value, mat2: Value) -> Value:
+    if x.dtype not in (INT8, UINT8) or mat2.dtype is not INT8:
+        raise RuntimeError(f"_int_mm: expected int8 or uint8 times int8, but got {x.dtype} and {mat2.dtype}")
+    return _mm(convert(x, INT32), convert(mat2, INT32))
 
 
 @lowers("outer ger")

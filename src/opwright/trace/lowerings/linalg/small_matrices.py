@@ -13,7 +13,7 @@ from opwright.ir.expressions import Expr, Primitive, same_index
 from opwright.ir.index import ZERO, Shape
 from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.creation.constructors import filled, pick
-from opwright.trace.lowerings.elementwise.casts import detach
+from opwright.trace.lowerings.elementwise.casts import convert, detach
 from opwright.trace.lowerings.linalg import eliminations
 from opwright.trace.lowerings.linalg.contractions import matmul
 from opwright.trace.lowerings.linalg.eliminations import LU, Matrix, Vector
@@ -179,8 +179,8 @@ lowers("linalg_inv inverse", **_WIDE)(lambda A: inv_ex(A, check_errors=True)["in
 
 @lowers("linalg_solve_triangular")
 def solve_triangular(A: Value, B: Value, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Value:
-    """As in PyTorch, a zero on the diagonal gives infinities and no error."""
-    return _solution("linalg.solve_triangular", A, B, _Triangular(upper, unitriangular), left)
+    """As in PyTorch, a zero on the diagonal gives infinities and no error, and `B` takes the dtype of `A`."""
+    return _solution("linalg.solve_triangular", A, convert(B, A.dtype), _Triangular(upper, unitriangular), left)
 
 
 @lowers("cholesky_solve", **_WIDE)
