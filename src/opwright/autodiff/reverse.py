@@ -1,11 +1,12 @@
 """Reverse-mode differentiation of a graph of definitions."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 from opwright.autodiff.convolutions import operand_flows
 from opwright.autodiff.flows import Flow, differentiable_loads, merge, pull_back
+from opwright.autodiff.recurrences import Exit, active_in_order, adjoint_states, has_next_step, state_sources
 from opwright.autodiff.reducers import term_flow
 from opwright.ir.convolutions import Convolution
 from opwright.ir.definitions import (
@@ -19,6 +20,8 @@ from opwright.ir.definitions import (
     Scatter,
     define_reduction,
     defined,
+    is_local,
+    loads_in,
 )
 from opwright.ir.expressions import FALSE, TRUE, Expr, NotNegative, const
 from opwright.ir.index import ONE, ZERO, Axis, Shape, axes_of, index, indices_of, substitute, volume
@@ -26,6 +29,7 @@ from opwright.ir.inlining import under_mask
 from opwright.ir.inversion import invert
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import cast, select, where
+from opwright.ir.recurrences import Recurrence, RecurrenceResult, State, with_values
 from opwright.ir.reductions import MAX, SUM, Reduce
 
 Domain = tuple[Axis, ...]
@@ -82,6 +86,8 @@ def _differentiable_sources(node: Node) -> Sequence[Node]:
             return [load.source for load in differentiable_loads(body)]
         case Convolution():
             return node.sources
+        case RecurrenceResult() if node.dtype.is_float:
+            return state_sources(node)
         case Scan() if node.dtype.is_float:
             return [load.source for load in differentiable_loads(node.body)]
         case Scatter() if node.dtype.is_float and node.reducer is SUM:
@@ -94,9 +100,13 @@ class _ReverseSweep:
         sources = cache(_differentiable_sources)
         wanted = set(inputs)
         self.active: dict[Node, None] = {}  # in order of computation
-        for node in postorder(outputs, sources):
-            if node in wanted or any(source in self.active for source in sources(node)):
-                self.active[node] = None
+        reached = postorder(outputs, sources)
+        if any(isinstance(node, RecurrenceResult) for node in reached):
+            self.active = active_in_order(reached, wanted, sources)
+        else:
+            for node in reached:
+                if node in wanted or any(source in self.active for source in sources(node)):
+                    self.active[node] = None
         # Flows that arrive by the same access are added up before any sum over the axes that it lacks.
         self.arrivals: dict[Definition, dict[tuple[Domain, Load], list[Flow]]] = defaultdict(dict)
         self.totals: dict[Definition, Flow] = {}
@@ -104,15 +114,22 @@ class _ReverseSweep:
     def send(self, domain: Domain, load: Load, flow: Flow) -> None:
         self.arrivals[load.source].setdefault((domain, load), []).append(flow)
 
-    def send_whole(self, tensor: Definition, cotangent: Definition) -> None:
+    def send_whole(self, tensor: Definition, cotangent: Definition, live: Expr = TRUE) -> None:
+        """The cotangent is zero wherever it is not `live`."""
         if tensor in self.active:
             load = Load(tensor, indices_of(tensor.shape), TRUE)
-            self.send(axes_of(tensor.shape), load, Flow(cast(cotangent.element, tensor.dtype.compute)))
+            self.send(
+                axes_of(tensor.shape), load, Flow(cast(cotangent.element, tensor.dtype.compute), live, live is not TRUE)
+            )
 
     def run(self) -> None:
         for node in reversed(self.active):
             if isinstance(node, GradientRule):
                 self._apply_rule(node)
+            elif isinstance(node, Exit):
+                self._open_adjoint(node.recurrence)
+            elif isinstance(node, Recurrence):
+                self._close_adjoint(node)
             elif isinstance(node, Definition) and node in self.arrivals:
                 arrivals = self.arrivals.pop(node)
                 flow = merge(_chained(node.shape, [_transposed(*key, merge(flows)) for key, flows in arrivals.items()]))
@@ -149,6 +166,38 @@ class _ReverseSweep:
         whole = substitute(Scan(shape, scan.along, body, const(0, scan.dtype)).element, backwards)
         for load, arrived in pull_back(step, Flow(whole), lambda x: x is not carry and x.source in self.active).items():
             self.send(domain, load, arrived)
+
+    def _open_adjoint(self, recurrence: Recurrence) -> None:
+        for position, state in adjoint_states(recurrence, self.active).items():
+            is_returned = recurrence.finals[position] in self.totals
+            live = TRUE if is_returned else has_next_step(recurrence, state)
+            self.send_whole(recurrence.opened[position], state, live)
+
+    def _close_adjoint(self, recurrence: Recurrence) -> None:
+        states = adjoint_states(recurrence, self.active)
+
+        def cotangents(results: Sequence[Definition]) -> tuple[Definition, ...]:
+            flows = {k: self.totals.get(results[k], Flow(const(0, state.dtype))) for k, state in states.items()}
+            return tuple(defined(results[k].shape, flow.masked) for k, flow in flows.items())
+
+        nexts, starts = cotangents(recurrence.histories), cotangents(recurrence.finals)
+        adjoint = Recurrence(tuple(states.values()), nexts, starts, recurrence.length, not recurrence.is_reversed)
+        self._replace_states(dict(zip(adjoint.states, adjoint.histories, strict=True)))
+        for position, final in zip(states, adjoint.finals, strict=True):
+            self.send_whole(recurrence.starts[position], final)
+
+    def _replace_states(self, values: Mapping[State, Definition]) -> None:
+        pending = [flows for arrivals in self.arrivals.values() for flows in arrivals.values()]
+        flows = [*self.totals.values(), *(flow for flows in pending for flow in flows)]
+        exprs = [expr for flow in flows for expr in (flow.value, flow.live)]
+        new = rewrite(exprs, given=with_values([load.source for load in loads_in(exprs)], values), enter=is_local)
+
+        def replaced(flow: Flow) -> Flow:
+            return Flow(new[flow.value], new[flow.live], flow.zeroed)
+
+        self.totals = {tensor: replaced(flow) for tensor, flow in self.totals.items()}
+        for flows in pending:
+            flows[:] = map(replaced, flows)
 
     def _pull(self, domain: Domain, expr: Expr, flow: Flow) -> None:
         for load, arrived in pull_back(expr, flow, lambda load: load.source in self.active).items():

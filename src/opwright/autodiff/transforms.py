@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from opwright.autodiff.reverse import gradients
+from opwright.ir.batching import batched, repeated
 from opwright.ir.convolutions import Convolution, expanded
 from opwright.ir.definitions import (
     STORE_ANYTHING,
@@ -12,17 +13,15 @@ from opwright.ir.definitions import (
     Define,
     Definition,
     Input,
-    Load,
     Program,
     Scan,
     Scatter,
-    define,
     defined,
     definitions_under,
 )
 from opwright.ir.dtypes import FLOAT64
 from opwright.ir.expressions import Scalar, const
-from opwright.ir.index import ZERO, Dimension, Index, axes_of, index
+from opwright.ir.index import ZERO, Index
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import cast, detach
 
@@ -138,31 +137,11 @@ def _derived(
     return Derived(program, tuple(tensor.slot for tensor in kept), tuple(result is not None for result in results))
 
 
-def batched_program(single: Program, batched: Sequence[bool], count: Index) -> Program:
-    """`single` with a leading axis of `count` on the `batched` inputs and on every output."""
-    single, batch = expanded(single), index(axes_of([count])[0])
-    inputs = tuple(Input(t.slot, (count, *t.shape), t.dtype) if batched[t.slot] else t for t in single.inputs)
-
-    def widen(original: Node, node: Node) -> Node:
-        match node:
-            case Dimension():
-                return Dimension.at(node.position + 1, node.extent)
-            case Input():
-                tensor = inputs[node.slot]
-                return tensor if batched[node.slot] else define((count, *node.shape), lambda i: tensor.at(i[1:]))
-            case Load() if isinstance(original, Load):
-                return node.source.at((batch, *node.indices), node.mask)
-            case Define():
-                return Define((count, *node.shape), node.body)
-            case Scan():
-                return Scan((count, *node.shape), node.along + 1, node.body, node.start)
-            case Cotangent():
-                return Cotangent(node.number, (count, *node.shape), node.dtype)
-            case Scatter():
-                domain, indices = (count, *node.domain), (batch, *node.indices)
-                return Scatter(node.initial, node.reducer, domain, indices, node.value, node.mask)
-        return node
-
-    widened = rewrite(single.outputs, widen)
+def batched_program(single: Program, is_batched: Sequence[bool], count: Index) -> Program:
+    """`single` with a leading axis of `count` on some inputs and on every output."""
+    single = expanded(single)
+    inputs = tuple(Input(t.slot, (count, *t.shape), t.dtype) if is_batched[t.slot] else t for t in single.inputs)
+    given = {old: repeated(old, count) if old is new else new for old, new in zip(single.inputs, inputs, strict=True)}
+    widened = batched(single.outputs, count, given)
     outputs = tuple(widened[output] for output in single.outputs)
     return Program(inputs, outputs, single.memory.allowing(single.memory.allowance * count), (None,) * len(outputs))

@@ -8,9 +8,10 @@ import numpy as np
 from opwright.ir.convolutions import expanded
 from opwright.ir.definitions import Carry, Define, Definition, Input, Load, Program, Scan, Scatter, local_nodes
 from opwright.ir.expressions import Apply, Const, Expr, IndexValue, Lookup, NotNegative, Scalar
-from opwright.ir.index import Axis, Index, axes_of
+from opwright.ir.index import Axis, Dimension, Index, axes_of
 from opwright.ir.loops import Loop, LoopResult, trips
 from opwright.ir.node import Node
+from opwright.ir.recurrences import Checkpoints, Final, RecurrenceResult, State
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import SizeValues
 
@@ -44,6 +45,33 @@ def _run_loop(loop: Loop, known: Mapping[Any, Any], sizes: SizeValues, scalars: 
     return [pieces[-1] if dim is None else np.concatenate(pieces, dim) for pieces, dim in results]
 
 
+def _run_recurrence(result: RecurrenceResult, known: dict[Any, Any]) -> np.ndarray:
+    loop = result.recurrence
+    along, length, interval = loop.along, loop.length.evaluate(known), loop.interval.evaluate(known)
+
+    def at(array: np.ndarray, step: int) -> np.ndarray:
+        return np.take(array, [step], along)
+
+    if loop not in known:
+        entering: dict[int, list[np.ndarray]] = {}
+        states: list[np.ndarray] = []
+        for step in reversed(range(length)) if loop.is_reversed else range(length):
+            if not states or (step + loop.is_reversed) % interval == 0:
+                states = [at(known[start], step // interval) for start in loop.starts]
+            entering[step], own = states, {**known, Dimension.at(along, loop.length): step}
+            for tensor in loop.inside:  # each is computed at this step alone
+                now = states[loop.states.index(tensor)] if isinstance(tensor, State) else _compute(tensor, own)
+                own[tensor] = np.broadcast_to(now, [extent.evaluate(known) for extent in tensor.shape])
+            states = [at(own[following], step) for following in loop.nexts]
+        known[loop] = entering, states
+    entering, last = known[loop]
+    if isinstance(result, Final):
+        return last[result.position]
+    stretch = result.interval.evaluate(known) if isinstance(result, Checkpoints) else 1
+    firsts = (min(t + stretch, length) - 1 if loop.is_reversed else t for t in range(0, length, stretch))
+    return np.concatenate([entering[step][result.position] for step in firsts], along)
+
+
 def _evaluate(roots: Sequence[Node], known: Mapping[Any, Any]) -> dict[Any, Any]:
     values = dict(known)
     for node in local_nodes(roots):
@@ -71,11 +99,14 @@ def _evaluate(roots: Sequence[Node], known: Mapping[Any, Any]) -> dict[Any, Any]
 
 
 def _grid(axes: Sequence[Axis], known: Mapping[Any, Any]) -> tuple[tuple[int, ...], dict[Any, Any]]:
-    extents = tuple(axis.extent.evaluate(known) for axis in axes)
-    return extents, {**known, **dict(zip(axes, np.indices(extents, sparse=True), strict=True))}
+    """An axis that is known, such as the step of a recurrence, keeps its one value."""
+    extents = tuple(1 if axis in known else axis.extent.evaluate(known) for axis in axes)
+    return extents, {**dict(zip(axes, np.indices(extents, sparse=True), strict=True)), **known}
 
 
-def _compute(definition: Definition, known: Mapping[Any, Any]) -> np.ndarray:
+def _compute(definition: Definition, known: dict[Any, Any]) -> np.ndarray:
+    if isinstance(definition, RecurrenceResult):
+        return _run_recurrence(definition, known)
     if isinstance(definition, Scatter):
         extents, known = _grid(axes_of(definition.domain), known)
         parts = [definition.value, definition.mask, *definition.indices]

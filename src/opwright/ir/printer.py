@@ -1,13 +1,14 @@
 """The IR as text, one line for each definition."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from opwright.ir.convolutions import Convolution, Side
 from opwright.ir.definitions import Carry, Define, Definition, Input, Load, Opaque, Program, Scan, Scatter, is_local
 from opwright.ir.expressions import TRUE, Apply, Const, IndexValue, Lookup, NotNegative, Scalar
 from opwright.ir.index import Axis, Index, Least, Quotient, Size, axes_of
 from opwright.ir.node import Node, postorder
+from opwright.ir.recurrences import RecurrenceResult, State
 from opwright.ir.reductions import Reduce
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "and": "&", "or": "|"}
@@ -19,7 +20,7 @@ def format_program(program: Program, given: Mapping[Definition, str] | None = No
     given = given or {}
     names: dict[Definition, str] = {}
     lines: list[str] = []
-    for definition in program.definitions:
+    for definition in _with_bodies(program.definitions):
         if isinstance(definition, Input):
             names[definition] = given.get(definition, f"in{definition.slot}")
             continue
@@ -37,11 +38,25 @@ def format_program(program: Program, given: Mapping[Definition, str] | None = No
         elif isinstance(definition, Convolution):
             operands = " and ".join(names[operand] for operand in definition.operands)
             lines.append(f"{name} = the {Side(definition.side).name.lower()} of a convolution, from {operands}")
+        elif isinstance(definition, State):
+            lines.append(f"{place} = state {definition.number}, carried along i{definition.along}")
+        elif isinstance(definition, RecurrenceResult):
+            loop, kind = definition.recurrence, type(definition).__name__.lower()
+            following, start = (names[side[definition.position]] for side in (loop.nexts, loop.starts))
+            direction = " in reverse" * loop.is_reversed
+            lines.append(f"{name} = the {kind} of state {definition.position}, from {start} by {following}{direction}")
         elif isinstance(definition, Opaque):
             lines.append(f"{name} = a result of a loop over {', '.join(names[s] for s in definition.sources)}")
         else:
             lines.append(f"{name} = {names[definition.sources[0]]} with a gradient given by hand")
     return "\n".join([*lines, f"return {', '.join(names[output] for output in program.outputs)}"])
+
+
+def _with_bodies(definitions: Iterable[Definition]) -> list[Definition]:
+    def parts(tensor: Definition) -> Sequence[Definition]:
+        return (*tensor.sources, *tensor.recurrence.nexts) if isinstance(tensor, RecurrenceResult) else tensor.sources
+
+    return postorder(definitions, parts)
 
 
 def format_node(

@@ -1,5 +1,7 @@
 """The rules that every program obeys. A breach is a bug in whatever built it, or a damaged saved program."""
 
+from collections.abc import Collection
+
 from opwright.errors import OpwrightError
 from opwright.ir.convolutions import Convolution
 from opwright.ir.definitions import (
@@ -16,10 +18,12 @@ from opwright.ir.definitions import (
 )
 from opwright.ir.dtypes import BOOL, INT64
 from opwright.ir.expressions import Apply, Lookup
-from opwright.ir.index import axes_of
+from opwright.ir.index import ONE, axes_of, ceil_div
 from opwright.ir.node import Node
 from opwright.ir.primitives import BITCAST, CAST
+from opwright.ir.recurrences import State, recurrences_in, with_extent
 from opwright.ir.reductions import Reduce
+from opwright.ir.stepping import StandIn
 
 
 def verify(program: Program) -> None:
@@ -28,8 +32,23 @@ def verify(program: Program) -> None:
     for definition in program.definitions:
         _require(not isinstance(definition, Input) or definition in inputs, "an input is not declared")
         _require(not isinstance(definition, Cotangent), "a cotangent is used outside its rule")
+        _require(not isinstance(definition, State | StandIn), "a state is used outside its loop")
+    _verify_all(program.definitions)
+
+
+def _verify_all(definitions: Collection[Definition]) -> None:
+    for definition in definitions:
         _require(not any(extent.axes for extent in definition.shape), "a shape depends on an axis")
         _verify_body(definition)
+    for recurrence in recurrences_in(definitions):
+        along = recurrence.along
+        stretches = ceil_div(recurrence.length, recurrence.interval) if recurrence.is_resumed else ONE
+        for state, following, start in zip(recurrence.states, recurrence.nexts, recurrence.starts, strict=True):
+            _require(state.along == along and state.shape[along] is recurrence.length, "states differ in their steps")
+            _require(following.shape == state.shape, "a state changes its shape")
+            _require(start.shape == with_extent(state.shape, along, stretches), "a start has the wrong shape")
+            _require(following.dtype is start.dtype is state.dtype, "a state changes its type")
+        _verify_all(recurrence.inside)
 
 
 def _verify_body(definition: Definition) -> None:
