@@ -33,11 +33,11 @@ def batches(formulas: list[str], size: int = 12) -> list[list[str]]:
     return [formulas[start : start + size] for start in range(0, len(formulas), size)]
 
 
-def assert_conforms(function: Callable, *args, order: int = 1) -> None:
+def assert_conforms(function: Callable, *args, order: int = 1, reference: Callable | None = None) -> None:
     """Values, dtypes, shapes and the derivatives up to `order` match PyTorch's. `function` may be an op already."""
     op = ow.op(function)
     got = _derivatives(op, [_leaves(args)], order, lambda results: [results])[0]
-    faults = _faults(got, op.reference, args, order)
+    faults = _faults(got, reference or op.reference, args, order)
     assert not faults, "\n".join(faults)
 
 

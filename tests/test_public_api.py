@@ -34,6 +34,7 @@ FUNCTIONS = {
     "check": "(f, /, *args, **kwargs)",
     "element_wise_op": "(cls, args, x)",
     "op": "(function=Ellipsis, *, memory_limit=None)",
+    "scan": "(step, init, xs, *, dim=0, reverse=False)",
 }
 METHODS = {
     "explain": "(*args, **kwargs)",

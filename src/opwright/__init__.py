@@ -13,6 +13,7 @@ from opwright.library.quantisation import quantise_fpx, quantise_fpx_grad, quant
 from opwright.ops.check import check
 from opwright.ops.kernel_pair import Saved
 from opwright.ops.op import op
+from opwright.ops.scan import scan
 from opwright.runtime.counters import cache_info
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ __all__ = [
     "quantise_fpx_grad",
     "quantise_fpx_ste",
     "rms_norm",
+    "scan",
     "swiglu",
 ]
 

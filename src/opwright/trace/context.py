@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,15 @@ class Unsupported(Exception):
     """The body cannot be compiled. The tracer adds the user's file and line, and raises `TraceError`."""
 
 
+@dataclass(frozen=True, eq=False)
+class OpenStep:
+    """The step of a loop over time, while it is traced."""
+
+    position: Index
+    length: Index
+    variables: frozenset[Node]  # what stands for its position and its carries
+
+
 class TraceContext(Sizes):
     """Every dimension starts with a size of its own. Sizes that the body needs to be equal become one."""
 
@@ -34,6 +44,8 @@ class TraceContext(Sizes):
         self.seed: Definition | None = None
         self.random_draws = 0
         self.cotangents = 0  # how many placeholders gradient rules have taken
+        self.steps: tuple[OpenStep, ...] = ()  # outermost first
+        self.step_variables = 0  # how many numbers they have taken
         self.stand_ins: list[weakref.ref[Any]] = []  # the symbolic numbers and tensors that the body was shown
         self.has_ended = False
         self.has_met_compiled_code = False

@@ -16,6 +16,7 @@ from opwright.ir.primitives import with_gradient_of
 from opwright.torch_internals import private, redispatch
 from opwright.trace import lowerings  # noqa: F401  (fills the table)
 from opwright.trace.autocast import autocast
+from opwright.trace.composites import COMPOSITES
 from opwright.trace.context import TraceContext, Unsupported
 from opwright.trace.guards.watch import Watch
 from opwright.trace.lowerings.creation.constructors import filled
@@ -28,7 +29,7 @@ from opwright.trace.settled import Settled
 from opwright.trace.symbolic import COMPILED_CODE, Cell, Symbolic
 from opwright.trace.table import OPERATORS, Aliasing, Lowering
 from opwright.trace.torch_internals import Overload
-from opwright.trace.trees import leaves_of, tensors_of, tree_map
+from opwright.trace.trees import PACKED, leaves_of, tensors_of, tree_map
 from opwright.trace.value import Value, elementwise, normalise_dim, to_torch
 
 MOST_OPERATIONS = 50_000
@@ -44,6 +45,7 @@ _READS = "this turns a tensor's values, which are not known while compiling, int
 _DATA_SHAPED = "has a shape that depends on data. Use torch.where and a mask, or call it outside the op."
 _REFUSED = {
     **dict.fromkeys("__bool__ is_nonzero __contains__ equal allclose".split(), _BRANCHES),
+    "_pack_padded_sequence": PACKED,
     "_is_all_true": "this checks a tensor's values in Python. Give a distribution validate_args=False.",
     **dict.fromkeys("item tolist numpy __array__ __float__ __int__ __index__ __complex__".split(), _READS),
     **{name: f"`{name}` {_DATA_SHAPED}" for name in "nonzero argwhere masked_select unique".split()},
@@ -151,6 +153,9 @@ class Dispatcher(TorchFunctionMode):
                 self._watch.resume()
             with self:
                 return redispatch(func, kinds, args, kwargs)
+        if name in COMPOSITES:
+            with self:
+                return COMPOSITES[name](*args, **kwargs)
         return self._operate(func, name.removeprefix("special_"), list(args), kwargs)
 
     def _measure(self, name: str, x: Value, dim: int | None = None, **options: Any) -> Any:
@@ -278,6 +283,7 @@ class Dispatcher(TorchFunctionMode):
         result = labelled(result, old.dtype)
         if not torch.is_grad_enabled() and old.dtype.is_float:
             result = elementwise(with_gradient_of, self._without_gradient(result), old)
+        target.cell.check_step_may_write()
         target.cell.write(result)
         return target
 

@@ -1,7 +1,7 @@
-"""Catching `Function.apply` and `checkpoint`, which PyTorch shows to no `__torch_function__`.
+"""Catching `Function.apply`, `checkpoint` and the scans, which PyTorch shows to no `__torch_function__`.
 
-A user may have bound either to a name long before the trace. So what they call in their turn is replaced, for as long
-as any thread is tracing, and the other threads' calls are passed on.
+A user may have bound any of them to a name long before the trace. So what they call in their turn is replaced, for as
+long as any thread is tracing, and the other threads' calls are passed on.
 """
 
 import threading
@@ -11,8 +11,9 @@ from typing import Any
 from torch.utils.checkpoint import CheckpointFunction
 
 from opwright.trace.checkpoints import checkpoint
+from opwright.trace.composites.higher_order import associative_scan, flat_scan
 from opwright.trace.functions import Functions
-from opwright.trace.torch_internals import divert_apply, divert_checkpoint, undivert
+from opwright.trace.torch_internals import divert_apply, divert_checkpoint, divert_scans, undivert
 
 
 class Diversions:
@@ -28,6 +29,7 @@ class Diversions:
             self._users.add(id(user))
             divert_apply(self._apply)
             divert_checkpoint(lambda original: checkpoint if self._active() else original)
+            divert_scans(self._active, flat_scan, associative_scan)
 
     def stop(self, user: object) -> None:
         """It does no harm twice, or without `start`."""

@@ -12,9 +12,10 @@ import torch
 from opwright.errors import TraceError
 from opwright.ir.definitions import Cotangent, Definition, Input, defined, program
 from opwright.ir.interpreter import interpret
+from opwright.ir.node import postorder
 from opwright.ir.primitives import cast
 from opwright.torch_internals import private
-from opwright.trace.context import Unsupported
+from opwright.trace.context import OpenStep, Unsupported
 from opwright.trace.lowerings.indexing.subscripts import written_through
 from opwright.trace.trees import tree_map
 from opwright.trace.value import Value, to_torch
@@ -33,6 +34,13 @@ COMPILED_CODE = (
     "this passes a tensor to TorchScript or to other compiled code, which an op cannot see into. "
     "Call the plain Python function, without torch.jit.script: the op fuses it."
 )
+_OUTLIVES_STEP = (
+    "this tensor was made by the step of a scan, which runs only once, to be compiled. Return it from the step as a y."
+)
+_NOT_THE_STEPS = (
+    "the step of a scan can update in place only the tensors that it makes, and not its carry, its input or what it "
+    "closes over. Write `h = h + x` for `h += x`, or update a `.clone()`, and return that as a carry."
+)
 
 
 @dataclass(eq=False)
@@ -40,6 +48,7 @@ class _Memory:
     is_argument: bool = False
     version: int = 0
     is_unknown: bool = False  # it may have been written through a tensor that is only sometimes its view
+    steps: tuple[OpenStep, ...] | None = ()  # that it was made in, and may be written in; None for a step's argument
 
 
 class Cell:
@@ -49,6 +58,8 @@ class Cell:
         self._value = value
         self._memory = _Memory(is_argument)
         self._seen = 0
+        self._steps = value.context.steps
+        self._memory.steps = () if is_argument else self._steps
         self._parent: Cell | None = None
         self._view: View | None = None  # None with a parent: it shares the parent's memory for some strides only
 
@@ -56,6 +67,26 @@ class Cell:
         cell = Cell(value)
         cell._memory, cell._seen, cell._parent, cell._view = self._memory, self._memory.version, self, view
         return cell
+
+    @staticmethod
+    def given_to_step(value: Value) -> "Cell":
+        cell = Cell(value)
+        cell._memory.steps = None
+        return cell
+
+    def check_step_may_write(self) -> None:
+        """The next step would see such an update in a plain loop, and would not here."""
+        if self._memory.steps != self._value.context.steps:
+            raise Unsupported(_NOT_THE_STEPS)
+
+    def _check_step_is_open(self) -> None:
+        """A tensor may outlive its step only if it is the same at every step, as a cached constant is."""
+        current = self._value.context.steps
+        if ended := [step for step in self._steps if step not in current]:
+            nodes = postorder([self._value.definition])
+            if not all(step.variables.isdisjoint(nodes) for step in ended):
+                raise Unsupported(_OUTLIVES_STEP)
+            self._steps = self._steps[: -len(ended)]
 
     @property
     def is_argument(self) -> bool:
@@ -72,6 +103,8 @@ class Cell:
         return self._value.definition
 
     def read(self) -> Value:
+        if self._steps:
+            self._check_step_is_open()
         if self._memory.is_unknown:
             raise Unsupported(_AMBIGUOUS)
         cell, stale = self, []
@@ -97,7 +130,7 @@ class Cell:
             base._memory.version += 1
         else:
             base._memory.is_unknown = True
-            base._memory, base._parent = _Memory(), None
+            base._memory, base._parent = _Memory(steps=base._memory.steps), None
         for cell, value in written:
             cell._value, cell._memory, cell._seen = value, base._memory, base._memory.version
 
@@ -158,6 +191,7 @@ class Symbolic(torch.Tensor):
         """Change shape in place, as `unsqueeze_` does. Views taken before keep the old cell."""
         if self.cell.is_argument:
             raise Unsupported(_READ_ONLY)
+        self.cell.check_step_may_write()
         self.cell = cell
         return self
 

@@ -1,16 +1,27 @@
 """The private PyTorch names that reading ATen's schemas needs, and those that catch calls outside the dispatcher."""
 
+import importlib
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.utils import _pytree
 
 Overload = torch._ops.OpOverload
+flatten_tree, unflatten_tree = _pytree.tree_flatten, _pytree.tree_unflatten
 
 _FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction  # `Function.apply` ends in its inherited `apply`
 _CHECKPOINT: Any = getattr(torch.utils.checkpoint.checkpoint, "__wrapped__", lambda: None)
 _CALLED_BY_WRAPPER = "__dynamo_disable"  # on `_CHECKPOINT`, where its wrapper keeps what it calls
+_SCAN_NAMES = vars(importlib.import_module("torch._higher_order_ops.scan"))
+_RUN_SCAN = "_maybe_compile_and_run_fn"  # which `scan` calls with its arguments flattened
+_PYTORCHS_RUN_SCAN = _SCAN_NAMES[_RUN_SCAN]
+_ASSOCIATIVE_SCAN = importlib.import_module("torch._higher_order_ops.associative_scan").associative_scan
+_PYTORCHS_ASSOCIATIVE_SCAN = FunctionType(
+    _ASSOCIATIVE_SCAN.__code__, _ASSOCIATIVE_SCAN.__globals__, argdefs=_ASSOCIATIVE_SCAN.__defaults__
+)
 
 
 def schema_of(overload: Overload) -> Any:
@@ -49,7 +60,22 @@ def divert_checkpoint(choose: Callable[[Callable[..., Any]], Callable[..., Any]]
     vars(_CHECKPOINT)[_CALLED_BY_WRAPPER] = diverted
 
 
+def divert_scans(
+    is_diverted: Callable[[], Any], flat_scan: Callable[..., Any], associative: Callable[..., Any]
+) -> None:
+    """`associative_scan` calls no one function that could be replaced, so its own code is."""
+
+    def either(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (ours if is_diverted() else original)(*args, **kwargs)
+
+    _SCAN_NAMES[_RUN_SCAN] = either(flat_scan, _PYTORCHS_RUN_SCAN)
+    _ASSOCIATIVE_SCAN.__kwdefaults__ = {"target": either(associative, _PYTORCHS_ASSOCIATIVE_SCAN)}
+    _ASSOCIATIVE_SCAN.__code__ = (lambda *args, target, **kwargs: target(*args, **kwargs)).__code__
+
+
 def undivert() -> None:
+    _SCAN_NAMES[_RUN_SCAN] = _PYTORCHS_RUN_SCAN
+    _ASSOCIATIVE_SCAN.__code__ = _PYTORCHS_ASSOCIATIVE_SCAN.__code__
     if "apply" in vars(_FUNCTION_BASE):
         del _FUNCTION_BASE.apply
     vars(_CHECKPOINT).pop(_CALLED_BY_WRAPPER, None)  # the wrapper makes its own again

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
+from opwright.errors import TraceError
 from opwright.trace.settled import Settled
 
 # Hashable. A leaf is "tensor" or "float"; anything else is (kind, type, contents).
@@ -16,6 +18,10 @@ Structure = Any
 TENSOR, FLOAT = "tensor", "float"
 VALUES = (type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.memory_format, enum.Enum)
 _DEEPEST = 32
+PACKED = (
+    "a packed sequence has a shape that depends on data. "
+    "Give the layer the padded batch and mask its results, or call it outside the op."
+)
 
 
 class Identity:
@@ -40,6 +46,8 @@ def is_container(value: Any) -> bool:
 
 
 def rebuild(kind: type, items: list[Any]) -> Any:
+    if kind is PackedSequence:
+        raise TraceError(PACKED)
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 

@@ -50,7 +50,7 @@ def threefry(key: Expr, counter: Expr, rounds: int = _ROUNDS) -> tuple[Expr, Exp
 
 
 def random_words(context: TraceContext, shape: Shape, generator: Any) -> Callable[[Shape], tuple[Expr, Expr]]:
-    """Each call of the result is a new draw of two uint32 words for each element."""
+    """Each call of the result is a new draw of two uint32 words for each element, at each step of a loop."""
     if generator is not None:
         raise Unsupported("an op draws from PyTorch's default generator. Leave `generator` out.")
     context.seed = context.seed or context.add_input((), INT64)
@@ -58,7 +58,8 @@ def random_words(context: TraceContext, shape: Shape, generator: Any) -> Callabl
 
     def words(i: Shape) -> tuple[Expr, Expr]:
         context.random_draws += 1
-        return threefry(seed + context.random_draws, IndexValue.build(flatten(i, shape)))
+        positions, lengths = [step.position for step in context.steps], [step.length for step in context.steps]
+        return threefry(seed + context.random_draws, IndexValue.build(flatten((*positions, *i), (*lengths, *shape))))
 
     return words
 

@@ -1,0 +1,102 @@
+"""What `scan` means: a plain loop on real tensors, and one traced step on symbolic ones."""
+
+import gc
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from opwright.ir.index import Index
+from opwright.trace.context import Unsupported
+from opwright.trace.nests import named_tensors, tensors_like, with_tensors
+from opwright.trace.steps import Values, at_step, over_time
+from opwright.trace.symbolic import Cell, Symbolic
+from opwright.trace.trees import is_container
+
+StepFunction = Callable[[Any, Any], tuple[Any, Any]]
+Tensors = Sequence[Any]
+
+
+def scan(step: StepFunction, init: Any, xs: Any, dim: int, reverse: bool) -> tuple[Any, Any]:
+    initials = [tensor for _, tensor in named_tensors(init, "init")]
+    sequences = _time_first(xs, dim)
+    first_y: list[Any] = []
+
+    def flat_step(carries: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
+        result = step(with_tensors(init, carries), with_tensors(xs, slices))
+        if not is_container(result) or type(result) is dict or len(result) != 2:
+            raise TypeError("scan: the step must return a pair `(carry, y)`. Give None for a y that it does not have.")
+        if not first_y:
+            first_y.append(result[1])
+            return tensors_like(result[0], init, "carry"), [y for _, y in named_tensors(result[1], "y")]
+        return tensors_like(result[0], init, "carry"), tensors_like(result[1], first_y[0], "y")
+
+    if isinstance(sequences[0], Symbolic):
+        before = _variables_of(step)
+        finals, ys = _traced(flat_step, initials, sequences, reverse)
+        _refuse_rebinding(before, _variables_of(step))
+    else:
+        finals, ys = _looped(flat_step, initials, sequences, reverse)
+    if sequences[0].shape[0] == 0:  # no step was taken, but autograd must still find its way from the ys to `xs`
+        nothing = sum(x.sum() for x in sequences if x.is_floating_point())
+        ys = [y + nothing if y.is_floating_point() else y for y in ys]
+    ys = [y.movedim(0, dim if -y.ndim <= dim < y.ndim else 0) for y in ys]
+    return with_tensors(init, finals), with_tensors(first_y[0], ys)
+
+
+def _time_first(xs: Any, dim: int) -> list[torch.Tensor]:
+    named = list(named_tensors(xs, "xs"))
+    if not named:
+        raise ValueError("scan: `xs` holds no tensor, so there is no length. Give torch.arange(n) for n steps.")
+    for name, x in named:
+        if not -x.ndim <= dim < x.ndim:
+            raise IndexError(f"scan: `{name}` has {x.ndim} dimensions, so it has no dimension {dim} to step along.")
+        if x.shape[dim] != (length := named[0][1].shape[dim]):
+            raise ValueError(
+                f"scan: `{name}` has {x.shape[dim]} steps along dimension {dim}, but `{named[0][0]}` has {length}."
+            )
+    return [x.movedim(dim, 0) for _, x in named]
+
+
+def _looped(step: StepFunction, carries: Tensors, sequences: Tensors, reverse: bool) -> tuple[Tensors, Tensors]:
+    if not len(sequences[0]):
+        _, ys = step(carries, [x.new_zeros(x.shape[1:]) for x in sequences])  # for their shapes
+        return carries, [y.new_empty((0, *y.shape)) for y in ys]
+    order, rows = slice(None, None, -1 if reverse else 1), []
+    for slices in list(zip(*(x.unbind() for x in sequences), strict=True))[order]:
+        carries, row = step(carries, slices)
+        rows.append(row)
+    return carries, [torch.stack(column) for column in zip(*rows[order], strict=True)]
+
+
+def _traced(step: StepFunction, initials: Tensors, sequences: Tensors, reverse: bool) -> tuple[Tensors, Tensors]:
+    device, xs = sequences[0].device, _values(sequences)
+
+    def traced_step(carries: Values, position: Index) -> tuple[Values, Values]:
+        given = [carries, [at_step(x, position) for x in xs]]
+        nexts, ys = step(*([Symbolic.of(Cell.given_to_step(value), device) for value in part] for part in given))
+        return _values(nexts), _values(ys)
+
+    results = over_time(xs[0].context, traced_step, _values(initials), xs[0].shape[0], reverse)
+    finals, ys = ([Symbolic.of(Cell(value), device) for value in part] for part in results)
+    return finals, ys
+
+
+def _values(tensors: Tensors) -> Values:
+    """A captured tensor becomes symbolic when it is first used."""
+    return [(tensor if isinstance(tensor, Symbolic) else tensor.clone()).cell.read() for tensor in tensors]
+
+
+def _variables_of(step: Any) -> dict[str, list[Any]]:
+    """Each variable that it closes over has one value, or none yet."""
+    cells = getattr(step, "__closure__", None)
+    return dict(zip(step.__code__.co_freevars, map(gc.get_referents, cells), strict=True)) if cells else {}
+
+
+def _refuse_rebinding(before: dict[str, list[Any]], after: dict[str, list[Any]]) -> None:
+    for name, held in before.items():
+        if not all(map(operator.is_, held, after[name])):
+            raise Unsupported(
+                f"the step of a scan assigns to `{name}`, but it runs only once, to be compiled. Make that a carry."
+            )

@@ -1,0 +1,64 @@
+"""Loops over time, of which one step is traced. `ir/stepping.py` then makes all the steps from it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from opwright.ir.definitions import define
+from opwright.ir.expressions import const
+from opwright.ir.index import ONE, ZERO, Index, Size, index
+from opwright.ir.node import Node
+from opwright.ir.stepping import StandIn, over_steps
+from opwright.trace.context import OpenStep, TraceContext
+from opwright.trace.value import Value
+
+Values = Sequence[Value]
+# From the carries and the step's position in time to the next carries, which are like them, and what the step yields.
+Step = Callable[[Values, Index], tuple[Values, Values]]
+
+
+def over_time(
+    context: TraceContext, step: Step, initials: Values, length: Index, is_reversed: bool = False
+) -> tuple[list[Value], list[Value]]:
+    """The last carries, and what the steps yield, stacked along a new first dimension. `step` is called once."""
+    length = context.extent(length)
+    if length in (ZERO, ONE):
+        with _opened(context, ZERO, length, ()):
+            nexts, ys = step(initials, ZERO)
+        if length is ONE:
+            return list(nexts), [y.view((ONE, *y.shape), lambda i: i[1:]) for y in ys]
+        return list(initials), list(map(_none_of, ys))
+
+    first = context.step_variables
+    context.step_variables += 1 + len(initials)
+    number = Size(f"step{first}")
+    carries = [StandIn(n, initial.shape, initial.dtype.compute) for n, initial in enumerate(initials, first)]
+    with _opened(context, index(number) - 1, length, (number, *carries)):
+        given = [Value(context, carry, initial.dtype) for carry, initial in zip(carries, initials, strict=True)]
+        nexts, ys = step(given, index(number) - 1)
+    ends, starts = ([define(c.shape, x.at) for c, x in zip(carries, xs, strict=True)] for xs in (nexts, initials))
+    finals, stacked = over_steps(carries, ends, starts, [y.definition for y in ys], number, length, is_reversed)
+    return (
+        [Value(context, final, like.dtype) for final, like in zip(finals, initials, strict=True)],
+        [Value(context, whole, y.dtype) for whole, y in zip(stacked, ys, strict=True)],
+    )
+
+
+def at_step(x: Value, position: Index) -> Value:
+    """A slice along the first dimension. If that is empty it is zeros, which only show what a step would yield."""
+    if x.shape[0] is ZERO:
+        return x.new(x.shape[1:], lambda i: const(0, x.dtype.compute))
+    return x.view(x.shape[1:], lambda i: (position, *i))
+
+
+def _none_of(y: Value) -> Value:
+    return y.new((ZERO, *y.shape), lambda i: const(0, y.dtype.compute))
+
+
+@contextmanager
+def _opened(context: TraceContext, position: Index, length: Index, variables: Sequence[Node]) -> Iterator[None]:
+    outer = context.steps
+    context.steps = (*outer, OpenStep(position, length, frozenset(variables)))
+    try:
+        yield
+    finally:
+        context.steps = outer
