@@ -78,6 +78,7 @@ docs: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/random_blocks.py
+	$(BIN)/python benchmarks/recurrences.py
 	$(BIN)/python benchmarks/opencl.py
 	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/sharded.py
