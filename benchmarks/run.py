@@ -9,6 +9,7 @@ import layers
 import matmul
 import pairwise
 import sparse
+import specialist
 import startup
 import timing
 import torch
@@ -30,6 +31,8 @@ SECTIONS = {
     "cross-entropy": layers.cross_entropy,
     "convolution": pairwise.convolution,
     "attention": pairwise.naive_attention,
+    "solves": specialist.small_solves,
+    "int4": specialist.packed_weights,
     "gallery": gallery.gallery,
     "sparse": sparse.block_sparse,
     "sparse-oblong": sparse.oblong,

@@ -111,13 +111,22 @@ def test_int_mm_takes_only_bytes():
 
 
 @pytest.mark.parametrize(("rows", "group"), [(1, 128), (3, 6), (40, 32)])
-def test_a_layer_of_packed_nibbles(rows, group):
+@pytest.mark.parametrize("join", [torch.stack, torch.cat])
+def test_a_layer_of_packed_nibbles(rows, group, join):
     @ow.op
     def layer(x, packed, scale):
-        w = torch.stack([packed & 15, packed >> 4], -1).view(packed.shape[0], -1, group).to(x.dtype)
+        groups = packed.unflatten(1, (-1, group // 2))
+        w = join([groups & 15, groups >> 4], -1).flatten(2).to(x.dtype)
         return x @ ((w - 8) * scale[..., None]).flatten(1).T
 
     packed = torch.randint(256, (70, 3 * group // 2), dtype=torch.uint8)
     x, scale = torch.randn(rows, 3 * group), torch.rand(70, 3)
     expected = layer.reference(x.double(), packed, scale.double())
     torch.testing.assert_close(layer(x, packed, scale).double(), expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16], ids=str)
+def test_bit_fields_keep_their_signs_as_floats(dtype):
+    op = ow.op(lambda x: [field.float() for field in (x >> 4, x << 4 >> 4, (x ^ 88) & ~x, x >> (x & 7) | 1, x >> 20)])
+    x = torch.arange(-300, 300).to(dtype)
+    torch.testing.assert_close(op(x), op.reference(x), rtol=0, atol=0)

@@ -115,3 +115,14 @@ def test_work_groups_share_a_tile_of_each_operand():
 @pytest.mark.parametrize(("rows", "dtype"), [(1 << 10, INT32), (1 << 16, INT64)])
 def test_offsets_are_32_bit_where_they_fit(rows, dtype):
     assert scheduled(torch.neg, (rows, 1 << 16), target=ANY_CUDA_GPU)[2].index_type is dtype
+
+
+@pytest.mark.parametrize("join", [torch.stack, torch.cat])
+def test_a_product_with_packed_fields_has_no_masks_and_a_register_for_each_sum(join):
+    def layer(x, packed):
+        groups = packed.unflatten(1, (-1, 32))
+        return x @ join([groups & 15, groups >> 4], -1).flatten(1).float().T
+
+    _, kernel, schedule = scheduled(layer, (64, 512), torch.zeros(300, 256, dtype=torch.uint8))
+    assert (schedule.strategy, schedule.lanes, len(kernel.reductions)) == (Strategy.TILE, 8, 2)
+    assert "select" not in format_kernel(kernel)

@@ -8,6 +8,7 @@ from opwright.ir.kernel.nodes import Kernel, NestedAxis
 from opwright.ir.kernel.segments import ragged_axes
 from opwright.ir.kernel.traits import best_vector_axis, contiguity, cost, crossed_axis, is_gathered, memory_order
 from opwright.ir.sizes import Sizes
+from opwright.schedule.cpu.tiles import lanes_for_sums
 from opwright.schedule.cpu.vectors import lanes
 from opwright.schedule.record import Schedule, Strategy
 from opwright.target import Target
@@ -34,7 +35,7 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
     vector = {best} if best in outer else _inner_vector_axes(kernel, inner, sizes)
     order = _vectors_last(outer, vector) + _vectors_last(inner, vector) + nested
 
-    width = lanes(kernel, target)
+    width = lanes_for_sums(kernel, target)
     unroll = {
         axis: _within_row(_unroll_for(axis, kernel, sizes, target), axis, kernel, sizes, width) for axis in vector
     }

@@ -13,7 +13,7 @@ from opwright.ir.index import ONE, Axis, volume
 from opwright.ir.kernel.nodes import Kernel, NestedAxis, is_nested
 from opwright.ir.kernel.segments import ragged_axes
 from opwright.ir.kernel.traits import cost, is_gathered, is_sliding, memory_order, table_row
-from opwright.ir.reductions import Reduce
+from opwright.ir.reductions import SUM, Reduce
 from opwright.ir.sizes import Sizes
 from opwright.schedule.cpu.vectors import lanes
 from opwright.schedule.record import Schedule, Strategy
@@ -32,7 +32,7 @@ _LONG_STRIP = 1 << 16
 
 def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | None:
     """None if no axis of the results suits vectors."""
-    width = lanes(kernel, target)
+    width = lanes_for_sums(kernel, target)
     outer = memory_order(kernel, [axis for axis in kernel.outer if axis not in kernel.summed], sizes)
     ragged = ragged_axes(kernel)
     candidates = [axis for axis in outer if axis not in ragged and sizes.at_least(axis.extent * 2, width + 1)]
@@ -106,6 +106,12 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
         if row and is_worth_it and sizes.at_least(512, row.extent)
         else schedule
     )
+
+
+def lanes_for_sums(kernel: Kernel, target: Target) -> int:
+    """Unrolling counts one register for each accumulator, so narrow operands must not widen the vectors past that."""
+    sizes = [reduction.dtype.size for reduction in kernel.reductions if reduction.reducer is SUM]
+    return min(lanes(kernel, target), target.vector_bytes // min(4, max(sizes, default=1)))
 
 
 def _cycles(extent: int, shape: tuple[int, int]) -> float:

@@ -4,14 +4,16 @@ from dataclasses import replace
 from itertools import pairwise, permutations
 
 from opwright.ir.definitions import is_local, local_nodes, reads_data
-from opwright.ir.expressions import FALSE, TRUE, NotNegative
+from opwright.ir.dtypes import FLOAT32, INT32
+from opwright.ir.expressions import FALSE, TRUE, Apply, Expr, NotNegative, operands_of
 from opwright.ir.index import ONE, ZERO, Axis, Index, Size, index, substitute, volume
 from opwright.ir.kernel.buckets import REUSE, TASKS_PER_CORE, TINY
-from opwright.ir.kernel.nodes import Kernel, Write
+from opwright.ir.kernel.nodes import Kernel, Write, is_nested
 from opwright.ir.kernel.traits import cost, is_sliding
 from opwright.ir.kernel.unrolling import combine_along, unrolled
-from opwright.ir.node import Node, rewrite
-from opwright.ir.reductions import Reduce
+from opwright.ir.node import Node, postorder, rewrite
+from opwright.ir.primitives import CAST, bit_and, bit_or, bit_xor, cast, mul, shift_right
+from opwright.ir.reductions import SUM, Reduce
 from opwright.ir.sizes import Sizes
 from opwright.target import Target
 
@@ -21,14 +23,36 @@ _MOST_REDUCTIONS = 24
 
 
 def normalise(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
-    kernel = _merge_axes(kernel)
+    kernel = _with_joins_unrolled(_merge_axes(kernel), sizes, target)
     while (axis := _find_tiny_axis(kernel, sizes)) is not None:
         kernel = _merge_axes(_unroll(kernel, axis, sizes, target))
+    kernel = kernel.rewritten(rule=_unpacked_in_words)
     if not (kernel.reductions or kernel.scatters) and len(set(map(frozenset, kernel.binders))) == 1:
         kernel = replace(kernel, rows=None)
     for axis in kernel.axes:
         kernel = _cut_into_pieces(kernel, axis, sizes, target)
     return kernel
+
+
+def _unpacked_in_words(original: Node, node: Node) -> Node:
+    """Bit fields of a small integer that become floats are cut out of its 32-bit form.
+
+    It is then widened once for all its fields, and not once for each. Nor do x86 and GPUs have shifts of bytes.
+    """
+    source = operands_of(node, CAST)
+    if not (source and isinstance(node, Apply) and node.dtype is FLOAT32 and source[0].dtype.is_integer):
+        return node
+    if source[0].dtype.size >= INT32.size or not _is_bitwise(source[0]):
+        return node
+    words: dict[Expr, Expr] = {}
+    for part in postorder(source, lambda part: part.operands if _is_bitwise(part) else ()):
+        words[part] = part.primitive(*map(words.get, part.operands)) if _is_bitwise(part) else cast(part, INT32)
+    return cast(words[source[0]], FLOAT32)
+
+
+def _is_bitwise(expr: Expr) -> bool:
+    """Whether it gives the same number in any wider type."""
+    return isinstance(expr, Apply) and expr.primitive in (bit_and, bit_or, bit_xor, shift_right)
 
 
 def _merge_axes(kernel: Kernel) -> Kernel:
@@ -43,6 +67,22 @@ def _merge_axes(kernel: Kernel) -> Kernel:
         ):
             merged = inner.with_extent(outer.extent * inner.extent)
             return _merge_axes(kernel.rewritten({outer: ZERO, inner: index(merged)}))
+    return kernel
+
+
+def _with_joins_unrolled(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
+    """A sum over a concatenation of a few parts of one fixed length takes them side by side, and so needs no masks."""
+    ordered = (total for total in kernel.reductions if is_nested(total) or total.reducer is not SUM)
+    axes = {axis for total in kernel.reductions for axis in total.over}
+    axes = axes.difference(*(write.loops for write in kernel.writes), *(total.over for total in ordered))
+    for node in kernel.nodes:
+        if isinstance(node, NotNegative) and len(node.axes) == 1 and node.axes <= axes:
+            (axis,) = node.axes
+            length, extent = (index(axis) - node.index).constant, axis.extent.constant
+            if length and extent and TINY < length < extent <= TINY * length and extent % length == 0:
+                part = Axis(f"{axis.name}j", index(extent // length))
+                split = kernel.rewritten({axis: index(part) * length + axis.with_extent(index(length))})
+                return _unroll(split, part, sizes, target)
     return kernel
 
 
@@ -77,7 +117,14 @@ def _unroll(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -> Kernel:
     count = sizes.fix(axis.extent)
 
     def unroll_reduction(original: Node, node: Node) -> Node:
-        return unrolled(node, axis, count, target.has_fma) if isinstance(node, Reduce) and axis in node.over else node
+        if not isinstance(node, Reduce) or axis not in node.over:
+            return node
+        if count == 2 and kernel.pairwise and target.has_simd_registers and _is_long_product(node):
+            # Two sums take two multiply-adds for each step of a tile, where one sum of pairs takes three operations.
+            others = tuple(other for other in node.over if other is not axis)
+            even, odd = (Reduce.build(SUM, others, substitute(node.body, {axis: place})) for place in (ZERO, ONE))
+            return even + odd
+        return unrolled(node, axis, count, target.has_fma)
 
     writes = []
     for write in kernel.rewritten(rule=unroll_reduction).writes:
@@ -93,6 +140,11 @@ def _unroll(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -> Kernel:
     rows = None if kernel.rows is None else kernel.rows - {axis}
     kernel = replace(kernel, writes=tuple(writes), rows=rows, summed=kernel.summed - {axis})
     return kernel.rewritten({axis.extent.atom: index(count)}) if isinstance(axis.extent.atom, Size) else kernel
+
+
+def _is_long_product(total: Reduce) -> bool:
+    is_product = total.reducer is SUM and total.dtype.is_float and bool(operands_of(total.body, mul))
+    return is_product and len(total.over) > 1 and not is_nested(total)
 
 
 def _substituted(write: Write, axis: Axis, value: Index, loops: tuple[Axis, ...]) -> Write:
