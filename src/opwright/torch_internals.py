@@ -27,6 +27,9 @@ NAMES = {
     "keeps_graph": "_C._autograd._get_current_graph_task_keep_graph",
     "transforms_active": "_C._are_functorch_transforms_active",
     "is_transformed": "_C._functorch.is_functorch_wrapped_tensor",
+    "unwrap": "_C._functorch.get_unwrapped",
+    "increment_versions": "_C._increment_version",
+    "view_origin": "_C._autograd._get_creation_meta",
     "unwrap_if_dead": "_C._functorch.unwrap_if_dead",
     "is_legacy_batched": "_C._functorch.is_legacy_batchedtensor",
     "enter_legacy_vmap": "_C._vmapmode_increment_nesting",
@@ -216,6 +219,22 @@ def plain_pytorch() -> Iterator[None]:
         modes.restore()
 
 
+@contextmanager
+def hiding_idle_assignments() -> Iterator[None]:
+    """`self.count += 1` gives a module the buffer that it has, and the hook of `torch.export` fails in a trace."""
+    hooks = vars(torch.nn.modules.module).get("_global_buffer_registration_hooks", {})
+    own = dict(hooks) if torch.compiler.is_exporting() else {}
+
+    def if_new(hook: Callable[..., Any], module: torch.nn.Module, name: str, buffer: Any) -> Any:
+        return None if module._buffers.get(name) is buffer else hook(module, name, buffer)
+
+    try:
+        hooks.update((key, partial(if_new, hook)) for key, hook in own.items())
+        yield
+    finally:
+        hooks.update(own)
+
+
 def module_table_with(owner: Any, name: str) -> str | None:
     """The attribute in which a module would find `name`, if it is a parameter, a buffer or a child."""
     kind = type(owner)
@@ -336,6 +355,15 @@ def guard_compiled_frame(holds: Callable[[], bool], description: str) -> None:
 def storage_users(storage: torch.UntypedStorage) -> int:
     """The tensors on a storage, plus one for its Python object."""
     return private("storage_users")(storage._cdata) if has_private("storage_handle") else sys.maxsize
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """The same for the views of one tensor, even where they have no memory."""
+    return tensor.untyped_storage()._cdata
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
 
 
 def size_hint(size: Any) -> Any:

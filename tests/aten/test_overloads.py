@@ -152,7 +152,7 @@ def test_pytorch_still_has_the_private_name(name):
 def test_arguments_that_cannot_be_compiled_raise_a_trace_error():
     with pytest.raises(ow.TraceError, match="depends on data"):
         compiled(aten.index.Tensor)(torch.randn(3), [torch.ones(3, dtype=torch.bool)])
-    with pytest.raises(ow.TraceError, match="running statistics"):
+    with pytest.raises(ow.TraceError, match="leave its arguments alone"):
         statistics = torch.zeros(3), torch.ones(3)
         compiled(aten.native_batch_norm.default)(torch.randn(4, 3), None, None, *statistics, True, 0.1, 1e-5)
 

@@ -36,6 +36,15 @@ at_least = lambda x, least: x.clamp(least)
 WEIGHT = torch.ones(1_000, requires_grad=True)
 captures = lambda x: x * WEIGHT
 
+def decay(x, gain=0.5):
+    x.mul_(gain)
+
+CACHE, POSITION = torch.zeros(3, 64), torch.zeros(1, dtype=torch.int64)
+def append(row):
+    CACHE[POSITION] = row.detach()
+    POSITION.add_(1)
+    return (CACHE * row).sum()
+
 LIMIT = 3
 if __name__ == "__main__":
     raise SystemExit("run as a script")
@@ -295,3 +304,17 @@ def test_a_gpu_without_a_back_end_is_listed_as_such_and_not_timed(monkeypatch, c
     assert not main(["devices"])
     assert "cuda:0  A card: not available (it needs opwright[cuda]" in capsys.readouterr().out
     assert main(["bench", "cube", "--shape", "9", "--device", "cuda"]) == 2
+
+
+def test_an_op_that_updates_its_argument_is_run_and_timed(cli):
+    rows = [line.split() for line in cli("run ops.py:decay 4 -1").splitlines()]
+    assert rows == [["input", "4", "-1"], ["updated", "2", "-0.5"], ["gradient", "0.5", "0.5"]]
+    assert "forward" in cli("bench ops.py:decay --shape 64 --rounds 1")
+
+
+@pytest.mark.parametrize("command", ["bench --rounds 1", "tune --seconds 1"])
+def test_captured_tensors_are_left_as_they_were(cli, command, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPWRIGHT_TUNING_FILE", str(tmp_path / "tuning.json"))
+    assert "backward" in cli(f"{command} ops.py:append --shape 64")
+    module = sys.modules["_opwright_user_file"]
+    assert not module.CACHE.any() and not module.POSITION.any()

@@ -36,7 +36,8 @@ REFUSED = {
     "x.to(torch.complex64)": "not supported",
     "x.stride()": "layout",
     "x.sum().backward()": "register_backward",
-    "F.batch_norm(x, x[0] * 1, x[1] * 1, training=True)": "running statistics",
+    "x.unsqueeze_(0)": "not its shape",
+    "x.reshape(-1).zero_()": "may or may not",
     "torch.rand(2, generator=torch.default_generator)": "generator",
 }
 

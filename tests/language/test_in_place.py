@@ -19,6 +19,8 @@ UPDATES = table("""
     z = x * 2; w = z.to(z.dtype); w += 1; z ~ z = (x * 2).reshape(-1); z += 1; z
     z = x * 2; v = z[0]; z.t_().unsqueeze_(0); v += z.ndim; z ~ z = x * 2; z.detach_(); z * y
     z = x.new_empty(0); torch.add(x.detach(), 1, out=z); z ~ z = x * 2; z[1:].copy_(y[0]); z
+    z = x * 2; z.detach().mul_(3); z * y ~ z = x * 2; w = z.detach(); w += y; z[0] = 1; (z, w)
+    z = x * 2; z.data[0] = 1; z
 """)
 
 
@@ -37,16 +39,8 @@ def test_an_update_without_grad_keeps_the_old_gradient():
     assert_conforms(clipped, torch.randn(9))
 
 
-@pytest.mark.parametrize("text", ["x.add_(1)", "x[0] = 1; x", "x.T.zero_()", "x.unsqueeze_(0)", "F.relu(x, True)"])
-def test_an_argument_cannot_be_written(text):
-    x = torch.ones(2, 2)
-    with pytest.raises(ow.TraceError, match="cannot write to its arguments"):
-        ow.op(formula(text, "x"))(x)
-    assert torch.equal(x, torch.ones(2, 2))
-
-
 @pytest.mark.parametrize(
-    "alias", ["z.reshape(-1)", "z.contiguous()", "z.detach()", "torch.atleast_2d(z)", "torch.einsum('ij->ji', z)"]
+    "alias", ["z.reshape(-1)", "z.contiguous()", "torch.atleast_2d(z)", "torch.einsum('ij->ji', z)"]
 )
 def test_an_update_through_an_uncertain_alias_is_refused(alias):
     with pytest.raises(ow.TraceError, match=r"\.clone\(\)"):

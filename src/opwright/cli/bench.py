@@ -14,6 +14,7 @@ import torch
 from opwright.cli.errors import UsageError
 from opwright.cli.loading import load
 from opwright.cli.peak_memory import peak_bytes
+from opwright.cli.rehearsal import Rehearsal
 from opwright.cli.tensors import dtype_name, random_tensors
 from opwright.ops import eager
 from opwright.ops.reports.columns import aligned, format_bytes, format_time
@@ -28,8 +29,11 @@ class _Contender:
     call: Callable[[], Any]
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     wait: Callable[[], Any] = lambda: None  # until the device has done what was queued
+    prepare: Callable[[], Any] = lambda: None  # untimed
 
     def seconds(self, calls: int) -> float:
+        self.prepare()
+        self.wait()
         with self.context():
             start = time.perf_counter()
             for _ in range(calls):
@@ -54,9 +58,10 @@ def command(options: Namespace) -> str:
     if eager.is_requested():
         raise UsageError("OPWRIGHT_EAGER is set, so there would be no kernels to time. Unset it.")
     named = load(options.op)
-    with named.reporting_errors(options.settings):
+    with named.reporting_errors(options.settings), contextlib.ExitStack() as stack:
         tensors = random_tensors(options.shape, options.dtype, options.device)
         args, kwargs = named.arguments(tensors, options.settings, "Each --shape makes one tensor")
+        rehearsal = stack.enter_context(Rehearsal(named.op, args, kwargs))
         contenders = [
             _Contender("Opwright", functools.partial(named.op, *args, **kwargs)),
             # Forced, so that the ops which the body calls run in PyTorch too.
@@ -66,7 +71,9 @@ def command(options: Namespace) -> str:
             compiled = torch.compile(named.op.reference)
             contenders.append(_Contender("torch.compile", functools.partial(compiled, *args, **kwargs)))
         wait = functools.partial(torch.get_device_module(options.device).synchronize, options.device)
-        contenders = [replace(contender, wait=wait) for contender in contenders]
+        contenders = [
+            replace(c, call=rehearsal.repeatable(c.call), wait=wait, prepare=rehearsal.restore) for c in contenders
+        ]
         with torch.no_grad():
             results = {"forward": _measured(contenders, options)}
         leaves = [tensor for tensor in tensors if tensor.requires_grad]

@@ -18,12 +18,16 @@ def command(options: Namespace) -> str:
     if not options.numbers:
         raise UsageError(f"give some numbers, as in `opwright run {options.op} 0.3 -2.7`.")
     x = _vector(options.numbers, options.dtype).to(options.device).requires_grad_(options.dtype.is_floating_point)
-    args, kwargs = named.arguments([x], options.settings, "The numbers make one tensor")
+    given = x.clone()  # which the op may update
+    args, kwargs = named.arguments([given], options.settings, "The numbers make one tensor")
     with named.reporting_errors(options.settings):
         outputs = tensors_of(named.op(*args, **kwargs))
-        gradient = _gradient_of_sum(outputs, x)
+        updated = [] if torch.allclose(given, x, 0, 0, equal_nan=True) else [given]
+        gradient = _gradient_of_sum(outputs or updated, x)
     labels = ["output"] if len(outputs) == 1 else [f"output {n}" for n in range(len(outputs))]
-    rows = zip(["input", *labels, "gradient"], [x, *outputs, gradient], strict=True)
+    rows = zip(
+        ["input", *["updated"] * len(updated), *labels, "gradient"], [x, *updated, *outputs, gradient], strict=True
+    )
     return aligned([[label, *_cells(tensor)] for label, tensor in rows])
 
 

@@ -8,6 +8,7 @@ import torch
 from opwright import config
 from opwright.cli.errors import UsageError
 from opwright.cli.loading import load
+from opwright.cli.rehearsal import Rehearsal
 from opwright.cli.tensors import random_tensors
 from opwright.compiler.tuning.requests import Search, searching
 from opwright.ops import eager
@@ -24,9 +25,10 @@ def command(options: Namespace) -> str:
         tensors = random_tensors(options.shape, options.dtype, options.device)
         args, kwargs = named.arguments(tensors, options.settings, "Each --shape makes one tensor")
         op = named.op._with_empty_caches()
-        with searching(search := Search(options.seconds / 3, again=True)):
+        with Rehearsal(op, args, kwargs) as rehearsal, searching(search := Search(options.seconds / 3, again=True)):
             with torch.no_grad():
                 op(*args, **kwargs)
+            rehearsal.restore()
             titles = ["inference"] * len(search.outcomes)
             results = [result for result in tensors_of(op(*args, **kwargs)) if result.requires_grad]
             titles += ["forward"] * (len(search.outcomes) - len(titles))

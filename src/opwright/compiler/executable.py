@@ -8,6 +8,7 @@ from opwright.codegen.c.kernel import emit_c
 from opwright.codegen.llvm.module import emit_llvm
 from opwright.codegen.loop_ir.nodes import Function
 from opwright.codegen.lowering.loops import lower
+from opwright.compiler.repeats import SharedLaunches
 from opwright.compiler.tuning.policy import Decisions, Policy
 from opwright.errors import OpwrightError
 from opwright.ir.definitions import Program
@@ -92,10 +93,11 @@ class Executable:
     @property
     def launch_plan(self) -> LaunchPlan:
         inputs, allocations = len(self.program.inputs), (*self.outputs, *self.temporaries)
+        launches = SharedLaunches()
         return LaunchPlan(
             inputs,
             {tensor.slot: tensor for tensor in allocations if tensor.slot >= inputs},
-            tuple(step.launch if isinstance(step, CompiledKernel) else step for step in self.steps),
+            tuple(launches.of(step) if isinstance(step, CompiledKernel) else step for step in self.steps),
             tuple(output.slot for output in self.outputs),
         )
 

@@ -38,7 +38,7 @@ def time_steps(
 ) -> list[float]:
     """Each step's median seconds, with its allocations. The steps run in order, so caches are as a call finds them.
 
-    `before_step` is called in the first round, which is not timed.
+    `before_step` is called in the first round, which is not timed. Each round finds the inputs as they were given.
     """
     back_end, wait = back_end_for(device), waiter(device)
     count = 1 + max([plan.inputs - 1, *plan.allocations])
@@ -52,9 +52,17 @@ def time_steps(
             launch = generate_launcher(alone, values, back_end, (), None, trips_of)
             launchers.append((launch, alone.outputs))
 
+    overwritten = {
+        slot: tensors[slot].new_empty_strided(tensors[slot].shape, tensors[slot].stride())
+        for slot in plan.outputs
+        if slot < plan.inputs
+    }
+
     def one_round(before: Callable[[int, Buffers], None]) -> list[float]:
         buffers: Buffers = [*tensors, *[None] * (count - len(tensors))]
         seconds = []
+        for slot, copy in overwritten.items():
+            buffers[slot] = copy.copy_(tensors[slot])
         for number, (launch, fresh) in enumerate(launchers):
             before(number, buffers)
             wait()

@@ -14,6 +14,8 @@ from opwright.compiler.tuning.requests import Search, keep, searching
 from opwright.compiler.tuning.search import Trial, tune
 from opwright.ir.sizes import Sizes, SizeValues
 
+INDEX_DTYPES = (torch.int32, torch.int64)  # a position that a program advances must not run away while it is timed
+
 
 def tuned_at_first_call(
     request: Request,
@@ -41,7 +43,15 @@ def tuned_at_first_call(
             for slot, (shape, strides) in overwritten.items():
                 copy = torch.empty_strided(shape, strides, dtype=given[slot].dtype, device=device)
                 given[slot] = copy.copy_(given[slot].detach().as_strided(shape, strides))
-            return Trial(decisions(policy), partial(launcher(policy), floats, *given))
+            launch = launcher(policy)
+            positions = [(given[n], given[n].clone()) for n in overwritten if given[n].dtype in INDEX_DTYPES]
+
+            def run() -> Sequence[torch.Tensor]:
+                for position, start in positions:
+                    position.copy_(start)
+                return launch(floats, *given)
+
+            return Trial(decisions(policy), run)
 
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return untuned(floats, *tensors)

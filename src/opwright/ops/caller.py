@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from opwright.compiler.lock import releasing_on_error
+from opwright.errors import OpwrightError
 from opwright.ops import eager
 from opwright.ops.calls.arguments import Arguments, exact_key
 from opwright.ops.calls.autograd import apply
 from opwright.ops.calls.traces import ResolvedCall, Traces, forget_stale_objects
+from opwright.ops.calls.updates import updater
 from opwright.ops.calls.warm import MISS, WarmCall, warm_call
 from opwright.ops.custom.op_kernels import OpKernels, runner
 from opwright.ops.tensor_kinds import NoBackEnd, is_ordinary, result_class
@@ -64,6 +66,10 @@ class Caller:
 
     def hand_written(self, call: ResolvedCall) -> Callable[..., Any] | None:
         pair = self.kernels.pairs.get(call.settings.device.type)
+        if pair and call.trace.updates:
+            raise OpwrightError(
+                f"{self.name} updates its arguments, which a registered kernel cannot do. Return the new values."
+            )
         return runner(pair, call) if pair else None
 
     def without_back_end(self, reason: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -78,14 +84,18 @@ class Caller:
         except NoBackEnd as reason:
             return self.without_back_end(str(reason), args, kwargs)
         inputs, floats, run = call.seeded_inputs(), tuple(map(float, call.floats)), self.hand_written(call)
-        outputs = run(floats, *inputs) if run else apply(call.instance, floats, inputs)
+        if call.trace.updates:
+            run = updater(call.trace.updates, call.instance, inputs)
+        outputs = () if run else apply(call.instance, floats, inputs)
         if key is not None and _can_stay_warm(call):
             warm = self._warm.remember(key, warm_call(self.body, args, kwargs, call, inputs, run))
             self.recent = (warm, *self.recent[: _RECENT - 1])
             if has_objects(key[0]):
                 forget_stale_objects(self._warm, lambda key: key[0])
+        if run:  # only now, since an update may make an input require a gradient, which the warm call must not expect
+            outputs = run(floats, *inputs)
         if kind := result_class(inputs):
-            outputs = [output.as_subclass(kind) for output in outputs]
+            outputs = [output if type(output) is kind else output.as_subclass(kind) for output in outputs]
         return unflatten(call.trace.result, iter(outputs), iter(()))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,15 @@ from opwright.ir.expressions import operands_of
 from opwright.ir.node import postorder
 from opwright.ir.primitives import BITCAST
 from opwright.ops import eager
+from opwright.ops.calls.arguments import Arguments
+from opwright.ops.calls.updates import updater
+from opwright.ops.copies import Substituting, copy_of
 from opwright.ops.method import BoundOp
 from opwright.ops.op import Op
 from opwright.ops.reference import OnCpu, widened
+from opwright.ops.reports.naming import input_names
 from opwright.ops.tolerance import require_close
-from opwright.trace.trees import tensors_of, tree_map
+from opwright.trace.trees import tensors_of, tree_map, unflatten
 
 _SEED = 0x0F3A_7C51  # one that the caller will not have used for the arguments
 
@@ -35,28 +40,55 @@ class _Trial:
     kwargs: Mapping[str, Any]
     captured: list[torch.Tensor]
     trained: list[bool]  # for each tensor among the arguments
+    written: list[torch.Tensor]  # the arguments and captured tensors that it updates
 
     def run(self, function: Callable[..., Any], copy: Callable[[Any], Any], mode: OnCpu | None = None) -> _Results:
-        flags = iter(self.trained)
+        flags, updated = iter(self.trained), {id(tensor) for tensor in self.written}
+        leaves: list[torch.Tensor] = []
+        copies: dict[int, torch.Tensor] = {}
 
-        def leaf(item: Any) -> Any:
-            return copy(item.detach()).requires_grad_(next(flags)) if isinstance(item, torch.Tensor) else item
+        def given(item: Any) -> Any:
+            if not isinstance(item, torch.Tensor):
+                return item
+            leaves.append(copy(item.detach()).requires_grad_(next(flags)))
+            return copies.setdefault(id(item), copy_of(leaves[-1])) if id(item) in updated else leaves[-1]
 
-        args, kwargs = tree_map(leaf, (self.args, self.kwargs))
+        args, kwargs = tree_map(given, (self.args, self.kwargs))
+        copies |= {id(tensor): copy_of(copy(tensor)) for tensor in self.written if id(tensor) not in copies}
+        substituting: Any = Substituting(copies) if copies and not isinstance(function, Op) else nullcontext()
+        if copies and isinstance(function, Op):
+            function = partial(_on_copies, function, copies)
         # Copies are saved, so that a body may overwrite a value that PyTorch's backward needs, as an op may.
-        with mode or nullcontext(), torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+        with (
+            mode or nullcontext(),
+            substituting,
+            torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t),
+        ):
             result = function(*args, **kwargs)
-        return _differentiated(tensors_of(result), tensors_of((args, kwargs)) + self.captured, copy)
+        outputs = tensors_of(tree_map(lambda item: copies.get(id(item), item), [result, self.written]))
+        return _differentiated(outputs, leaves + self.captured, copy)
 
     def reference(self, f: Op[..., Any], is_wide: bool) -> _Results:
         with eager.forced():
             return self.run(f.reference, widened if is_wide else lambda t: t.to("cpu", copy=True), OnCpu(is_wide))
 
 
+def _on_copies(f: Op[..., Any], copies: Mapping[int, torch.Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    """A call of the op, which finds these copies of the tensors that it captures."""
+    traces, arguments = f._caller.traces, Arguments.of(f._body, args, kwargs)
+    snapshot = traces.resolve(arguments).snapshot
+    captured = snapshot.state.tensors()
+    call = traces.resolve(arguments, (snapshot, [copies.get(id(tensor), tensor) for tensor in captured]))
+    assert call.trace.updates is not None
+    outputs = updater(call.trace.updates, call.instance, call.inputs)(call.floats, *call.inputs)
+    return unflatten(call.trace.result, iter(outputs), iter(()))
+
+
 def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Raise `CheckError` unless `f`'s values and gradients match its body's, on these and on strided arguments.
 
     Gradients are checked for the tensors that require one, or for all that could if none does. No `.grad` is touched.
+    Tensors that `f` updates are copied first, and what it leaves in the copies is checked too.
     On a device where `f` has a hand-written kernel, that kernel is what is checked. The body always runs on the CPU.
     """
     if isinstance(f, BoundOp):
@@ -75,10 +107,14 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
     names = [f"`{name}`" for name, value in bound.items() for _ in tensors_of(value)]
     names = names if len(names) == len(given) else [f"tensor {n}" for n in range(len(given))]
     names += ["a captured tensor"] * len(captured)
+    slots = call.trace.updates.slots if call.trace.updates else ()
+    updated = [f"what it leaves in `{name}`" for slot, name in enumerate(input_names(f._body, call)) if slot in slots]
     is_bitwise = any(operands_of(node, BITCAST) for node in postorder([call.trace.program]))
 
     with torch.inference_mode(False), torch.enable_grad():
-        trial = _Trial(args, kwargs, captured, [tensor.requires_grad for tensor in given])
+        trial = _Trial(
+            args, kwargs, captured, [tensor.requires_grad for tensor in given], [inputs[slot] for slot in slots]
+        )
         if not any(trial.trained):
             trial = replace(trial, trained=[_is_differentiable(f, trial, n) for n in range(len(given))])
         try:
@@ -93,8 +129,9 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
         )
         for layout, copy in (("", _as_given), (" on non-contiguous arguments", _strided)):
             ours = trial.run(f, copy)
+            subjects = [*(f"output {n}" for n in range(len(ours.outputs) - len(updated))), *updated]
             for n, output in enumerate(ours.outputs):
-                subject = f"{f.__name__}: output {n}{layout}"
+                subject = f"{f.__name__}: {subjects[n]}{layout}"
                 require_close(subject, output, exact.outputs[n], usual.outputs[n] if usual else None)
             for n, (name, like) in enumerate(zip(names, given + captured, strict=True)):
                 gradients = (results.gradients[n] if results else None for results in (ours, exact, usual, derived))

@@ -107,7 +107,8 @@ def _saved(report: Report) -> Iterator[str]:
     assert report.training
     for slot in report.training.kept:
         tensor = report.inputs[slot]
-        yield f"{report.input_names[slot]} {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+        old = "a copy of the old " * bool(report.updates and slot in report.updates.slots)
+        yield f"{old}{report.input_names[slot]} {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
     forward, residuals = report.passes["forward"], report.training.residuals
     results = forward.executable.outputs[len(report.training.differentiable) :]
     for saved, result in zip(residuals.saved, results, strict=True):

@@ -27,6 +27,14 @@ def may_overlap(a: Tensor, b: Tensor) -> bool:
     return _share_a_byte(_elements(a), _elements(b), distance)
 
 
+def may_overlap_in_storage(a: Tensor, b: Tensor) -> bool:
+    """For two views of one storage, which need have no memory. With symbolic layouts, they may."""
+    if not all(type(n) is int for t in (a, b) for n in (*t.shape, *t.stride(), t.storage_offset())):
+        return True
+    distance = int(b.storage_offset() * b.itemsize - a.storage_offset() * a.itemsize)
+    return _share_a_byte(_elements(a), _elements(b), distance)
+
+
 def overlapping_pairs(
     tensors: Sequence[Tensor], written: Collection[int], reaches: Sequence[int] | None = None
 ) -> Iterator[tuple[int, int]]:

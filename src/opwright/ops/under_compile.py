@@ -8,7 +8,7 @@ itself makes. The op's own check of the state is one of the frame's guards.
 import itertools
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,9 @@ from opwright.ops import eager
 from opwright.ops.caller import Caller
 from opwright.ops.calls.arguments import Arguments
 from opwright.ops.calls.autograd import apply
+from opwright.ops.calls.instance import Instance
 from opwright.ops.calls.traces import ResolvedCall
+from opwright.ops.calls.updates import updater
 from opwright.ops.tensor_kinds import NoBackEnd
 from opwright.torch_internals import as_constant, from_constant, guard_compiled_frame, hide_from_dynamo
 from opwright.trace.state import MISSING, Read, ReadKind, State
@@ -221,10 +223,18 @@ def _apply(call: ResolvedCall, hand_written: Any) -> Sequence[torch.Tensor]:
     if hand_written:
         return hand_written(tuple(map(float, call.floats)), *inputs)
     if call.trace.float_guards or not any(isinstance(number, torch.SymFloat) for number in call.floats):
-        return apply(call.instance, tuple(map(float, call.floats)), inputs)
+        return _applied(call, lambda instance: instance, tuple(map(float, call.floats)), inputs)
     # PyTorch keeps a float symbolic only where it is an operand of tensor arithmetic.
     numbers = [torch.ones((), dtype=torch.float64, device=call.settings.device) * number for number in call.floats]
-    return apply(call.instance.with_floats_as_inputs(len(numbers)), (), inputs + numbers)
+    return _applied(call, lambda instance: instance.with_floats_as_inputs(len(numbers)), (), inputs + numbers)
+
+
+def _applied(
+    call: ResolvedCall, adapted: Callable[[Instance], Instance], floats: Sequence[float], inputs: list[torch.Tensor]
+) -> Sequence[torch.Tensor]:
+    if call.trace.updates:
+        return updater(call.trace.updates, call.instance, inputs, adapted)(floats, *inputs)
+    return apply(adapted(call.instance), floats, inputs)
 
 
 # After a graph break these run as plain Python, and Dynamo must not go on to compile the compiler.

@@ -1,10 +1,11 @@
 """A statement for each stored definition, and a buffer for each output."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 
 from opwright.ir.convolutions import Convolution
-from opwright.ir.definitions import Define, Definition, Load, Opaque, Program, Scatter, definitions_under
+from opwright.ir.definitions import Define, Definition, Input, Load, Opaque, Program, Scatter, definitions_under
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import TRUE
 from opwright.ir.index import ZERO, Shape, axes_of, indices_of, volume
@@ -12,6 +13,7 @@ from opwright.ir.loops import START, Loop, LoopResult
 from opwright.ir.reductions import bound_axes
 from opwright.plan.draft import Draft
 from opwright.plan.inlining import Inliner
+from opwright.plan.overwrites import Overwrite, in_safe_order, scattered_inputs
 from opwright.plan.statements import OpaqueStatement, Statement
 
 
@@ -27,6 +29,9 @@ def build_statements(draft: Draft) -> None:
     program = draft.program
     inliner = Inliner(program.definitions, set(draft.stored) - draft.never_read, draft.sizes, draft.target)
     homes = _shared_homes(program, set(draft.stored) - draft.never_read)
+    in_place = scattered_inputs(program, draft.layout.into)
+    homes = {start: last for start, last in homes.items() if start not in in_place}
+    draft.buffers.places.update((scatter, draft.buffers.places[tensor]) for scatter, tensor in in_place.items())
     loops: set[Loop] = set()
     for tensor in draft.stored:
         target = homes.get(tensor, tensor)
@@ -37,11 +42,13 @@ def build_statements(draft: Draft) -> None:
             targets = tuple(homes.get(result, result) for result in loop.results)
             draft.statements += [inliner.whole(*pair) for pair in zip(targets, loop.initial, strict=True) if pair[1]]  # type: ignore[arg-type]
             draft.statements.append(OpaqueStatement(loop, loop.invariants, targets))
+        elif isinstance(tensor, Scatter) and tensor in in_place:
+            draft.statements.append(Overwrite.of(inliner.statement(tensor), tensor.initial))
         elif not isinstance(tensor, LoopResult):
             if isinstance(tensor, Scatter) and tensor.initial not in homes:
                 draft.statements.append(inliner.whole(target, tensor.initial))
             draft.statements.append(replace(inliner.statement(tensor), target=target))
-    _place_outputs(draft, inliner)
+    _place_outputs(draft, inliner, in_place)
     draft.fixed_sizes = inliner.fixed
 
 
@@ -58,14 +65,18 @@ def remove_dead_statements(draft: Draft) -> None:
         elif statement.target in wanted and ZERO not in (volume(statement.axes), statement.target.numel):
             kept.append(statement)
             wanted.update(load.source for load in statement.loads)
-    draft.statements = kept[::-1]
+    draft.statements = in_safe_order(kept[::-1], draft.sizes)
 
 
-def _place_outputs(draft: Draft, inliner: Inliner) -> None:
+def _place_outputs(draft: Draft, inliner: Inliner, in_place: Mapping[Definition, Input]) -> None:
     program, buffers = draft.program, draft.buffers
     into, stacked = dict(enumerate(draft.layout.into)), dict(enumerate(draft.layout.stacked))
     for position, (output, strides) in enumerate(zip(program.outputs, buffers.orders.output_strides(), strict=True)):
         slot, shape, start = into.get(position), output.shape, ZERO
+        if output in in_place and in_place[output].slot == slot:  # it is there already, and its own slot stays idle
+            buffers.allocate(_Copy(position, shape, output.dtype), shape, buffers.strides(output))
+            draft.results.append(output)
+            continue
         is_copied = output in buffers or position in draft.postponed
         is_copied |= isinstance(output, Opaque) and slot is not None  # it cannot be shown to read in step
         result = _Copy(position, output.shape, output.dtype) if is_copied else output

@@ -1,13 +1,14 @@
 """What one trace knows and has assumed about sizes and floats."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opwright.ir.definitions import Definition, Input
+from opwright.ir.definitions import Definition, Input, Scatter
 from opwright.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from opwright.ir.expressions import Const, Expr, Scalar
 from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, Size, index, never_negative
@@ -41,6 +42,7 @@ class TraceContext(Sizes):
         self.inputs: list[Input] = []
         self.derived: dict[Size, Index] = {}  # sizes that are no input's, and how to compute them
         self.float_guards: dict[Expr, bool] = {}
+        self.patches: dict[Definition, Scatter] = {}  # for what differs from another tensor only in a part
         self.seed: Definition | None = None
         self.random_draws = 0
         self.cotangents = 0  # how many placeholders gradient rules have taken
@@ -48,6 +50,7 @@ class TraceContext(Sizes):
         self.step_variables = 0  # how many numbers they have taken
         self.stand_ins: list[weakref.ref[Any]] = []  # the symbolic numbers and tensors that the body was shown
         self.has_ended = False
+        self.is_in_backward = False
         self.has_met_compiled_code = False
         self._replaced: dict[Node, Index] = {}
 
@@ -58,6 +61,15 @@ class TraceContext(Sizes):
             extents.append(index(size_symbol(slot, dim) if extent > 1 else extent))
         self.inputs.append(Input(slot, tuple(extents), dtype))
         return self.inputs[-1]
+
+    @contextmanager
+    def tracing_backward(self) -> Iterator[None]:
+        """For a backward that the user wrote. It is traced with forward, and runs later, or never."""
+        outer, self.is_in_backward = self.is_in_backward, True
+        try:
+            yield
+        finally:
+            self.is_in_backward = outer
 
     def precise(self, dtype: DType) -> DType:
         """The float type for a result that needs spare digits. On an accelerator float64 is slow, or missing."""

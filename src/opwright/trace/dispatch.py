@@ -12,25 +12,26 @@ from torch.overrides import TorchFunctionMode
 
 from opwright.ir.definitions import Define, Definition
 from opwright.ir.index import ZERO
-from opwright.ir.primitives import with_gradient_of
 from opwright.torch_internals import private, redispatch
-from opwright.trace import lowerings  # noqa: F401  (fills the table)
+from opwright.trace import foreach, lowerings  # noqa: F401  (fills the table)
 from opwright.trace.autocast import autocast
 from opwright.trace.composites import COMPOSITES
 from opwright.trace.context import TraceContext, Unsupported
 from opwright.trace.guards.watch import Watch
 from opwright.trace.lowerings.creation.constructors import filled
 from opwright.trace.lowerings.elementwise.casts import detach, labelled, with_float8_rounded
+from opwright.trace.lowerings.indexing.scatters import patch_of
 from opwright.trace.lowerings.indexing.subscripts import is_basic
 from opwright.trace.names import Origin, stack_from
 from opwright.trace.numbers import SymbolicNumber, wrap
 from opwright.trace.overloads import in_schema_order, own_lowering, with_tensors_for_numbers
 from opwright.trace.settled import Settled
 from opwright.trace.symbolic import COMPILED_CODE, Cell, Symbolic
-from opwright.trace.table import OPERATORS, Aliasing, Lowering
+from opwright.trace.table import OPERATORS, Aliasing, Lowering, WithStatistics
 from opwright.trace.torch_internals import Overload
 from opwright.trace.trees import PACKED, leaves_of, tensors_of, tree_map
-from opwright.trace.value import Value, elementwise, normalise_dim, to_torch
+from opwright.trace.updates import Visibility
+from opwright.trace.value import Value, normalise_dim, to_torch
 
 MOST_OPERATIONS = 50_000
 
@@ -66,6 +67,7 @@ _AUGMENTED = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor__": "b
 _AUGMENTED |= {"__ilshift__": "__lshift__", "__irshift__": "__rshift__", "__setitem__": "__setitem__"}
 _AUGMENTED |= {"__ifloordiv__": "floor_divide", "__imod__": "remainder", "__idiv__": "div"}
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "axis0": "dim0", "axis1": "dim1"}
+_DETACHED = {"detach": Visibility.COUNTED, "data": Visibility.UNSEEN}
 _RANKS = ("ndim", "dim", "ndimension")
 _MEASURES = (*_RANKS, "shape", "size", "sym_size", "numel", "sym_numel", "nelement", "__len__", "is_contiguous")
 
@@ -120,6 +122,8 @@ class Dispatcher(TorchFunctionMode):
             result = self._answer(func, kinds, args, kwargs)
             if self._depth == 1 and self.outermost and isinstance(result, Symbolic | tuple | list):
                 self._note_origins(func.__name__, result, stack_from(sys._getframe(1), self.outermost))
+            if isinstance(result, Symbolic) and result.cell.updates and args and result is self.lifted(args[0]):
+                return args[0]  # `self.total += 1` assigns this, and must not put a stand-in where a real tensor was
             return result
         finally:
             self._depth -= 1
@@ -135,6 +139,8 @@ class Dispatcher(TorchFunctionMode):
         if isinstance(func, torch.jit.ScriptFunction | torch.ScriptMethod):
             raise Unsupported(COMPILED_CODE)
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.partition(".")[0]
+        if func.__name__ == "__set__" and self._is_own_data(func.__self__.__name__, *args):
+            return None
         if func.__name__ == "__set__":
             raise Unsupported(f"a tensor's `{func.__self__.__name__}` cannot be set inside an op. Set it outside.")
         args, kwargs = tree_map(self.lifted, (tuple(args), kwargs or {}))
@@ -147,6 +153,9 @@ class Dispatcher(TorchFunctionMode):
                 return func(*args, **kwargs)
         if name in _MEASURES:
             return self._measure(name, args[0].cell.read(), *args[1:], **kwargs)
+        if name.startswith(foreach.PREFIX):
+            with self:
+                return foreach.for_each(name, args, kwargs)
         # Functions written in Python call the operators in the table. `Tensor.unflatten` reports itself as its callee.
         if isinstance(func, types.FunctionType) and name != "unflatten":
             if self._watch is not None:
@@ -157,6 +166,14 @@ class Dispatcher(TorchFunctionMode):
             with self:
                 return COMPOSITES[name](*args, **kwargs)
         return self._operate(func, name.removeprefix("special_"), list(args), kwargs)
+
+    def _is_own_data(self, attribute: str, tensor: Any, value: Any = None) -> bool:
+        """`x.data += y` ends by assigning the `data` that it has updated."""
+        if attribute != "data":
+            return False
+        if not isinstance(value, Symbolic) or not value.cell.is_data_of(self.lifted(tensor).cell):
+            raise Unsupported("a tensor's `data` cannot be set inside an op. Write `x.data.copy_(y)` for `x.data = y`.")
+        return True
 
     def _measure(self, name: str, x: Value, dim: int | None = None, **options: Any) -> Any:
         if name == "is_contiguous":
@@ -196,6 +213,12 @@ class Dispatcher(TorchFunctionMode):
             args, kwargs = _normalised(func, name, args, kwargs)
         values, options = tree_map(self._unwrapped, (args, kwargs))
         result = self._lower(name, lowering, values, options)
+        if isinstance(result, WithStatistics):
+            tensors = {id(tensor.cell.read()): tensor for tensor in tensors_of((args, kwargs))}
+            for old, new in result.updates:
+                tensors[id(old)].cell.check_step_may_write()
+                tensors[id(old)].cell.write(new, visibility=Visibility.UNSEEN)
+            result = result.result
 
         changes_view = in_place and lowering.aliasing in (Aliasing.VIEW, Aliasing.MAYBE)
         if isinstance(target, Sequence):
@@ -209,7 +232,7 @@ class Dispatcher(TorchFunctionMode):
             return args[0]
         if not torch.is_grad_enabled():
             result = tree_map(lambda value: value and self._without_gradient(value), result)
-        tensors = tensors_of(args)
+        operands = tensors_of(args)
 
         def wrapped(value: Value, position: int | None = None) -> Symbolic:
             def view(whole: Value) -> Value:
@@ -217,9 +240,13 @@ class Dispatcher(TorchFunctionMode):
                 return again if position is None else again[position]
 
             if aliasing in (Aliasing.VIEW, Aliasing.MAYBE):
-                return Symbolic.of(args[0].cell.child(value, view if aliasing is Aliasing.VIEW else None), self.device)
-            if aliasing is Aliasing.EACH and (position is not None or (len(tensors) == 1 and not _is_reduction(value))):
-                return Symbolic.of(tensors[position or 0].cell.child(value, None), self.device)
+                shows = _DETACHED.get(base, Visibility.RECORDED)
+                cell = args[0].cell.child(value, view if aliasing is Aliasing.VIEW else None, shows)
+                return Symbolic.of(cell, self.device)
+            if aliasing is Aliasing.EACH and (
+                position is not None or (len(operands) == 1 and not _is_reduction(value))
+            ):
+                return Symbolic.of(operands[position or 0].cell.child(value, None), self.device)
             return self.symbolic(value)
 
         if changes_view:
@@ -280,11 +307,11 @@ class Dispatcher(TorchFunctionMode):
         if not self.context.same_shape(old.shape, result.shape):
             shapes = [self.context.hints(value.shape) for value in (old, result)]
             raise RuntimeError(f"output with shape {shapes[0]} doesn't match the broadcast shape {shapes[1]}")
-        result = labelled(result, old.dtype)
+        patch, result = patch_of(result, old), labelled(result, old.dtype)
         if not torch.is_grad_enabled() and old.dtype.is_float:
-            result = elementwise(with_gradient_of, self._without_gradient(result), old)
+            result = self._without_gradient(result)
         target.cell.check_step_may_write()
-        target.cell.write(result)
+        target.cell.write(result, patch, Visibility.RECORDED if torch.is_grad_enabled() else Visibility.COUNTED)
         return target
 
 

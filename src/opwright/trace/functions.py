@@ -174,7 +174,11 @@ class Functions:
         grads = [value and dispatcher.symbolic(value) for value in incoming]
         self._order += 1
         try:
-            with torch.autocast(dispatcher.device.type, enabled=False), dispatcher.requiring_gradients(trained):
+            with (
+                torch.autocast(dispatcher.device.type, enabled=False),
+                dispatcher.requiring_gradients(trained),
+                dispatcher.context.tracing_backward(),
+            ):
                 found = _backward_of(function)(own, *([grads] if getattr(function, "boxed_grads_call", 0) else grads))
         finally:
             self._order -= 1

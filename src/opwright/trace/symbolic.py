@@ -4,31 +4,39 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from opwright.errors import TraceError
-from opwright.ir.definitions import Cotangent, Definition, Input, defined, program
+from opwright.ir.definitions import Cotangent, Definition, Input, Scatter, defined, program
 from opwright.ir.interpreter import interpret
 from opwright.ir.node import postorder
-from opwright.ir.primitives import cast
+from opwright.ir.primitives import cast, with_gradient_of
 from opwright.torch_internals import private
 from opwright.trace.context import OpenStep, Unsupported
+from opwright.trace.lowerings.elementwise.casts import detach
+from opwright.trace.lowerings.indexing.scatters import patch_of
 from opwright.trace.lowerings.indexing.subscripts import written_through
 from opwright.trace.trees import tree_map
-from opwright.trace.value import Value, to_torch
+from opwright.trace.updates import Visibility, WriteLog
+from opwright.trace.value import Value, elementwise, to_torch
 
 View = Callable[[Value], Value]
 
 _AMBIGUOUS = (
-    "an in-place update passes through reshape, flatten, contiguous, detach or the like, where it may or may not be "
+    "an in-place update passes through reshape, flatten, contiguous or the like, where it may or may not be "
     "seen by the other side. Use .view() to share memory, or .clone() not to."
 )
 _READ_ONLY = (
-    "an op cannot write to its arguments or to captured tensors. "
-    "Write `x = x + 1` for `x += 1`, or update a `.clone()`."
+    "this writes to an argument of a function that must leave its arguments alone, as one with a gradient of its own "
+    "must. Write `x = x + 1` for `x += 1`, or update a `.clone()`."
+)
+_RESHAPES = (
+    "an op can change the values of an argument or a captured tensor, but not its shape or its strides. "
+    "Write `x = x.unsqueeze(0)` for `x.unsqueeze_(0)`."
 )
 COMPILED_CODE = (
     "this passes a tensor to TorchScript or to other compiled code, which an op cannot see into. "
@@ -46,6 +54,7 @@ _NOT_THE_STEPS = (
 @dataclass(eq=False)
 class _Memory:
     is_argument: bool = False
+    log: WriteLog | None = None  # of an argument that may be written
     version: int = 0
     is_unknown: bool = False  # it may have been written through a tensor that is only sometimes its view
     steps: tuple[OpenStep, ...] | None = ()  # that it was made in, and may be written in; None for a step's argument
@@ -54,17 +63,19 @@ class _Memory:
 class Cell:
     """The current value of one tensor."""
 
-    def __init__(self, value: Value, is_argument: bool = False) -> None:
+    def __init__(self, value: Value, is_argument: bool = False, log: WriteLog | None = None) -> None:
         self._value = value
-        self._memory = _Memory(is_argument)
+        self._memory = _Memory(is_argument, log)
         self._seen = 0
         self._steps = value.context.steps
         self._memory.steps = () if is_argument else self._steps
         self._parent: Cell | None = None
         self._view: View | None = None  # None with a parent: it shares the parent's memory for some strides only
+        self._shows = Visibility.RECORDED  # to the parent, of a write; less if this is the parent, detached
 
-    def child(self, value: Value, view: View | None) -> "Cell":
+    def child(self, value: Value, view: View | None, shows: Visibility = Visibility.RECORDED) -> "Cell":
         cell = Cell(value)
+        cell._shows = shows
         cell._memory, cell._seen, cell._parent, cell._view = self._memory, self._memory.version, self, view
         return cell
 
@@ -98,6 +109,14 @@ class Cell:
         return self._memory.is_argument
 
     @property
+    def updates(self) -> WriteLog | None:
+        """The writes to it, if it is an argument itself and there are any."""
+        return self._memory.log if self.is_argument and self._memory.version else None
+
+    def is_data_of(self, other: "Cell") -> bool:
+        return self._parent is other and self._shows is Visibility.UNSEEN
+
+    @property
     def last_definition(self) -> Definition:
         """As it was when last read or written. Unlike `read`, this can neither fail nor add a guard."""
         return self._value.definition
@@ -119,15 +138,29 @@ class Cell:
             cell._seen = cell._memory.version
         return value
 
-    def write(self, value: Value) -> None:
-        if self._memory.is_argument:
+    def write(self, value: Value, patch: Scatter | None = None, visibility: Visibility = Visibility.RECORDED) -> None:
+        """`patch` is what turns the present value into `value`, if that is known."""
+        if self._memory.is_argument and self._memory.log is None:
             raise Unsupported(_READ_ONLY)
-        base, written = self, [(self, value)]
-        while base._parent is not None and base._view is not None:
-            value, base = written_through(base._parent.read(), base._view, value), base._parent
+        base, old, written = self, self.read(), []
+        while True:
+            value = value if visibility is Visibility.RECORDED else _with_history(old, value)
             written.append((base, value))
+            if base._parent is None or base._view is None:
+                break
+            old = base._parent.read()
+            if base._shows is Visibility.RECORDED:
+                value = written_through(old, base._view, value, patch)
+                patch = patch_of(value, old)
+            else:  # a detached tensor has a history of its own
+                base._view, visibility = partial(_with_history, value), min(visibility, base._shows)
+            base = base._parent
         if base._parent is None:
             base._memory.version += 1
+            if (log := base._memory.log) is not None:  # its views take their values from it again
+                written = [(base, log.note(value, patch, visibility))]
+        elif base._memory.is_argument:
+            raise Unsupported(_AMBIGUOUS)
         else:
             base._memory.is_unknown = True
             base._memory, base._parent = _Memory(steps=base._memory.steps), None
@@ -190,7 +223,7 @@ class Symbolic(torch.Tensor):
     def become(self, cell: Cell) -> "Symbolic":
         """Change shape in place, as `unsqueeze_` does. Views taken before keep the old cell."""
         if self.cell.is_argument:
-            raise Unsupported(_READ_ONLY)
+            raise Unsupported(_RESHAPES)
         self.cell.check_step_may_write()
         self.cell = cell
         return self
@@ -206,6 +239,10 @@ class Symbolic(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map(_outside, (tuple(args), kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _with_history(old: Value, new: Value) -> Value:
+    return elementwise(with_gradient_of, detach(new), old) if old.dtype.is_float else new
 
 
 def stored(value: Value) -> Definition:

@@ -1,7 +1,7 @@
 """The operator table: each of PyTorch's operators, by its ATen name, written once in terms of the IR."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, wraps
@@ -48,6 +48,14 @@ class Lowering:
     @property
     def wants_context(self) -> bool:
         return "context" in self.signature.parameters
+
+
+@dataclass(frozen=True)
+class WithStatistics:
+    """What a lowering gives if it also updates running statistics, which autograd does not see."""
+
+    result: Any
+    updates: Sequence[tuple[Value, Value]]  # one of its arguments, and that one's new value
 
 
 OPERATORS: dict[str, Lowering] = {}

@@ -1,6 +1,7 @@
 """Running a body on symbolic tensors, to get a program and the conditions under which it holds."""
 
 import gc
+import itertools
 import linecache
 import operator
 import os
@@ -35,8 +36,9 @@ from opwright.trace.numbers import SymbolicFloat, SymbolicNumber
 from opwright.trace.rules import cotangent_for, failing, with_gradients
 from opwright.trace.settled import replace_in_holders, settle
 from opwright.trace.state import State
-from opwright.trace.symbolic import COMPILED_CODE, Symbolic, stored
+from opwright.trace.symbolic import COMPILED_CODE, Cell, Symbolic, stored
 from opwright.trace.trees import VALUES, Structure, flatten, tensors_of, tree_map, unflatten
+from opwright.trace.updates import Twins, Updates, Visibility, Writes
 from opwright.trace.value import MOST_DIMENSIONS, Value, from_torch
 
 _INTERNAL = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -69,6 +71,7 @@ class Trace:
     float_guards: dict[Expr, bool]
     absent: tuple[tuple[int, str], ...] = ()  # the attributes that inputs were asked for, and did not have
     origins: tuple[tuple[Definition, Origin], ...] = ()  # where the body made its tensors, in order
+    updates: Updates | None = None  # if it writes to inputs, whose new values are then the leading outputs
 
     def inputs(self, arguments: Sequence[Any], captured: Sequence[Any], seed: Any = None) -> list[Any]:
         return [*arguments, *(seed if slot is None else captured[slot] for slot in self.extras)]
@@ -131,7 +134,10 @@ def _location(error: BaseException, body: Body) -> str:
 
 
 class Tracer:
-    """Makes one trace. With an observer, the state that the body is seen to read may grow as it runs."""
+    """Makes one trace. With an observer, the state that the body is seen to read may grow as it runs.
+
+    Without `twins`, the body may not write to its inputs.
+    """
 
     def __init__(
         self,
@@ -140,6 +146,7 @@ class Tracer:
         captured: Sequence[torch.Tensor],
         settings: Settings,
         observer: Observer | None = None,
+        twins: Twins | None = None,
     ) -> None:
         self.captured = list(captured)
         self.kept_tensors: list[Symbolic] = []  # those that outlive the trace, and depend on its inputs
@@ -152,6 +159,11 @@ class Tracer:
         self._dispatcher = Dispatcher(self._context, settings.device, self._capture, self._watch)
         self._slots = {id(tensor): slot for slot, tensor in enumerate(state.tensors())}
         self._lifted: dict[int, Symbolic] = {}
+        self._writes = Writes()
+        self._twins = twins
+        self._shown: dict[int, Symbolic] = {}  # by position among the arguments and then the state's tensors
+        self._positions: dict[Definition, int] = {}
+        self._argument_count = 0
         self._kinds: dict[Definition, Kind] = {}
         self._absent: dict[tuple[int, str], None] = {}
         self.functions: Functions = Functions(self._dispatcher)
@@ -166,6 +178,7 @@ class Tracer:
             found = self._run(body, structure, tensors)
             self._context.has_ended = True
             self._lifted.clear()
+            self._shown.clear()
             if self._observer is not None:
                 self._settle_leftovers()
             return found
@@ -215,7 +228,8 @@ class Tracer:
     def _run(self, body: Body, structure: Structure, tensors: Sequence[torch.Tensor]) -> Trace:
         context = self._context
         scalars = (SymbolicFloat(context, Scalar(slot)) for slot in range(len(context.floats)))
-        args, kwargs = unflatten(structure, iter([self._input(tensor) for tensor in tensors]), scalars)
+        self._argument_count = len(tensors)
+        args, kwargs = unflatten(structure, iter([self._input(t, n) for n, t in enumerate(tensors)]), scalars)
         ACTIVE.tracer = self
         self._dispatcher.outermost = Tracer._run.__code__ if self._observer else None
         with self._dispatcher:
@@ -229,9 +243,9 @@ class Tracer:
                 context.fix(extent)
         results: list[Symbolic] = []
         layout = flatten(tree_map(self._result, result), results, None)
-        outputs = [stored(tensor.cell.read()) for tensor in results]
-        resolved = context.resolved([*context.inputs, *outputs])
-        slots = {symbolic.cell.read().definition: slot for slot, symbolic in self._lifted.items()}
+        outputs, updates = self._outputs(results)
+        resolved = context.resolved([*context.inputs, *outputs, *(updates.definitions if updates else ())])
+        slots = {tensor: position - len(tensors) for tensor, position in self._positions.items()}
         traced = program((resolved[tensor] for tensor in context.inputs), (resolved[output] for output in outputs))
         if body.memory_limit is not None:
             traced = traced.with_memory(MemoryRule(traced.memory.allowance, body.memory_limit, False, False))
@@ -245,7 +259,17 @@ class Tracer:
             context.float_guards,
             tuple(self._absent),
             tuple((resolved[tensor], origin) for tensor, origin in self._dispatcher.origins if tensor in resolved),
+            updates and updates.rewritten(resolved),
         )
+
+    def _outputs(self, results: list[Symbolic]) -> tuple[list[Definition], Updates | None]:
+        fresh = [stored(tensor.cell.read()) for tensor in results if not tensor.cell.updates]
+        if not (logs := self._writes.written):
+            return fresh, None
+        places, numbers = {log: n for n, log in enumerate(logs)}, itertools.count(len(logs))
+        returned = [places[log] if (log := tensor.cell.updates) else next(numbers) for tensor in results]
+        new = [stored(log.value if log.visibility is Visibility.RECORDED else detach(log.value)) for log in logs]
+        return [*new, *fresh], self._writes.summary([stored(log.value) for log in logs], returned)
 
     def inline(self, body: Body, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Make an op's body part of this trace, with its registered backward if it has one."""
@@ -273,7 +297,7 @@ class Tracer:
         given = [dispatcher.symbolic(cotangent, True) for cotangent in cotangents]
         self._in_backward.add(body)
         try:
-            with torch.enable_grad():
+            with torch.enable_grad(), self._context.tracing_backward():
                 gradients = [next(iter(values_of(gradient)), None) for gradient in body.given_gradients(given, bound)]
         except NotImplementedError:  # PyTorch's way to say "no gradient", which must not stop the forward pass
             gradients = [failing(check_gradient, argument) for argument in arguments]
@@ -282,7 +306,7 @@ class Tracer:
         ruled = iter(with_gradients(results, arguments, cotangents, gradients))
         return each_tensor(lambda _: dispatcher.symbolic(next(ruled)), result)
 
-    def _input(self, tensor: torch.Tensor) -> Symbolic:
+    def _input(self, tensor: torch.Tensor, position: int) -> Symbolic:
         if tensor.ndim > MOST_DIMENSIONS:
             raise Unsupported(
                 f"a tensor has {tensor.ndim} dimensions, and the limit is {MOST_DIMENSIONS}. Flatten some."
@@ -290,7 +314,13 @@ class Tracer:
         dtype: DType = from_torch(tensor.dtype)
         definition = self._context.add_input(map(size_hint, tensor.shape), dtype)
         self._kinds[definition] = kind_of(tensor)
-        symbolic = self._dispatcher.symbolic(Value(self._context, definition, dtype), is_argument=True)
+        self._positions[definition] = position
+        first = self._twins.get(position, position) if self._twins else position
+        if first in self._shown:
+            return self._shown[first]
+        value = Value(self._context, definition, dtype)
+        cell = Cell(value, True, None if self._twins is None else self._writes.new_log(definition.slot, value))
+        symbolic = self._shown[first] = Symbolic.of(cell, self._dispatcher.device)
         symbolic._missed = partial(_note_absent, self._absent, len(self._context.inputs) - 1, weakref.ref(tensor))
         return symbolic
 
@@ -304,7 +334,7 @@ class Tracer:
                 "when the call began. Pass it as an argument."
             )
         if slot not in self._lifted:
-            self._lifted[slot] = self._input(self.captured[slot])
+            self._lifted[slot] = self._input(self.captured[slot], self._argument_count + slot)
         return self._lifted[slot]
 
     def _learn_tensors(self, tensors: Sequence[torch.Tensor]) -> None:

@@ -69,6 +69,8 @@ def record_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
     def traced(examples: Any) -> tuple[Trace, list[Any], Sequence[float]]:
         call = function._resolve(*examples)
+        if call.trace.updates:
+            raise ValueError("in a graph an op cannot update its arguments. Return the new values, and assign them")
         return call.trace, call.inputs, call.floats
 
     return _record(function.__name__, traced, (tuple(args), dict(kwargs)), None)

@@ -20,6 +20,7 @@ class Arguments:
     structure: Structure
     tensors: list[torch.Tensor]
     floats: tuple[float, ...]
+    twins: tuple[tuple[int, int], ...] = ()  # the items of the tracer's `Twins`
 
     @staticmethod
     def of(body: Body, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":

@@ -43,18 +43,24 @@ def _mark(ctx: Any, outputs: Tensors, differentiable: Flags) -> None:
         ctx.mark_non_differentiable(*(out for out, flag in zip(outputs, differentiable, strict=True) if not flag))
 
 
+def keep_for_backward(
+    ctx: Any, training: Training, floats: Sequence[float], tensors: Tensors, results: Tensors
+) -> Tensors:
+    """The op's own outputs among forward's `results`."""
+    count = len(training.differentiable)
+    outputs = results[:count]
+    ctx.call = training, floats
+    ctx.save_for_backward(*[tensors[slot] for slot in training.kept], *results[count:])
+    _mark(ctx, outputs, training.differentiable)
+    return outputs
+
+
 class OpwrightOp(torch.autograd.Function):
     """The usual case. Forward also keeps the reductions that backward needs."""
 
     @staticmethod
     def forward(ctx: Any, training: Training, floats: Sequence[float], *tensors: torch.Tensor) -> Tensors:
-        results = execute(training.forward, floats, tensors)
-        count = len(training.differentiable)
-        outputs = results[:count]
-        ctx.call = training, floats
-        ctx.save_for_backward(*[tensors[slot] for slot in training.kept], *results[count:])
-        _mark(ctx, outputs, training.differentiable)
-        return outputs
+        return keep_for_backward(ctx, training, floats, tensors, execute(training.forward, floats, tensors))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Gradients:

@@ -35,9 +35,13 @@ def execute(instance: Instance, floats: Sequence[float], tensors: Tensors) -> Te
 
 
 def as_operator(instance: Instance, floats: Sequence[float], tensors: Tensors) -> Tensors:
+    return tuple(torch.ops.opwright.run(*as_text(instance), list(floats), list(tensors)))
+
+
+def as_text(instance: Instance) -> tuple[str, list[Any]]:
+    """The program and its sizes, as an operator takes them."""
     with COMPILING:
-        text, sizes = _dumps(instance.program), [instance.values[size] for size in _sizes_of(instance.program)]
-    return tuple(torch.ops.opwright.run(text, sizes, list(floats), list(tensors)))
+        return _dumps(instance.program), [instance.values[size] for size in _sizes_of(instance.program)]
 
 
 def instance_of(text: str, sizes: Sequence[Any]) -> Instance:
@@ -50,13 +54,17 @@ def _launch(instance: Instance, floats: Sequence[float], tensors: Tensors) -> Te
     # A sparse gradient, a lazily negated tensor and a lazy zero do not hold their values in plain memory.
     tensors = [t if t.layout is torch.strided else t.to_dense() for t in tensors]
     tensors = [t.clone() if t.is_neg() or private("is_zero_tensor")(t) else t for t in tensors]
+    require_storage(tensors)
+    return instance.launcher(tensors)(floats, *tensors)
+
+
+def require_storage(tensors: Tensors) -> None:
     for tensor in tensors:
         reach = tensor.storage_offset() + sum(
             (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
         )
         if tensor.numel() and (reach + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
             raise RuntimeError(FREED_STORAGE)
-    return instance.launcher(tensors)(floats, *tensors)
 
 
 _dumps = lru_cache(maxsize=1024)(serialise.dumps)

@@ -12,7 +12,7 @@ from opwright.autodiff.reverse import depend_on
 from opwright.backends.interface import Launcher
 from opwright.compiler.launcher import launcher_for
 from opwright.compiler.lock import COMPILING, rare_collections
-from opwright.ir.definitions import Program
+from opwright.ir.definitions import Input, Program, program
 from opwright.ir.index import Size, index
 from opwright.ir.sizes import SizeValues, Specialisations
 from opwright.ops.tensor_kinds import shared_device
@@ -20,6 +20,7 @@ from opwright.plan.layout import Orders, stride_class
 from opwright.plan.residuals import Residuals, choose_residuals
 from opwright.runtime.bounded_cache import BoundedCache
 from opwright.torch_internals import exact_check, size_hint
+from opwright.trace.updates import Updates
 from opwright.trace.value import to_torch
 
 Tensors = Sequence[torch.Tensor]
@@ -30,6 +31,7 @@ _MOST_LAYOUTS = 64
 
 _backward_program = lru_cache(maxsize=2048)(transforms.backward_program)
 _tangent_program = lru_cache(maxsize=256)(transforms.tangent_program)
+_in_place_program = lru_cache(maxsize=256)(Updates.in_place)
 _batched_program = lru_cache(maxsize=256)(transforms.batched_program)
 
 
@@ -83,6 +85,21 @@ class Instance:
         pairs = zip(self.program.outputs, self.program.inputs, strict=False)
         return Instance(self.program, self.values, tuple(x.slot if y.dtype is x.dtype else None for y, x in pairs))
 
+    def updating(self, updates: Updates, into: tuple[int | None, ...] = ()) -> "Instance":
+        """For a program that begins with the outputs of a trace that has these updates. It cannot be differentiated."""
+        return self._cached(
+            (updates, into), lambda: Instance(_in_place_program(updates, self.program), self.values, into)
+        )
+
+    def copying(self, slot: int) -> "Instance":
+        """It takes a tensor like that input, and gives a copy."""
+
+        def build() -> Instance:
+            only = Input(0, self.program.inputs[slot].shape, self.program.inputs[slot].dtype)
+            return Instance(program([only], [only]), self.values)
+
+        return self._cached(("copying", slot), build)
+
     def launcher(self, tensors: Tensors) -> Launcher:
         """For plain tensors, which later calls can find again in `recent`."""
         key = tuple([(tensor.dtype, tensor.device, tensor.shape, tensor.stride()) for tensor in tensors])
@@ -94,8 +111,8 @@ class Instance:
         self.recent = ((exact_check(tensors), launcher), *self.recent[: _RECENT - 1])
         return launcher
 
-    def empty_outputs(self, tensors: Tensors, device: torch.device) -> list[torch.Tensor]:
-        """Laid out as the kernels would lay them out."""
+    def empty_outputs(self, tensors: Tensors, device: torch.device, first: int = 0) -> list[torch.Tensor]:
+        """Those from the `first` on, laid out as the kernels would lay them out."""
         with COMPILING:
             classes = [stride_class(tensor.shape, tensor.stride()) for tensor in tensors]
             layouts = Orders(self.program, classes).output_strides()
@@ -103,7 +120,7 @@ class Instance:
             torch.empty_strided(
                 self._sizes(output.shape), self._sizes(strides), dtype=to_torch(output.dtype), device=device
             )
-            for output, strides in zip(self.program.outputs, layouts, strict=True)
+            for output, strides in zip(self.program.outputs[first:], layouts[first:], strict=True)
         ]
 
     def differentiable(self, wanted: Flags) -> Flags:

@@ -45,4 +45,4 @@ class TraceCache:
 
 
 def _key(arguments: Arguments, settings: Settings) -> Hashable:
-    return arguments.structure, settings, *map(kind_of, arguments.tensors)
+    return arguments.structure, arguments.twins, settings, *map(kind_of, arguments.tensors)

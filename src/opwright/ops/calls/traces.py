@@ -1,7 +1,7 @@
 """Finding, or making, the trace that holds for a call."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,9 +13,11 @@ from opwright.ops.calls.arguments import Arguments, settings_for
 from opwright.ops.calls.autograd import apply
 from opwright.ops.calls.instance import Instance
 from opwright.ops.calls.recompiles import Recompiles
+from opwright.ops.calls.sharing import twins_of
 from opwright.ops.calls.trace_cache import Match, TraceCache
 from opwright.ops.tensor_kinds import device_of, draw_seed, is_ordinary
 from opwright.runtime.bounded_cache import BoundedCache
+from opwright.torch_internals import hiding_idle_assignments
 from opwright.trace.body import Body
 from opwright.trace.guards.observer import Observer
 from opwright.trace.guards.search import StateSearch
@@ -96,6 +98,8 @@ class Traces:
                 self._recompiles.note(arguments.structure, snapshot.state, match.trace)
             instance = self._instance(match.trace, match.values)
         device_of([tensor for tensor in match.inputs if tensor is not None])
+        if match.trace.updates and (twins := _twins(match, arguments)) != arguments.twins:
+            return self.resolve(replace(arguments, twins=twins), (snapshot, captured))
         return ResolvedCall(
             arguments.structure, arguments.floats, snapshot, settings, match.trace, instance, match.inputs, is_reusable
         )
@@ -108,8 +112,8 @@ class Traces:
         observer = Observer(snapshot.search)
         before = snapshot.state.tensors()
         captured = _with_newer_tensors(captured, snapshot.state)
-        tracer = Tracer(arguments.floats, snapshot.state, captured, settings, observer)
-        with observer:
+        tracer = Tracer(arguments.floats, snapshot.state, captured, settings, observer, dict(arguments.twins))
+        with hiding_idle_assignments(), observer:
             found = tracer.trace(self._body, arguments.structure, arguments.tensors)
         observer.finish()
         snapshot.is_sound = was_sound
@@ -134,6 +138,17 @@ class Traces:
             return Instance(found.program, values)
         key = found.program, *values.items()
         return self._instances.get(key) or self._instances.remember(key, Instance(found.program, values))
+
+
+def _twins(match: Match, arguments: Arguments) -> tuple[tuple[int, int], ...]:
+    """Those that the trace was made for, and any more that it shows to matter."""
+    assert match.trace.updates is not None
+    count = len(arguments.tensors)
+    positions = [*range(count), *(count + (slot or 0) for slot in match.trace.extras)]
+    found = twins_of(match.inputs, match.trace.updates.slots)
+    twins = dict(arguments.twins)
+    twins |= {positions[slot]: twins.get(positions[first], positions[first]) for slot, first in found.items()}
+    return tuple(sorted(twins.items()))
 
 
 def forget_stale_objects(cache: dict[Any, Any], structure_of: Callable[[Any], Structure]) -> None:

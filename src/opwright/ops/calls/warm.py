@@ -9,15 +9,17 @@ import torch
 
 from opwright.compiler.script import Script
 from opwright.ops.calls.autograd import train
+from opwright.ops.calls.sharing import sharing_check
 from opwright.ops.calls.traces import ResolvedCall
 from opwright.ops.tensor_kinds import draw_seed
 from opwright.torch_internals import exact_check, hide_from_dynamo, in_dual_level, private
 from opwright.trace.body import Body
 from opwright.trace.context import float_guards_hold
-from opwright.trace.trees import TENSOR, VALUES, Identity, is_container, leaves_of, unflatten
+from opwright.trace.trees import TENSOR, VALUES, Identity, flatten, is_container, leaves_of, unflatten
 
 MISS: Any = object()
 WarmCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # gives MISS for any other kind of call
+_NOTHING = flatten(None, [], None)
 
 
 class _Variable:
@@ -100,6 +102,11 @@ def warm_call(
     is_training = run is None and any(wanted) and any(instance.differentiable(wanted))
     if is_training:
         source.require(f"{constant(torch.is_grad_enabled)}() is {torch.is_grad_enabled()}")
+    if trace.updates:
+        source.require(f"{constant(torch.is_grad_enabled)}() is {torch.is_grad_enabled()}")
+        source.require(f"{constant(torch.is_inference_mode_enabled)}() is {torch.is_inference_mode_enabled()}")
+        written = [list(checked).index(names[slot]) for slot in trace.updates.slots]
+        source.require(f"{constant(sharing_check(list(checked.values()), written))}({', '.join(checked)})")
     if "seed" in names:
         source.add(f"seed = {constant(draw_seed)}({constant(settings.device)})")
     if is_training and torch.is_grad_enabled():
@@ -108,6 +115,8 @@ def warm_call(
         launch = f"{constant(run or instance.launcher(inputs))}({floats}, {', '.join(names)})"
     if trace.result == TENSOR:
         source.add(f"return {launch}[0]")
+    elif trace.result == _NOTHING:
+        source.add(launch)
     else:
         source.add(f"return {constant(unflatten)}({constant(trace.result)}, iter({launch}), None)")
     warm = source.function()

@@ -48,8 +48,17 @@ def forward_labels(call: ResolvedCall, inputs: Sequence[str]) -> Labels:
         is_settled = tensor in labels and labels[tensor].is_variable
         if not is_settled and (name := name_of(origin)) and (name.is_variable or tensor not in labels):
             labels[tensor] = Label(name.text, name.is_variable, _part(tensor) if name.is_inside else "")
-    results = _paths("result", unflatten(call.trace.result, iter(lambda: _TENSOR, None), iter(())))
-    for tensor, result in zip(program.outputs, results, strict=True):
+    results = list(_paths("result", unflatten(call.trace.result, iter(lambda: _TENSOR, None), iter(()))))
+    ends = list(zip(program.outputs, results, strict=False))
+    if updates := call.trace.updates:
+        ends = [(program.outputs[n], result) for n, result in zip(updates.returned, results, strict=True)]
+        for tensors in (updates.values, program.outputs):
+            labels |= {
+                tensor: Label(f"new {inputs[slot]}", True)
+                for tensor, slot in zip(tensors, updates.slots, strict=False)
+                if tensor not in program.inputs
+            }
+    for tensor, result in ends:
         is_settled = tensor in labels and labels[tensor].is_variable
         labels[tensor] = labels[tensor] if is_settled else Label(result, True)
     whole = [tensor for tensor, label in labels.items() if not label.part]

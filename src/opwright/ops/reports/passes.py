@@ -19,6 +19,7 @@ from opwright.ir.node import rewrite
 from opwright.ir.sizes import Sizes, SizeValues
 from opwright.ops.calls.instance import Derivative, Instance, Training
 from opwright.ops.calls.traces import ResolvedCall
+from opwright.ops.calls.updates import in_place_instance
 from opwright.ops.reports.naming import Label, Labels, distinct, forward_labels, input_names, spread, with_gradients
 from opwright.plan.split_reductions import Partials
 from opwright.target import Target
@@ -83,7 +84,7 @@ class Chunks:
 
 
 class Report:
-    """Backward is for the inputs that require a gradient, or for all that could if none does."""
+    """Backward is for the inputs that require a gradient, or for all that could if none does and none is updated."""
 
     def __init__(self, body: Body, call: ResolvedCall, target: Target) -> None:
         self.inputs = [torch.empty((), dtype=torch.int64) if t is None else t for t in call.inputs]
@@ -93,13 +94,27 @@ class Report:
         self.passes: dict[str, Pass] = {}
         self._target = target
         wanted = tuple(tensor.requires_grad for tensor in self.inputs)
-        wanted = wanted if any(wanted) else tuple(tensor.is_floating_point() for tensor in self.inputs)
+        self.updates = call.trace.updates
+        if self.updates:
+            wanted = tuple(flag and torch.is_grad_enabled() for flag in wanted)
+        elif not any(wanted):
+            wanted = tuple(tensor.is_floating_point() for tensor in self.inputs)
         with COMPILING:
             self.labels = forward_labels(call, self.input_names)
             if any(call.instance.differentiable(wanted)):
                 self._train(call.instance.training(wanted))
             else:
-                self._add("forward", call.instance, self.inputs, call.instance.program.inputs)
+                self._add_forward(call.instance)
+
+    def _add_forward(self, instance: Instance) -> None:
+        program = instance.program
+        if self.updates is None:
+            return self._add("forward", instance, self.inputs, program.inputs)
+        originals = {new: old for old, new in self.updates.renaming(program).items()}
+        names = [f"new {self.input_names[slot]}" for slot in self.updates.slots]
+        names += [str(self.labels.get(tensor, "saved")) for tensor in program.outputs[len(names) :]]
+        in_place = in_place_instance(self.updates, instance, self.inputs)
+        self._add("forward", in_place, self.inputs, program.inputs, originals, names, keeps_names=True)
 
     def _train(self, training: Training) -> None:
         program, residuals = training.instance.program, training.residuals
@@ -123,7 +138,7 @@ class Report:
         ends = {gradient: Label(name, True) for gradient, name in zip(gradients, names, strict=True)} | ends
         self.labels = spread(gradients, with_gradients(ends | self.labels, program.outputs, cotangents, wanted))
 
-        self._add("forward", training.forward, self.inputs, program.inputs)
+        self._add_forward(training.forward)
         results, count = training.forward.empty_outputs(self.inputs, _META), len(program.outputs)
         tensors = [*(self.inputs[slot] for slot in derivative.kept), *results[count:], *(results[n] for n in given)]
         instance = derivative.instance.in_place if residuals.scaling else derivative.instance
@@ -137,6 +152,7 @@ class Report:
         inputs: Sequence[Definition],
         originals: Mapping[Any, Any] | None = None,
         outputs: Sequence[str] = (),
+        keeps_names: bool = False,  # of the inputs that outputs are written over
     ) -> None:
         program = instance.program
         originals = {tensor: (originals or {}).get(tensor, tensor) for tensor in program.definitions}
@@ -145,7 +161,7 @@ class Report:
         names = distinct(names)
         for position, slot in enumerate(instance.into):
             if slot is not None:
-                names[slot] = f"{names[len(inputs) + position]} in place"
+                names[slot] = f"{names[slot if keeps_names else len(inputs) + position]} in place"
         request, values = Request.of(program, instance.values, tensors, self._target, instance.into)
         self.passes[title] = self._compiled(request, values, names, originals)
 

@@ -37,7 +37,12 @@ def rounded(x: Value) -> Value:
 
 def with_float8_rounded(x: Value) -> Value:
     """An 8-bit float never carries spare digits from one operator to the next: its rounding is what it is used for."""
-    return rounded(x) if isinstance(x.dtype, Float8) else x
+    if not isinstance(x.dtype, Float8):
+        return x
+    result, patches = rounded(x), x.context.patches
+    if x.definition in patches:
+        patches[result.definition] = patches[x.definition]
+    return result
 
 
 def _cast_method(dtype: DType) -> Any:
@@ -82,7 +87,7 @@ def contiguous(x: Value, memory_format: torch.memory_format = torch.contiguous_f
     return laid.view(x.shape, lambda i: [i[0], *i[2:], i[1]])
 
 
-@lowers("detach data", aliasing=Aliasing.MAYBE)
+@lowers("detach data", aliasing=Aliasing.VIEW)
 def detach(x: Value) -> Value:
     return x.map(p.detach) if x.dtype.is_float else x
 

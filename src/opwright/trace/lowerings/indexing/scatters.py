@@ -7,9 +7,10 @@ from opwright.ir import elementary as el
 from opwright.ir import primitives as p
 from opwright.ir.definitions import Scatter, defined
 from opwright.ir.dtypes import BOOL, INT64
-from opwright.ir.expressions import TRUE, Expr, IndexValue, Lookup
+from opwright.ir.expressions import FALSE, TRUE, Expr, IndexValue, Lookup
 from opwright.ir.index import ZERO, Index, Shape, axes_of, flatten, indices_of, unflatten, volume
 from opwright.ir.inversion import invert
+from opwright.ir.patches import LAST
 from opwright.ir.primitives import cast, eq, select, where
 from opwright.ir.reductions import MAX, MIN, PRODUCT, SUM, Reduce, Reducer
 from opwright.trace.lowerings.creation.constructors import filled
@@ -22,6 +23,24 @@ from opwright.trace.value import Number, Value, elementwise, normalise_dim, repl
 
 Place = Callable[[Shape], Iterable[Index]]  # where each element of the source goes
 _FEW_CANDIDATES = 4
+_REDUCERS = {"sum": SUM, "mean": SUM, "prod": PRODUCT, "amax": MAX, "amin": MIN}
+
+
+def noted_as_patch(result: Value, reducer: Reducer, x: Value, place: Place, source: Value) -> Value:
+    """`result`, which is `x` with `source` combined into it, so that an update in place need touch nothing else."""
+    if source.numel is not ZERO and x.numel is not ZERO:
+        i = indices_of(source.shape)
+        patch = Scatter(x.definition, reducer, source.shape, tuple(place(i)), source.at(i), TRUE)
+        x.context.patches[result.definition] = patch
+    return result
+
+
+def patch_of(new: Value, old: Value) -> Scatter | None:
+    """What turns `old` into `new`, if that is known. Where they are the same, its mask is false."""
+    if new.definition is old.definition:
+        return Scatter(old.definition, LAST, (), (ZERO,) * old.ndim, FALSE, FALSE)
+    patch = new.context.patches.get(new.definition)
+    return patch if patch and patch.initial is old.definition else None
 
 
 def combined(reducer: Reducer, x: Value, place: Place, source: Value) -> Value:
@@ -49,16 +68,15 @@ def overwritten(x: Value, place: Place, source: Value) -> Value:
         is_set = winners.at(i) >= 0
         return select(is_set, source.at(unflatten(Lookup.build(p.maximum(winners.at(i), 0)), source.shape)), x.at(i))
 
-    return x if source.numel is ZERO else x.new(x.shape, element)
+    return x if source.numel is ZERO else noted_as_patch(x.new(x.shape, element), LAST, x, place, source)
 
 
 def reduced(x: Value, place: Place, source: Value, reduce: str, include_self: bool) -> Value:
-    reducers = {"sum": SUM, "mean": SUM, "prod": PRODUCT, "amax": MAX, "amin": MIN}
-    if reduce not in reducers:
+    if reduce not in _REDUCERS:
         raise RuntimeError(f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}")
     if reduce == "mean" and x.dtype is BOOL:
         raise NotImplementedError("a scattered mean is not implemented for bool")
-    reducer, context = reducers[reduce], x.context
+    reducer, context = _REDUCERS[reduce], x.context
     counts = combined(SUM, filled(context, x.shape, 0, INT64), place, filled(context, source.shape, 1, INT64))
     counts_self = counts.map(lambda count: TRUE if include_self else eq(count, 0), BOOL)
     x = elementwise(lambda own, a: select(own, a, reducer.identity(a.dtype)), counts_self, x, conditions=1)
@@ -98,6 +116,8 @@ def _apply(x: Value, place: Place, source: Value, reduce: str | None, include_se
         raise RuntimeError(f"expected a source of dtype {x.dtype}, but got {source.dtype}")
     flat = at_least(x, 1)
     result = overwritten(flat, place, source) if reduce is None else reduced(flat, place, source, reduce, include_self)
+    if include_self and reduce in _REDUCERS and reduce != "mean":
+        noted_as_patch(result, _REDUCERS[reduce], flat, place, source)
     return reshape(result, x.shape)
 
 

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from opwright.ir.definitions import Cotangent, Load
+from opwright.ir.definitions import Cotangent, Load, Scatter
 from opwright.ir.dtypes import BOOL, INT32, INT64, UINT8
-from opwright.ir.expressions import FALSE, Expr
-from opwright.ir.index import ONE, ZERO, Index, Shape, axes_of, indices_of
+from opwright.ir.expressions import FALSE, TRUE, Expr
+from opwright.ir.index import ONE, ZERO, Index, Shape, axes_of, indices_of, substitute
 from opwright.ir.inlining import open_load
 from opwright.ir.inversion import invert
+from opwright.ir.patches import LAST
 from opwright.ir.primitives import select
 from opwright.ir.reductions import SUM
 from opwright.trace.context import Unsupported
@@ -19,7 +20,7 @@ from opwright.trace.lowerings.creation.constructors import as_tensor, copy, fill
 from opwright.trace.lowerings.elementwise.casts import convert
 from opwright.trace.lowerings.elementwise.logic import where
 from opwright.trace.lowerings.indexing.gathers import checked, gathered, looked_up
-from opwright.trace.lowerings.indexing.scatters import Place, combined, overwritten
+from opwright.trace.lowerings.indexing.scatters import Place, combined, noted_as_patch, overwritten, patch_of
 from opwright.trace.lowerings.shapes import slices, views
 from opwright.trace.table import lowers
 from opwright.trace.value import Number, Value, broadcast_shape
@@ -104,6 +105,8 @@ def get_item(x: Value, key: Any) -> Value:
 def with_item(x: Value, key: Any, value: Value | Number, accumulate: bool = False) -> Value:
     """`x` after the assignment."""
     part, tensors = _split_key(x, key)
+    if not tensors and isinstance(value, Value) and value.definition is part.definition:  # the end of `x[key] += y`
+        return x
     if not tensors:
         new = _fitted(part, part.shape, value)
     elif len(tensors) == 1 and _is_mask(mask := next(iter(tensors.values()))):
@@ -118,8 +121,11 @@ def with_item(x: Value, key: Any, value: Value | Number, accumulate: bool = Fals
     else:
         shape, place = _advanced(part, tensors)
         source = _fitted(part, shape, value)
-        new = combined(SUM, part, place, source) if accumulate else overwritten(part, place, source)
-    return written_through(x, lambda whole: _split_key(whole, key)[0], new)
+        if accumulate:
+            new = noted_as_patch(combined(SUM, part, place, source), SUM, part, place, source)
+        else:
+            new = overwritten(part, place, source)
+    return written_through(x, lambda whole: _split_key(whole, key)[0], new, patch_of(new, part))
 
 
 def _key(indices: Sequence[Value | None]) -> tuple[Any, ...]:
@@ -164,8 +170,8 @@ def _fitted(like: Value, shape: Shape, value: Value | Number) -> Value:
     return copy(like.view(shape, lambda i: [ZERO] * like.ndim), value)
 
 
-def written_through(x: Value, view: Any, new: Value) -> Value:
-    """`x`, with `new` in the elements that `view(x)` shows."""
+def written_through(x: Value, view: Any, new: Value, patch: Scatter | None = None) -> Value:
+    """`x`, with `new` in the elements that `view(x)` shows. `patch` is what turns `view(x)` into `new`, if known."""
     marker = Cotangent(0, x.shape, x.dtype)  # stands for `x`, so that the view's own loads can be told from its
     seen = view(Value(x.context, marker, x.dtype))
     if seen.numel is ZERO:
@@ -179,7 +185,17 @@ def written_through(x: Value, view: Any, new: Value) -> Value:
     if inverse.over:
         raise RuntimeError("more than one element of the written-to tensor refers to a single memory location")
     value = inverse.of(new.at(indices_of(seen.shape)))
-    return x if inverse.mask is FALSE else x.new(x.shape, lambda i: select(inverse.mask, value, x.at(i)))
+    if inverse.mask is FALSE:
+        return x
+    assert isinstance(access, Load)
+    result, own = x.new(x.shape, lambda i: select(inverse.mask, value, x.at(i))), indices_of(seen.shape)
+    patch = patch or Scatter(seen.definition, LAST, seen.shape, own, new.at(own), TRUE)
+    places = dict(zip(axes_of(seen.shape), patch.indices, strict=True))
+    indices = tuple(substitute(position, places) for position in access.indices)
+    x.context.patches[result.definition] = Scatter(
+        x.definition, patch.reducer, patch.domain, indices, patch.value, patch.mask
+    )
+    return result
 
 
 @lowers("masked_fill", is_pointwise=True)

@@ -8,14 +8,20 @@ import torch
 from opwright.ir.dtypes import UINT8
 from opwright.ir.index import IndexLike
 from opwright.ir.primitives import sqrt
-from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.creation.constructors import filled
 from opwright.trace.lowerings.elementwise.casts import contiguous, labelled, widened
-from opwright.trace.lowerings.nn.normalisations import affine, inverse_root, per_channel, standardised, trailing_dims
+from opwright.trace.lowerings.nn.normalisations import (
+    affine,
+    blended,
+    inverse_root,
+    per_channel,
+    standardised,
+    trailing_dims,
+)
 from opwright.trace.lowerings.pullbacks import only, pull_back, zeros
 from opwright.trace.lowerings.reductions.aggregates import count_of, mean, sum_over
 from opwright.trace.lowerings.shapes.views import reshape, unflatten
-from opwright.trace.table import lowers
+from opwright.trace.table import WithStatistics, lowers
 from opwright.trace.value import Number, Value, normalise_dim, replaced, scalar, to_torch
 
 Optional = Value | None
@@ -124,13 +130,9 @@ def batch_norm(
     centre, variance = per_channel(x, running_mean), per_channel(x, running_var)
     if training:
         _, centre, variance = standardised(widened(x), dims, eps)
-        count, rate = scalar(count_of(x, dims), x.dtype), scalar(momentum, x.dtype)
-
-        def blended(running: Optional, batch: Value) -> Optional:
-            return running and labelled(widened(running) * (1 - rate) + reshape(batch, channels) * rate, running.dtype)
-
-        running_mean = blended(running_mean, centre)
-        running_var = blended(running_var, variance * (count / (count - 1)))
+        count = scalar(count_of(x, dims), x.dtype)
+        running_mean = running_mean and blended(running_mean, centre, momentum)
+        running_var = running_var and blended(running_var, variance * (count / (count - 1)), momentum)
     if centre is None or variance is None:
         raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
     scale = inverse_root(widened(variance), eps)
@@ -140,11 +142,10 @@ def batch_norm(
 
 
 @lowers("native_batch_norm", kinds="f")
-def batch_norm_without_update(x: Value, weight: Optional, bias: Optional, *rest: Any) -> Results:
-    running_mean, running_var, training = rest[:3]
-    if training and (running_mean or running_var):
-        raise Unsupported("an op cannot update running statistics. Pass None for them, or use evaluation mode.")
-    return batch_norm(x, weight, bias, *rest)[:3]
+def batch_norm_in_place(x: Value, weight: Optional, bias: Optional, *rest: Any) -> WithStatistics:
+    results, training = batch_norm(x, weight, bias, *rest), rest[2]
+    pairs = zip(rest[:2], results[3:], strict=True)
+    return WithStatistics(results[:3], [(old, new) for old, new in pairs if training and old and new])
 
 
 @lowers("_native_batch_norm_legit.no_stats", kinds="f")

@@ -6,15 +6,14 @@ from typing import Any
 import torch
 
 from opwright.ir.dtypes import FLOAT64
-from opwright.ir.index import IndexLike
+from opwright.ir.index import ZERO, IndexLike
 from opwright.ir.primitives import sqrt, where
 from opwright.ir.reductions import SUM
-from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.elementwise.bounds import clamp
-from opwright.trace.lowerings.elementwise.casts import contiguous, labelled
-from opwright.trace.lowerings.reductions.aggregates import mean, reduce, require_float, vector_norm
+from opwright.trace.lowerings.elementwise.casts import contiguous, labelled, widened
+from opwright.trace.lowerings.reductions.aggregates import count_of, mean, reduce, require_float, vector_norm
 from opwright.trace.lowerings.shapes.views import broadcast_tensors, reshape, unflatten
-from opwright.trace.table import lowers
+from opwright.trace.table import WithStatistics, lowers
 from opwright.trace.value import Dims, Number, Value, elementwise, listed, normalise_dim, replaced, scalar, to_torch
 
 
@@ -89,6 +88,12 @@ def group_norm(
     return affine(normalised, per_channel(x, weight), per_channel(x, bias))
 
 
+def blended(running: Value, batch: Value, momentum: Number) -> Value:
+    """A running statistic after one more batch."""
+    rate = scalar(momentum, batch.dtype)
+    return labelled(widened(running) * (1 - rate) + reshape(widened(batch), running.shape) * rate, running.dtype)
+
+
 def _channel_norm(across_batch: bool) -> Any:
     def lowering(
         x: Value,
@@ -100,17 +105,24 @@ def _channel_norm(across_batch: bool) -> Any:
         momentum: Number,
         eps: Number,
         cudnn_enabled: bool = True,
-    ) -> Value:
+    ) -> WithStatistics:
         if x.ndim < 2:
             raise IndexError(f"expected a batch and channels, but got a tensor of {x.ndim} dimensions")
         centre, variance = per_channel(x, running_mean), per_channel(x, running_var)
-        if training and centre is None and variance is None:
-            normalised = standardised(x, [0] * across_batch + list(range(2, x.ndim)), eps)[0]
-        elif not training and centre is not None and variance is not None:
+        updates = []
+        if training:
+            dims = [0] * across_batch + list(range(2, x.ndim))
+            normalised, centre, variance = standardised(x, dims, eps)
+            count = scalar(count_of(x, dims), x.dtype)
+            for running, batch in ((running_mean, centre), (running_var, variance * (count / (count - 1)))):
+                if running is not None and x.numel is not ZERO:
+                    batch = batch if across_batch else mean(batch, 0, True)
+                    updates.append((running, blended(running, batch, momentum)))
+        elif centre is not None and variance is not None:
             normalised = labelled((x - centre) * inverse_root(variance, eps), x.dtype)
         else:
-            raise Unsupported("an op cannot update running statistics. Pass None for them, or use evaluation mode.")
-        return affine(normalised, per_channel(x, weight), per_channel(x, bias))
+            raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
+        return WithStatistics(affine(normalised, per_channel(x, weight), per_channel(x, bias)), updates)
 
     return lowering
 
