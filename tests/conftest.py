@@ -86,15 +86,19 @@ def device(request):
 def _verified():
     """Every kernel that a test compiles passes both verifiers."""
     from opwright.codegen.loop_ir.verifier import verify_function
-    from opwright.compiler import executable
+    from opwright.compiler import kernels
     from opwright.ir.kernel.verifier import verify_kernel
 
-    def lower(kernel, schedule, target, lower=executable.lower):
+    def lower(kernel, schedule, target, lower=kernels.lower):
         verify_kernel(kernel, schedule.ambient)
         verify_function(function := lower(kernel, schedule, target))
         return function
 
-    executable.lower = lower
+    def lower_nest(*parts, lower_nest=kernels.lower_nest):
+        verify_function(function := lower_nest(*parts))
+        return function
+
+    kernels.lower, kernels.lower_nest = lower, lower_nest
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 Shared code asks for a capability, and never for the kind of device.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 
 
@@ -52,6 +52,7 @@ class Target:
     caches: Caches = Caches()
     libraries: frozenset[Library] = frozenset()  # those of PyTorch's that may be faster than our kernels
     argument_bytes: int | None = None  # the most that a kernel's parameters may take, if more must be packed
+    is_inside_kernel: bool = False  # the plan is one step of a loop in a kernel: nothing is launched between its parts
 
     # How work is shared out
 
@@ -78,6 +79,15 @@ class Target:
     @property
     def calls_blas(self) -> bool:
         return Library.BLAS in self.libraries
+
+    @property
+    def without_libraries(self) -> "Target":
+        """For the steps of a loop over time, whose tensors lie elsewhere at each."""
+        return replace(self, libraries=frozenset())
+
+    @property
+    def inside_kernel(self) -> "Target":
+        return replace(self.without_libraries, cores=1, is_inside_kernel=True)
 
     # What stands between the host and a kernel
 

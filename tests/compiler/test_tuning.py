@@ -80,7 +80,7 @@ def test_a_candidate_with_another_result_never_wins(path, first_trial_wins, monk
         is_default = set(schedule.unroll.values()) == {4} and schedule.lanes * 4 == target.vector_bytes
         return lower(kernel if is_default else type(kernel)(tuple(wrong)), schedule, target)
 
-    monkeypatch.setattr("opwright.compiler.executable.lower", wrongly)
+    monkeypatch.setattr("opwright.compiler.kernels.lower", wrongly)
     with pytest.warns(UserWarning, match="result differs"):
         assert ow.op(lambda x: x - 5)(torch.ones(3000)).unique().tolist() == [-4]
     assert choices_in(path) == [{}]

@@ -8,7 +8,7 @@ from oracle import formula, table
 from torch import nn
 
 import opwright as ow
-from opwright.compiler import executable
+from opwright.compiler import kernels
 
 WHOLE = table("""
     x.mul_(2).add_(y); None ~ x += y; y *= x; x + y ~ z = x * y; x.zero_(); z ~ x.copy_(x.flip(0)); y.sum()
@@ -142,7 +142,7 @@ def test_a_list_of_tensors_is_lowered_once(device, monkeypatch):
             weight.sub_(velocity, alpha=rate)
 
     lowered = []
-    monkeypatch.setattr(executable, "lower", lambda *given, lower=executable.lower: lowered.append(1) or lower(*given))
+    monkeypatch.setattr(kernels, "lower", lambda *given, lower=kernels.lower: lowered.append(1) or lower(*given))
     lists = [[torch.randn(40 + n, 7) for n in range(12)] for _ in range(3)]
     moved, rates = [[t.to(device, copy=True) for t in tensors] for tensors in lists], [n / 10 for n in range(12)]
     sgd(*moved, rates)

@@ -24,6 +24,7 @@ from opwright.ir.expressions import Scalar, const
 from opwright.ir.index import ZERO, Index
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import cast, detach
+from opwright.ir.recurrences import Checkpoints, recurrences_in, resuming
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def backward_program(
 ) -> Derived:
     """The gradients of the `wanted` inputs from the cotangents of the `given` outputs."""
     cotangents = _directions(forward, forward.outputs, given)
-    found = iter(_gradients(forward.with_memory(STORE_ANYTHING), tuple(wanted), tuple(given)))
+    found = iter(_from_checkpoints(_gradients(forward.with_memory(STORE_ANYTHING), tuple(wanted), tuple(given)), saved))
     results = [(next(found) or _if_empty(tensor)) if wanted[tensor.slot] else None for tensor in forward.inputs]
     return _derived(forward, results, saved, cotangents, follow_inputs=True)
 
@@ -104,6 +105,16 @@ def floats_as_inputs(forward: Program, count: int) -> Program:
 def _gradients(forward: Program, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> list[Definition | None]:
     cotangents = _directions(forward, forward.outputs, given)
     return gradients(forward.outputs, cotangents, [tensor for tensor in forward.inputs if wanted[tensor.slot]])
+
+
+def _from_checkpoints(results: Sequence[Definition | None], saved: Sequence[Definition]) -> Sequence[Definition | None]:
+    intervals = {tensor.recurrence: tensor.interval for tensor in saved if isinstance(tensor, Checkpoints)}
+    if not intervals:
+        return results
+    roots = list(filter(None, results))
+    in_order = {own: intervals[own] for own in recurrences_in(definitions_under(roots)) if own in intervals}
+    resumed = iter(resuming(roots, in_order, set(saved)))
+    return [result and next(resumed) for result in results]
 
 
 def _if_empty(tensor: Input) -> Definition | None:

@@ -2,20 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from opwright.compiler.executable import Executable
 from opwright.ir.convolutions import Side
 from opwright.ir.definitions import Definition, Input, Load, Opaque, RuleResult, domain_of
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import Apply
-from opwright.ir.index import Axis, axes_of, capacity
+from opwright.ir.index import Axis, Index, axes_of, capacity, product
 from opwright.ir.kernel.nodes import Buffer, Kernel, Write
 from opwright.ir.kernel.segments import segments_in
-from opwright.ir.kernel.steps import Convolve, Strided
+from opwright.ir.kernel.steps import Convolve, KernelNest, OpaqueStep, Strided
+from opwright.ir.loops import repeated_leaves
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import SizeValues
+from opwright.plan.record import Step
 
 Loops = frozenset[tuple[Definition, Axis]]
 
@@ -34,9 +37,29 @@ def allocated_bytes(tensor: Strided, values: SizeValues) -> int:
     return math.prod(tensor.sizes(values)[0]) * tensor.dtype.size
 
 
-def workload_of(executable: Executable, number: int, values: SizeValues) -> Workload:
-    """For a kernel or a library's call."""
-    step = executable.plan.steps[number]
+def kernels_in(step: Step) -> Iterator[tuple[Any, Index]]:
+    """Those of a loop over time, or else the step itself, with how often each runs."""
+    for part, times in repeated_leaves([step]):
+        if isinstance(part, KernelNest):
+            yield from repeated_leaves(part.body, times * product(count for _, count in part.grid))
+        else:
+            yield part, times
+
+
+def workloads_of(executable: Executable, number: int, values: SizeValues) -> Iterator[Workload]:
+    """One for a kernel or a library's call, and for a loop over time one for each of its parts."""
+    for step, times in kernels_in(executable.plan.steps[number]):
+        once, count = _workload(step, executable, values), times.evaluate(values)
+        yield replace(once, operations=once.operations * count, bytes=once.bytes * count)
+
+
+def written_slots(step: Step) -> list[int]:
+    if isinstance(step, OpaqueStep):
+        return [tensor.slot for tensor in step.results]
+    return [write.buffer.slot for kernel, _ in kernels_in(step) for write in kernel.writes if write.buffer.slot >= 0]
+
+
+def _workload(step: Step, executable: Executable, values: SizeValues) -> Workload:
     if isinstance(step, Convolve):
         others = iter(step.operands)
         sides = {side: step.results[0] if side is step.side else next(others) for side in Side}
@@ -58,7 +81,9 @@ def workload_of(executable: Executable, number: int, values: SizeValues) -> Work
         elif isinstance(node, Load) and isinstance(node.source, Buffer):
             reads[node.source] += _points(node.axes, values)
     moved = sum(
-        min(n, _elements(buffer, values)) * buffer.dtype.size for buffer, n in [*reads.items(), *writes.items()]
+        min(n, _elements(buffer, values)) * buffer.dtype.size
+        for buffer, n in [*reads.items(), *writes.items()]
+        if buffer.slot >= 0
     )
     dtype = max((buffer.dtype for buffer in reads or writes), key=lambda dtype: (dtype.is_float, dtype.size))
     return Workload(operations, moved, dtype, bool(segments_in(step)))
@@ -67,13 +92,7 @@ def workload_of(executable: Executable, number: int, values: SizeValues) -> Work
 def evaluations(executable: Executable, values: SizeValues) -> Counter[Definition]:
     """At how many points of its domain each definition is evaluated. A kernel shares a value among its uses."""
     plan = executable.plan
-    last_writer = {
-        slot: number
-        for number, step in enumerate(plan.steps)
-        for slot in (
-            [w.buffer.slot for w in step.writes] if isinstance(step, Kernel) else [t.slot for t in step.results]
-        )
-    }
+    last_writer = {slot: number for number, step in enumerate(plan.steps) for slot in written_slots(step)}
     written: dict[int, list[Definition]] = {}
     for tensor, slot in plan.slots.items():
         if slot in last_writer and not isinstance(tensor, Input):

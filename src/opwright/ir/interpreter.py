@@ -23,6 +23,7 @@ def interpret(
     program = expanded(program)
     for definition in program.definitions:
         if isinstance(definition, LoopResult) and definition not in known:
+            assert isinstance(definition.loop, Loop)
             known.update(zip(definition.loop.results, _run_loop(definition.loop, known, sizes, scalars), strict=True))
         elif definition not in known:
             known[definition] = (

@@ -1,11 +1,16 @@
-"""A program that is run again and again, over consecutive ranges of rows."""
+"""The loops that the planner makes: over chunks of rows, and over the steps of a recurrence."""
 
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Generic, TypeVar
 
-from opwright.ir.definitions import Definition, Opaque, Program
+from opwright.ir.definitions import Definition, Input, Opaque, Program, local_nodes
 from opwright.ir.dtypes import DType
-from opwright.ir.index import Index, Shape, Size, index
-from opwright.ir.node import Node
+from opwright.ir.index import ONE, Index, Least, Shape, Size, index
+from opwright.ir.node import Node, replaced
+
+S = TypeVar("S")
 
 _FIRST, _LENGTH = Size("first_row"), Size("rows")  # a size is at least 1, so the first row is counted from 1
 # A body knows its range by these.
@@ -31,9 +36,89 @@ class Loop(Node):
     def results(self) -> "tuple[LoopResult, ...]":
         return tuple(LoopResult(self, position) for position in range(len(self.body.outputs)))
 
+    @property
+    def types(self) -> tuple[tuple[Shape, DType], ...]:
+        return tuple((tensor.shape, tensor.dtype) for tensor in self.body.inputs[: len(self.body.outputs)])
+
+
+class Counter(Size):
+    """The number of a loop's trip, from 1 like any size. Its code serves every trip, so no guard may ask about it."""
+
+
+def varies_by_trip(position: Index) -> bool:
+    return any(isinstance(node, Counter) for node in local_nodes([position]))
+
+
+@dataclass(frozen=True)
+class Trips(Generic[S]):
+    """`body` runs `count` times. That may be 0, and may depend on the counters of the loops around."""
+
+    counter: Counter
+    count: Index
+    body: "tuple[S | Trips[S], ...]"
+
+    @property
+    def most(self) -> Index:
+        """The count, wherever it is greatest."""
+        shortened = {node: node.limit for node in local_nodes([self.count]) if isinstance(node, Least)}
+        return replaced([self.count], shortened)[0] if varies_by_trip(self.count) else self.count
+
+    @property
+    def slots(self) -> list[int]:
+        return list(dict.fromkeys(slot for step in self.body for slot in step.slots))  # type: ignore[union-attr]
+
+
+def leaves(steps: Iterable[Any]) -> Iterator[Any]:
+    """The steps that are not `Trips`, at any depth."""
+    return (step for step, _ in repeated_leaves(steps))
+
+
+def repeated_leaves(steps: Iterable[Any], times: Index = ONE) -> Iterator[tuple[Any, Index]]:
+    """Each with how often it runs, counting a short last stretch as a whole one."""
+    for step in steps:
+        yield from repeated_leaves(step.body, times * step.most) if isinstance(step, Trips) else [(step, times)]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Each output of the program is written into one of its inputs, from an origin, where the program does not read."""
+
+    program: Program
+    arrays: tuple[int, ...]
+    origins: tuple[Shape, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Nest:
+    """Loops around assignments, whose inputs are all the `arrays`: results, then invariants, then the nest's own."""
+
+    arrays: tuple[Input, ...]
+    body: tuple[Assignment | Trips[Assignment], ...]
+    grid: tuple[tuple[Counter, Index], ...] | None  # the tasks that each run the body, if it is all one kernel
+    fixed: Mapping[Node, Index]  # the sizes that the assignments have as constants
+
+    def __repr__(self) -> str:
+        return "Nest"  # a node's digest is the same in every process
+
+
+class Sweep(Node):
+    """The steps of a recurrence, with the work that has been fused into them. No rewrite enters its nest."""
+
+    nest: Nest
+    types: tuple[tuple[Shape, DType], ...]  # of its results
+    invariants: tuple[Definition, ...]
+
+    @property
+    def initial(self) -> tuple[None, ...]:
+        return (None,) * len(self.types)
+
+    @property
+    def results(self) -> "tuple[LoopResult, ...]":
+        return tuple(LoopResult(self, position) for position in range(len(self.types)))
+
 
 class LoopResult(Opaque):
-    loop: Loop
+    loop: Loop | Sweep
     position: int
 
     @cached_property
@@ -42,11 +127,11 @@ class LoopResult(Opaque):
 
     @cached_property
     def shape(self) -> Shape:  # type: ignore[override]
-        return self.loop.body.inputs[self.position].shape
+        return self.loop.types[self.position][0]
 
     @cached_property
     def dtype(self) -> DType:  # type: ignore[override]
-        return self.loop.body.inputs[self.position].dtype
+        return self.loop.types[self.position][1]
 
 
 def trips(rows: int, step: int) -> list[dict[Size, int]]:

@@ -133,6 +133,12 @@ def rewrite(
     return changed
 
 
+def replaced(nodes: Iterable[T], given: Mapping[Any, Any]) -> tuple[T, ...]:
+    """Each of `nodes`, with those in `given` replaced wherever they occur."""
+    nodes = tuple(nodes)
+    return tuple(map(rewrite(nodes, given=given).__getitem__, nodes))  # type: ignore[arg-type]
+
+
 Steps = Generator[Any, Any, T]
 
 

@@ -8,7 +8,7 @@ once the states are known for all steps, the body is a set of ordinary definitio
 step yields is an ordinary definition too, computed from the `History` of the states.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -77,13 +77,17 @@ class Recurrence(Node):
     @cached_property
     def opened(self) -> tuple[Definition, ...]:
         """The `nexts`, computed from the histories."""
-        new = self.with_states(self.histories)
-        return tuple(new[tensor] for tensor in self.nexts)
+        return tuple(self._opening[tensor] for tensor in self.nexts)
 
-    def with_states(self, values: Sequence[Definition]) -> dict[Any, Any]:
-        """For each definition of the body, the one that has `values` in place of the states."""
+    @cached_property
+    def opened_inside(self) -> dict[Definition, Definition]:
+        """Each definition of the opened body, with the one of `inside` that it stands for."""
+        return {self._opening[tensor]: tensor for tensor in self.inside}
+
+    @cached_property
+    def _opening(self) -> dict[Any, Any]:
         kept = {tensor: tensor for tensor in self.operands}
-        return rewrite(self.nexts, given={**kept, **dict(zip(self.states, values, strict=True))})
+        return rewrite(self.nexts, given={**kept, **dict(zip(self.states, self.histories, strict=True))})
 
 
 class RecurrenceResult(Opaque):
@@ -131,14 +135,33 @@ class Checkpoints(RecurrenceResult):
         return ceil_div(self.recurrence.length, self.interval)
 
 
-def resumed(recurrence: Recurrence, interval: Index) -> Recurrence:
-    """The same steps, of which any stretch can be taken again without those before it."""
-    starts = tuple(Checkpoints(recurrence, position, interval) for position in range(len(recurrence.states)))
-    return Recurrence(recurrence.states, recurrence.nexts, starts, interval, recurrence.is_reversed)
+def resuming(
+    roots: Sequence[Definition], intervals: Mapping[Recurrence, Index], kept: Collection[Definition]
+) -> list[Definition]:
+    """`roots`, reading the histories of these recurrences from twins that are resumed from checkpoints.
+
+    What is `kept` stays as it is, and a twin reads it in place of computing it again. Earlier recurrences come first.
+    """
+    given: dict[Any, Any] = {tensor: tensor for tensor in kept}
+    for old, interval in intervals.items():
+        starts = tuple(Checkpoints(old, position, interval) for position in range(len(old.states)))
+        known = {own: opened for opened, own in old.opened_inside.items() if opened in kept and own not in old.states}
+        operands = rewrite(old.operands, given=given)
+        nexts = rewrite(old.nexts, given={**{tensor: operands[tensor] for tensor in old.operands}, **known})
+        new = Recurrence(old.states, tuple(nexts[tensor] for tensor in old.nexts), starts, interval, old.is_reversed)
+        given.update(zip((*old.histories, *old.finals), (*new.histories, *old.finals), strict=True))
+    changed = rewrite(roots, given=given)
+    return [changed[root] for root in roots]
 
 
 def recurrences_in(definitions: Iterable[Definition]) -> list[Recurrence]:
     return list(dict.fromkeys(tensor.recurrence for tensor in definitions if isinstance(tensor, RecurrenceResult)))
+
+
+def outermost(recurrences: Sequence[Recurrence]) -> list[Recurrence]:
+    """Those that are not part of another's opened body."""
+    nested = {inner for outer in recurrences for inner in recurrences_in(outer.opened_inside) if inner is not outer}
+    return [recurrence for recurrence in recurrences if recurrence not in nested]
 
 
 def with_extent(shape: Shape, dim: int, extent: Index) -> Shape:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from opwright.errors import OpwrightError
-from opwright.ir import convolutions, definitions, expressions, index, recurrences
+from opwright.ir import convolutions, definitions, expressions, index, loops, recurrences
 from opwright.ir.definitions import Program
 from opwright.ir.dtypes import DTYPES, DType, Float8
 from opwright.ir.expressions import PRIMITIVES, Primitive
@@ -55,6 +55,7 @@ _CONSTRUCTORS: dict[str, Callable[..., Node]] = {
     "RuleResult": definitions.RuleResult,
     "Program": Program,
     "MemoryRule": definitions.MemoryRule,
+    "Counter": loops.Counter,
     "State": recurrences.State,
     "Recurrence": recurrences.Recurrence,
     "History": recurrences.History,

@@ -1,20 +1,23 @@
 """What an op compiles to, as text."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from opwright.backends.cpu import jit
 from opwright.backends.cpu.detection import host_target
 from opwright.backends.numbers import c_kernel
 from opwright.backends.selection import back_end_for
 from opwright.codegen.c.abi import program_text
-from opwright.compiler.executable import CompiledKernel
+from opwright.compiler.kernels import CompiledKernel, CompiledNest
 from opwright.compiler.lock import COMPILING
 from opwright.compiler.workload import allocated_bytes
 from opwright.errors import OpwrightError
 from opwright.ir.definitions import Define
-from opwright.ir.index import capacity
+from opwright.ir.index import ONE, capacity
 from opwright.ir.kernel.nodes import SharedTile, Stage
 from opwright.ir.kernel.steps import Strided
+from opwright.ir.loops import Trips, leaves
 from opwright.ir.printer import format_program
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import SizeValues
@@ -74,10 +77,12 @@ def source(body: Body, call: ResolvedCall, language: str) -> str:
         return "\n".join(f"; {title}\n{text}" for title, text in zip(titled, texts, strict=True))
 
 
-def _kernels(compiled: Pass, prefix: str = "") -> Iterator[tuple[str, CompiledKernel]]:
+def _kernels(compiled: Pass, prefix: str = "") -> Iterator[tuple[str, CompiledKernel | CompiledNest]]:
     for number, step in enumerate(compiled.executable.steps):
-        if isinstance(step, CompiledKernel):
+        if isinstance(step, CompiledKernel | CompiledNest):
             yield f"{prefix}{number + 1}", step
+        elif isinstance(step, Trips):
+            yield from ((f"{prefix}{number + 1}.{n + 1}", part) for n, part in enumerate(leaves(step.body)))
         elif number in compiled.loops:
             yield from _kernels(compiled.loops[number].body, f"{prefix}{number + 1}.")
 
@@ -94,6 +99,8 @@ def _steps(compiled: Pass, indent: str, prefix: str = "") -> Iterator[str]:
         yield f"{indent}     {bound}{format_count(operations)} operations, {format_bytes(moved)} read and written"
         if isinstance(step, CompiledKernel):
             yield from (f"{indent}     {line}" for line in _schedule(step, compiled.values))
+        elif isinstance(step, CompiledNest | Trips):
+            yield from (f"{indent}     {line}" for line in _sweep(step, compiled.values))
         elif number in compiled.loops:
             yield f"{indent}     each trip:"
             yield from _steps(compiled.loops[number].body, f"{indent}       ", f"{prefix}{number + 1}.")
@@ -140,13 +147,29 @@ def _recomputed(report: Report) -> Iterator[str]:
         yield f"  {name} is computed {times(sum(counts.values()))} times: {shares}"
 
 
+def _sweep(step: CompiledKernel | CompiledNest | Trips[Any], values: SizeValues) -> list[str]:
+    body: Sequence[Any]
+    if isinstance(step, CompiledKernel):
+        head, lines = str(step.schedule.strategy), _schedule(step, values)
+        return [f"{head}:", *(f"  {line}" for line in lines)] if lines else [head]
+    if isinstance(step, CompiledNest):
+        tasks, body = math.prod(count.evaluate(values) for _, count in step.nest.grid), step.nest.body
+        own = format_bytes(sum(allocated_bytes(tensor, values) for tensor in step.nest.own))
+        head = f"{tasks} block{'s' * (tasks != 1)} of lanes, shared between threads, each with {own} of states:"
+    else:
+        head, body = f"loop of {step.most.evaluate(values)}:", step.body
+    lines = [line for part in body for line in _sweep(part, values)]
+    return lines if isinstance(step, Trips) and step.count is ONE else [head, *(f"  {line}" for line in lines)]
+
+
 def _schedule(compiled: CompiledKernel, values: SizeValues) -> list[str]:
     kernel, schedule, lines = compiled.kernel, compiled.schedule, []
+    shared = () if compiled.target.is_inside_kernel else schedule.grid
     reduced = {axis for reduction in kernel.reductions for axis in reduction.over}
     for axis in (axis for axis in schedule.order if axis in kernel.axes):
         count = schedule.unroll.get(axis, 1)
         traits = {
-            "work-groups" if schedule.grid_is_launched else "shared between threads": axis in schedule.grid,
+            "work-groups" if schedule.grid_is_launched else "shared between threads": axis in shared,
             "work-items": axis in schedule.items,
             "reduced": axis in reduced,
             f"{count} x {schedule.lanes} lanes": axis in schedule.vector,

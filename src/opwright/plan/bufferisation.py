@@ -6,7 +6,8 @@ from opwright.ir.convolutions import Convolution, Side
 from opwright.ir.definitions import Definition, Load, is_local
 from opwright.ir.expressions import FALSE, TRUE
 from opwright.ir.kernel.nodes import Buffer, Kernel, Write
-from opwright.ir.kernel.steps import Convolve, OpaqueStep, Repeat
+from opwright.ir.kernel.steps import Convolve, OpaqueStep, Repeat, RunSweep
+from opwright.ir.loops import Sweep
 from opwright.ir.node import Node, rewrite
 from opwright.plan.buffers import Buffers
 from opwright.plan.draft import Draft
@@ -33,6 +34,8 @@ def _opaque_step(statement: OpaqueStatement, draft: Draft) -> OpaqueStep:
     operands, results = (tuple(map(draft.buffers.place, side)) for side in (statement.operands, statement.targets))
     if isinstance(work, Convolution):
         return Convolve(operands, results, Side(work.side), work.window)
+    if isinstance(work, Sweep):
+        return RunSweep(operands, results, work.nest)
     on_host = frozenset(n for n, tensor in enumerate(operands, len(results)) if tensor.slot in draft.layout.on_host)
     return Repeat(operands, results, work.body, work.rows, work.step, work.stacked, on_host)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from opwright.ir.definitions import Definition, Program
-from opwright.ir.index import ONE, ZERO, Index, Shape, total
+from opwright.ir.index import ZERO, Index, Shape, total
 from opwright.ir.kernel.nodes import Buffer
 from opwright.ir.kernel.steps import Strided
 from opwright.plan.layout import CallLayout, Orders, dense_strides, input_strides
@@ -16,16 +16,16 @@ class Buffers:
         self.orders = Orders(program, layout.classes)
         self.slots: list[Strided] = []  # as each is allocated
         self.places: dict[Definition, Strided] = {}
-        for tensor in program.inputs:
+        for tensor, place in zip(program.inputs, layout.places, strict=False):
+            self.allocate(tensor, place.shape, place.strides, place.start)
+        for tensor in () if layout.places else program.inputs:
             self.allocate(tensor, tensor.shape, input_strides(tensor, layout.classes[tensor.slot]))
 
     def __contains__(self, tensor: Definition) -> bool:
         return tensor in self.places
 
     def __getitem__(self, tensor: Definition) -> Buffer:
-        whole = self.slots[self.places[tensor].slot]
-        layout = tuple(pair for pair in zip(whole.shape, whole.strides, strict=True) if pair[0] is not ONE)
-        return Buffer(whole.slot, whole.dtype, layout)
+        return Buffer.of(self.slots[self.places[tensor].slot])
 
     def allocate(self, tensor: Definition, shape: Shape, strides: Shape, start: Index = ZERO) -> None:
         """With a `start`, the tensor is only a piece of what has this shape."""

@@ -36,6 +36,9 @@ T = TypeVar("T")
 
 LANES = 8
 BYTE = 3  # to move one to or from memory
+BYTE_PRICE = 8 * BYTE  # to keep one: it is written, read a few times, and takes the place of something else in cache
+WORKING_BYTES = 32 << 20
+TOLERABLE_BYTES = 8 * WORKING_BYTES  # up to which no saving is worth being slower than eager PyTorch
 _TILE_WIDTH = 16
 _LOOKED_UP = 32 * LANES  # for PyTorch to gather or scatter one element
 _LIBRARY_MATHS = 3  # how many times slower PyTorch's elementary functions are than ours
@@ -63,6 +66,18 @@ def peak(steps: Sequence[Iterable[T]], bytes_by_key: Mapping[T, Index], sizes: S
             totals.append(total(bytes_by_key[key] for key in alive))
         alive.difference_update(key for key in step if last[key] == number)
     return maximum_of(totals, sizes)
+
+
+def cost_of_element(tensor: Definition) -> int:
+    """Of the arithmetic at one point of its own domain."""
+    nodes = local_nodes(child for child in tensor.children if is_local(child))
+    fused = [node.body for node in nodes if isinstance(node, Reduce) and operands_of(node.body, mul)]
+    own = sum(node.primitive.cost if isinstance(node, Apply) else isinstance(node, Reduce) for node in nodes)
+    return own - len(fused) + isinstance(tensor, Scatter) if isinstance(tensor, Define | Scan | Scatter) else 0
+
+
+def operations(tensor: Definition) -> Index:
+    return volume(domain_of(tensor)) * cost_of_element(tensor)
 
 
 def eager_time(tensor: Definition) -> Index:

@@ -8,6 +8,7 @@ from typing import Any
 from opwright.ir.definitions import Define, Definition, Input, Load, Opaque, Program, Scan, local_nodes
 from opwright.ir.expressions import TRUE, operands_of
 from opwright.ir.index import ONE, ZERO, Shape, Size, axes_of, index
+from opwright.ir.kernel.steps import Strided
 from opwright.ir.primitives import row_major
 
 Order = tuple[int, ...]  # dimensions, outermost first
@@ -34,6 +35,7 @@ class CallLayout:
     stacked: tuple[
         int | None, ...
     ] = ()  # in a loop's body, the dimension along which an output is a piece of its input
+    places: tuple[Strided, ...] = ()  # in a sweep's assignment, exactly where each input and then each output lies
 
 
 def stride_class(shape: Sequence[Any], strides: Sequence[Any]) -> StrideClass:

@@ -24,21 +24,30 @@ from opwright.ir.definitions import (
     definitions_under,
 )
 from opwright.ir.index import ZERO, Index, index, total
+from opwright.ir.loops import LoopResult
 from opwright.ir.node import postorder
 from opwright.ir.sizes import Sizes
 from opwright.plan.chunks import in_chunks
-from opwright.plan.cost import BYTE, arithmetic, bytes_of, eager_time, maximum_of, peak
+from opwright.plan.cost import (
+    BYTE,
+    BYTE_PRICE,
+    TOLERABLE_BYTES,
+    WORKING_BYTES,
+    arithmetic,
+    bytes_of,
+    eager_time,
+    maximum_of,
+    peak,
+)
 from opwright.plan.draft import Draft
 from opwright.plan.inlining import Inliner
 from opwright.plan.statements import is_tiny_reduction
 from opwright.plan.storage import in_outputs, stored_definitions, stored_sources
 from opwright.target import Target
 
-WORKING_BYTES = 32 << 20
-_PRICE = 8 * BYTE  # of a byte: it is written, read a few times, and takes the place of something else in cache
 _EXCESS_PRICE = 200  # past the working memory, where a pairwise sum of a few hundred terms is better done again
 _AMPLE = 1 << 26  # elements. Past it, even what is small beside the op's weights is not stored without thought.
-_TOLERABLE = 8  # times the working memory, up to which no saving is worth being slower than eager PyTorch
+_TOLERABLE = TOLERABLE_BYTES // WORKING_BYTES  # times the working memory, which grows with the op's tensors
 _UNAFFORDABLE = 256  # times the working memory. A slow op is better than none.
 _MOST_THRESHOLDS = 4
 _DEEPEST = 2  # nested sums within each other, past which they are not even written out for an estimate
@@ -161,7 +170,7 @@ class MemoryChoice:
 
     def _price(self, candidate: Candidate) -> Index:
         excess = maximum_of([candidate.peak_bytes - self._working_bytes], self._sizes)
-        return candidate.time + candidate.peak_bytes * _PRICE + excess * _EXCESS_PRICE
+        return candidate.time + candidate.peak_bytes * BYTE_PRICE + excess * _EXCESS_PRICE
 
     def _stored(self, program: Program, rule: MemoryRule) -> list[Definition]:
         """Its outputs aside."""
@@ -188,7 +197,11 @@ class MemoryChoice:
         inliner, times = Inliner(program.definitions, kept, sizes, ANY_TARGET), []
         shared: dict[bool, set[object]] = {True: set(), False: set()}
         for tensor in program.definitions:
-            if tensor not in kept or isinstance(tensor, Input) or (is_forward and tensor not in self._forward):
+            if (
+                tensor not in kept
+                or isinstance(tensor, Input | LoopResult)
+                or (is_forward and tensor not in self._forward)
+            ):
                 continue
             inlined = postorder(tensor.sources, lambda source: () if source in kept else source.sources)
             if rule.limit is None and self._large.isdisjoint([tensor, *inlined]):

@@ -9,7 +9,7 @@ from opwright.ir.definitions import Define, Definition, Input, Load, Opaque, Pro
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import TRUE
 from opwright.ir.index import ZERO, Shape, axes_of, indices_of, volume
-from opwright.ir.loops import START, Loop, LoopResult
+from opwright.ir.loops import START, Loop, LoopResult, Sweep
 from opwright.ir.reductions import bound_axes
 from opwright.plan.draft import Draft
 from opwright.plan.inlining import Inliner
@@ -32,7 +32,7 @@ def build_statements(draft: Draft) -> None:
     in_place = scattered_inputs(program, draft.layout.into)
     homes = {start: last for start, last in homes.items() if start not in in_place}
     draft.buffers.places.update((scatter, draft.buffers.places[tensor]) for scatter, tensor in in_place.items())
-    loops: set[Loop] = set()
+    loops: set[Loop | Sweep] = set()
     for tensor in draft.stored:
         target = homes.get(tensor, tensor)
         if isinstance(tensor, Convolution):
@@ -88,6 +88,8 @@ def _place_outputs(draft: Draft, inliner: Inliner, in_place: Mapping[Definition,
             draft.statements.append(inliner.whole(result, output))
         if slot is not None:
             shape, strides = program.inputs[slot].shape, buffers.strides(program.inputs[slot])
+        if places := draft.layout.places[len(program.inputs) :]:
+            shape, strides, start = places[position].shape, places[position].strides, places[position].start
         if (dim := stacked.get(position)) is not None:
             start = START * strides[dim]
         buffers.allocate(result, shape, strides, start)

@@ -15,11 +15,11 @@ from opwright.ir.dtypes import DType
 from opwright.ir.expressions import TRUE
 from opwright.ir.index import Index, Shape, in_order, index, indices_of, substitute, volume
 from opwright.ir.kernel.nodes import Buffer, Kernel
-from opwright.ir.kernel.steps import OpaqueStep
 from opwright.ir.patches import LAST
 from opwright.ir.reductions import bound_axes
 from opwright.ir.sizes import Sizes
 from opwright.plan.record import Plan
+from opwright.plan.record import Step as PlannedStep
 from opwright.plan.statements import OpaqueStatement, Statement
 
 Step = Statement | OpaqueStatement
@@ -132,11 +132,11 @@ def _targets(statement: Step) -> Sequence[Definition]:
     return statement.targets if isinstance(statement, OpaqueStatement) else (statement.target,)
 
 
-def can_overwrite(steps: Sequence[Kernel | OpaqueStep], old: int, new: int) -> bool:
+def can_overwrite(steps: Sequence[PlannedStep], old: int, new: int) -> bool:
     """Whether every element in slot `old` is read for the last time by whoever then writes it in slot `new`."""
     is_written = False
     for kernel in steps:
-        if isinstance(kernel, OpaqueStep):
+        if not isinstance(kernel, Kernel):
             if new in kernel.slots or (is_written and old in kernel.slots):
                 return False
             continue
@@ -155,9 +155,9 @@ def with_slots(planned: Plan, slots: dict[int, int]) -> Plan:
     def moved(buffer: Buffer) -> Buffer:
         return Buffer(slots.get(buffer.slot, buffer.slot), buffer.dtype, buffer.layout)
 
-    steps: list[Kernel | OpaqueStep] = []
+    steps: list[PlannedStep] = []
     for kernel in planned.steps:
-        if isinstance(kernel, OpaqueStep):
+        if not isinstance(kernel, Kernel):
             steps.append(kernel)
             continue
         read = {buffer.slot: buffer for buffer in kernel.sources}

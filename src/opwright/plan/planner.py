@@ -16,9 +16,12 @@ from opwright.plan.outputs import build_statements, remove_dead_statements
 from opwright.plan.overwrites import can_overwrite, with_slots
 from opwright.plan.record import Plan
 from opwright.plan.storage import choose_storage
+from opwright.plan.sweeps.expansion import expand_sweeps
+from opwright.plan.sweeps.forming import form_sweeps
 from opwright.target import Target
 
 PASSES: tuple[Callable[[Draft], None], ...] = (
+    form_sweeps,
     unmask_products,
     settle_memory,
     expand_convolutions,
@@ -44,5 +47,6 @@ def plan(program: Program, layout: CallLayout, sizes: Sizes, target: Target) -> 
         slots = {k: (j, planned.outputs[k].slot) for k, j in enumerate(layout.into) if j is not None}
         unsafe = {position for position, pair in slots.items() if not can_overwrite(planned.steps, *pair)}
         if not unsafe:
-            return with_slots(planned, {new: old for old, new in slots.values()}) if slots else planned
+            planned = with_slots(planned, {new: old for old, new in slots.values()}) if slots else planned
+            return expand_sweeps(planned, draft.buffers.slots, plan, sizes, target)
         postponed |= unsafe

@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from opwright.ir.definitions import Definition
 from opwright.ir.index import Index
 from opwright.ir.kernel.nodes import Kernel
-from opwright.ir.kernel.steps import OpaqueStep, Strided
+from opwright.ir.kernel.steps import KernelNest, OpaqueStep, Strided
+from opwright.ir.loops import Trips
+
+Step = Kernel | OpaqueStep | KernelNest[Any] | Trips[Any]
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,6 @@ class Plan:
 
     outputs: tuple[Strided, ...]
     temporaries: tuple[Strided, ...]
-    steps: tuple[Kernel | OpaqueStep, ...]
+    steps: tuple[Step, ...]
     scratch_elements: Index  # the most that one of a kernel's stages may hold
     slots: Mapping[Definition, int]  # where each stored definition is

@@ -15,11 +15,14 @@ from opwright.ir.convolutions import Convolution
 from opwright.ir.definitions import Define, Definition, MemoryRule, Program, RuleResult, Scan
 from opwright.ir.index import ONE, ZERO, total, volume
 from opwright.ir.node import postorder
+from opwright.ir.recurrences import History, RecurrenceResult, outermost, recurrences_in, resuming
 from opwright.ir.reductions import MAX, MIN, Reduce
 from opwright.ir.sizes import Sizes
 from opwright.plan.cost import bytes_of
 from opwright.plan.masked_products import without_masked_products
-from opwright.plan.memory import MemoryChoice
+from opwright.plan.memory import ANY_TARGET, MemoryChoice
+from opwright.plan.sweeps.footprint import Footprint
+from opwright.plan.sweeps.forming import with_sweeps
 
 # A reduction of so few terms is cheaper to compute again than to write out and read back.
 _RECOMPUTED_TERMS = 4
@@ -40,7 +43,7 @@ def choose_residuals(forward: Program, wanted: Sequence[bool], sizes: Sizes, may
     gradients = gradient_definitions(forward, wanted)
     if forward.memory.is_settled:
         return _saving(forward, gradients, forward.memory, sizes)
-    both = without_masked_products(with_outputs(forward, gradients), sizes)
+    both = _as_planned(with_outputs(forward, gradients), sizes)
     choice = MemoryChoice(both, sizes, len(forward.outputs))
     best = choice.cheapest(choice.whole)
     if not may_chunk or not choice.may_need_chunks:
@@ -53,14 +56,14 @@ def choose_residuals(forward: Program, wanted: Sequence[bool], sizes: Sizes, may
         ahead, scaling = with_unit_gradients(forward, wanted, position)
         units = ahead.outputs[len(forward.outputs) :]
         kept = total(map(bytes_of, units)) if forward.memory.limit is not None else ZERO
-        if (chunked := choice.chunked(without_masked_products(ahead, sizes), extra_bytes=kept)) and choice.cheapest(
+        if (chunked := choice.chunked(_as_planned(ahead, sizes), extra_bytes=kept)) and choice.cheapest(
             [best, chunked]
         ) is chunked:
             return Residuals(ahead.with_memory(chunked.rule), units, chunked.rule, scaling)
     again = _saving(forward, gradients, choice.chunk_rule, sizes)
-    backward = without_masked_products(backward_program(forward, wanted, is_differentiable, again.saved).program, sizes)
+    backward = _as_planned(backward_program(forward, wanted, is_differentiable, again.saved).program, sizes)
     kept = total(map(bytes_of, again.saved)) if forward.memory.limit is not None else ZERO
-    chunked = choice.chunked(again.forward, backward, extra_bytes=kept)
+    chunked = choice.chunked(with_sweeps(again.forward, sizes, ANY_TARGET), backward, extra_bytes=kept)
     return (
         again
         if chunked and choice.cheapest([best, chunked]) is chunked
@@ -68,14 +71,32 @@ def choose_residuals(forward: Program, wanted: Sequence[bool], sizes: Sizes, may
     )
 
 
+def _as_planned(program: Program, sizes: Sizes) -> Program:
+    """As the planner has it when it comes to choose what to store."""
+    return without_masked_products(with_sweeps(program, sizes, ANY_TARGET), sizes)
+
+
 def _saving(forward: Program, gradients: Sequence[Definition], rule: MemoryRule, sizes: Sizes) -> Residuals:
-    """The reductions, scans and convolutions that backward reads, within the allowance."""
-    computed = set(forward.definitions)
+    """The reductions, scans and convolutions that backward reads, within the allowance.
+
+    A recurrence saves its states for all steps, or checkpoints.
+    """
+    computed = set(postorder(forward.outputs, _with_bodies))
+    footprint = Footprint(forward.with_memory(rule), sizes, ANY_TARGET)
+    lengths = {t: own.length for own in recurrences_in(computed) for t in own.opened_inside}
 
     def fits(tensor: Definition) -> bool:
-        return sizes.at_least(rule.allowance, tensor.numel)
+        return (
+            footprint.fits(tensor, lengths[tensor])
+            if tensor in lengths
+            else sizes.at_least(rule.allowance, tensor.numel)
+        )
 
     def is_saved(tensor: Definition) -> bool:
+        if isinstance(tensor, History) and tensor in computed:
+            return footprint.keeps_history(tensor.recurrence)
+        if isinstance(tensor, RecurrenceResult):
+            return tensor.recurrence.histories[0] in computed
         if tensor not in computed or isinstance(tensor, Scan | Convolution):
             return tensor in computed and fits(tensor)
         if not (isinstance(tensor, Define) and isinstance(body := tensor.body, Reduce)):
@@ -86,8 +107,23 @@ def _saving(forward: Program, gradients: Sequence[Definition], rule: MemoryRule,
             tensor
         )
 
-    saved = tuple(filter(is_saved, postorder(gradients, lambda tensor: () if is_saved(tensor) else tensor.sources)))
+    def reached(roots: Sequence[Definition]) -> list[Definition]:
+        return postorder(roots, lambda tensor: () if is_saved(tensor) else tensor.sources)
+
+    saved = tuple(filter(is_saved, found := reached(gradients)))
+    own_sweeps = outermost(recurrences_in(computed))
+    unsaved = [own for own in recurrences_in(t for t in found if t not in saved) if own in own_sweeps]
+    kept = {*saved, *(tensor for own in unsaved for tensor in footprint.kept_inside(own))}
+    if unsaved := [own for own in unsaved if footprint.can_resume(own, kept)]:
+        resumed = resuming(gradients, dict.fromkeys(unsaved, footprint.interval(unsaved[0])), kept)
+        saved = tuple(filter(is_saved, reached(resumed)))
     if rule.limit is not None:  # what is saved stays alive beside the temporaries
         rule = MemoryRule(rule.allowance, max(0, rule.limit - sizes.fix(total(map(bytes_of, saved)))), *rule.fields[2:])
     settled = forward if rule is forward.memory else forward.with_memory(rule)
     return Residuals(with_outputs(settled, saved), saved, rule)
+
+
+def _with_bodies(tensor: Definition) -> Sequence[Definition]:
+    if not isinstance(tensor, RecurrenceResult):
+        return tensor.sources
+    return (*tensor.sources, *tensor.recurrence.histories, *tensor.recurrence.opened)

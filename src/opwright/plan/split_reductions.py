@@ -65,6 +65,8 @@ def add_split(statement: Statement, pairwise: bool, fuser: Fuser, draft: Draft) 
     first = replace(statement, target=partials, indices=(index(SPLIT), *statement.indices))
     count = index(draft.split_count(fuser.add(first, Fusibility.PARTIAL, pairwise)))
     inner = buffers.strides(tensor)
+    if tensor in buffers:  # it may be a part of something larger
+        inner = dense_strides(tensor.shape, tuple(sorted(range(len(inner)), key=lambda d: -draft.sizes.hint(inner[d]))))
     if draft.target.has_simd_registers and any(map(is_tiny, statement.axes)):  # whole vectors, where results interleave
         order = sorted(buffers.orders.of(tensor), key=lambda dim: not is_tiny(axes_of(tensor.shape)[dim]))
         inner = dense_strides(tensor.shape, tuple(order))

@@ -15,7 +15,7 @@ from opwright.ir.index import (
     volume,
 )
 from opwright.ir.kernel.buckets import REUSE, TINY
-from opwright.ir.loops import Loop
+from opwright.ir.loops import Loop, Sweep
 from opwright.ir.node import Node, rewrite
 from opwright.ir.reductions import Reduce, Reducer, bound_axes
 from opwright.ir.sizes import Sizes
@@ -75,7 +75,7 @@ def is_tiny_reduction(tensor: Definition, sizes: Sizes) -> bool:
 class OpaqueStatement:
     """A library's convolution or a loop, which writes `targets`."""
 
-    work: Convolution | Loop
+    work: Convolution | Loop | Sweep
     operands: tuple[Definition, ...]
     targets: tuple[Definition, ...]
 

@@ -24,6 +24,7 @@ from opwright.ir.kernel.buckets import COSTLY, LONGEST_KERNEL, TINY
 from opwright.ir.loops import LoopResult
 from opwright.ir.node import postorder
 from opwright.ir.primitives import row_major
+from opwright.ir.recurrences import RecurrenceResult
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
 from opwright.plan.draft import Draft
@@ -38,6 +39,7 @@ _MOST_CONSUMERS = 4
 _WIDE_TILE = 64
 _MOST_FOR_BLAS = 1 << 26  # elements
 _MUCH_WORK = 1 << 18  # elements, below which another kernel costs more than it saves
+_LITTLE_WORK = 8  # the same for another loop inside a kernel
 
 
 def choose_storage(draft: Draft) -> None:
@@ -58,6 +60,7 @@ def stored_definitions(program: Program, never_read: set[Definition], sizes: Siz
     evaluations: dict[Definition, Index] = {}  # how often it would be computed, if more than once for each element
     stored = []
     for_blas = _products_and_factors(program, sizes) if target.calls_blas else set()
+    much_work = _LITTLE_WORK if target.is_inside_kernel else _MUCH_WORK
     spares = target.has_shared_memory and program.memory.limit is None
     wanted_in_memory = for_blas if target.has_shared_memory else _broadcast_operands(program, sizes)
     for tensor in reversed(program.definitions):
@@ -66,7 +69,7 @@ def stored_definitions(program: Program, never_read: set[Definition], sizes: Siz
         elif isinstance(tensor, Define) and not isinstance(tensor.body, Load) and tensor not in never_read:
             is_long = tensor.is_reduction and not is_tiny_reduction(tensor, sizes)
             cost = COSTLY if tensor in wanted_in_memory and 0 < costs[tensor] < COSTLY else costs[tensor]
-            useful = is_long or tensor in cuts or _saves_work(tensor, cost, uses[tensor], evaluations, sizes)
+            useful = is_long or tensor in cuts or _saves_work(tensor, cost, uses[tensor], evaluations, much_work, sizes)
             is_spared = tensor in for_blas and spares and sizes.at_least(_MOST_FOR_BLAS, tensor.numel)
             is_spared |= isinstance(tensor, Workspace)
             store = useful and (is_spared or sizes.at_least(program.memory.allowance, tensor.numel))
@@ -78,7 +81,7 @@ def stored_definitions(program: Program, never_read: set[Definition], sizes: Siz
                 uses[tensor].clear()
                 evaluations.pop(tensor, None)
             uses[tensor].add((tensor, 0))
-        _pass_to_sources(tensor, uses, evaluations, sizes)
+        _pass_to_sources(tensor, uses, evaluations, much_work, sizes)
     return stored[::-1]
 
 
@@ -103,7 +106,7 @@ def _operands_in_memory(tensor: Definition) -> Sequence[Definition]:
     if isinstance(tensor, LoopResult):
         return tensor.loop.invariants
     if isinstance(tensor, Opaque):
-        return tensor.sources
+        return () if isinstance(tensor, RecurrenceResult) else tensor.sources  # its sweep will say
     # Inlining would drop an index into a dimension of 1, and with it the check that the index is in range.
     return [load.source for load in tensor.loads if idle_lookups(load.source, load.indices)]
 
@@ -138,7 +141,12 @@ def _broadcast_operands(program: Program, sizes: Sizes) -> set[Definition]:
 
 
 def _saves_work(
-    tensor: Define, cost: int, uses: set[tuple[Definition, int]], evaluations: dict[Definition, Index], sizes: Sizes
+    tensor: Define,
+    cost: int,
+    uses: set[tuple[Definition, int]],
+    evaluations: dict[Definition, Index],
+    much_work: int,
+    sizes: Sizes,
 ) -> bool:
     if tensor.numel is ONE:
         return False
@@ -151,13 +159,14 @@ def _saves_work(
     if tensor not in evaluations or not tensor.dtype.is_float or not (cost >= COSTLY or padded or is_packed):
         return False
     work = evaluations[tensor]
-    return sizes.at_least(work, _MUCH_WORK) and sizes.at_least(work, tensor.numel * (3 if cost >= COSTLY else 12))
+    return sizes.at_least(work, much_work) and sizes.at_least(work, tensor.numel * (3 if cost >= COSTLY else 12))
 
 
 def _pass_to_sources(
     tensor: Definition,
     uses: dict[Definition, set[tuple[Definition, int]]],
     evaluations: dict[Definition, Index],
+    much_work: int,
     sizes: Sizes,
 ) -> None:
     mine = uses[tensor] if len(uses[tensor]) < 64 else set(sorted(uses[tensor], key=_fingerprint)[:64])
@@ -181,7 +190,7 @@ def _pass_to_sources(
         if work is not source.numel and not isinstance(source, Input):
             # What does not vary along the innermost loop is hoisted out of it, and so costs little if it is small.
             innermost = next((axis for axis in reversed(domain) if not sizes.at_least(TINY, axis.extent)), None)
-            is_repeated = innermost in load.axes or sizes.at_least(source.numel, _MUCH_WORK)
+            is_repeated = innermost in load.axes or sizes.at_least(source.numel, much_work)
             if is_repeated and sizes.at_least(work, evaluations.get(source, ZERO)):
                 evaluations[source] = work
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import Expr
 from opwright.ir.index import Index
 from opwright.ir.kernel.steps import OpaqueStep, Strided
+from opwright.ir.loops import Trips, leaves
 from opwright.ir.sizes import SizeValues
 
 _THREAD_WORK = 1 << 18  # operations on single elements that repay waking a thread
@@ -58,7 +60,7 @@ class KernelLaunch:
         return tasks if tasks < 2 * grain else grain
 
 
-Step = KernelLaunch | OpaqueStep
+Step = KernelLaunch | OpaqueStep | Trips[Any]
 
 
 @dataclass(frozen=True)
@@ -72,4 +74,4 @@ class LaunchPlan:
 
     @property
     def kernels(self) -> list[KernelLaunch]:
-        return [step for step in self.steps if isinstance(step, KernelLaunch)]
+        return [step for step in leaves(self.steps) if isinstance(step, KernelLaunch)]

@@ -170,3 +170,7 @@ class Function:
     local_arrays: list[Memory] = field(default_factory=list)
     variables: list[Local] = field(default_factory=list)
     body: Block = field(default_factory=list)
+
+    def argument(self, size: Index) -> Register:
+        """Computed by the caller, so kernels that differ only in how their sizes arise are one kernel."""
+        return self.integers.setdefault(size, Register(self.begin.dtype))

@@ -1,6 +1,6 @@
 """Lowering loads and stores, of buffers and of stages."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from opwright.codegen.loop_ir.builder import Builder, lane_numbers
@@ -23,7 +23,7 @@ from opwright.ir.primitives import add, mul
 from opwright.schedule.record import Schedule
 from opwright.target import Target
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class Access:
@@ -37,9 +37,10 @@ class Access:
         self._indices = indices
         self._stages: dict[Stage, Memory] = {}
         self.scratch_bytes = ZERO
+        self.in_scratch: Mapping[int, Memory] = {}  # buffers, by slot
 
     def memory(self, buffer: Buffer) -> Memory:
-        return self._function.buffers.setdefault(buffer.slot, Memory(buffer.dtype))
+        return self.in_scratch.get(buffer.slot) or self._function.buffers.setdefault(buffer.slot, Memory(buffer.dtype))
 
     def load(self, load: Load, copy: Copy, mask: Bundle | None) -> Bundle:
         assert isinstance(load.source, Buffer)
@@ -101,7 +102,7 @@ class Access:
         if stride is ONE:
             copies, steps = (
                 scopes.copies(offset.axes),
-                range(0, vector.count * vector.lanes, _CACHE_LINE // buffer.dtype.size),
+                range(0, vector.count * vector.lanes, CACHE_LINE // buffer.dtype.size),
             )
         else:
             copies, steps = [FIRST], range(vector.count * vector.lanes if self.crossing(offset, TRUE) else 0)
@@ -161,7 +162,7 @@ class Access:
             width = product(ONE * self._schedule.step(axis) for axis in stage.axes)
             size = product(extents) * width * stage.body.dtype.size
             self._stages[stage] = Memory(stage.body.dtype, self._indices.uniform(self.scratch_bytes))
-            self.scratch_bytes += ceil_div(size, _CACHE_LINE) * _CACHE_LINE
+            self.scratch_bytes += ceil_div(size, CACHE_LINE) * CACHE_LINE
         copies = self._scopes.copies(stage.axes)
         offset = flatten(indices, extents) + product(extents) * copies.index(restrict(copy, stage.axes))
         vector = self._scopes.vector_of(stage.axes)

@@ -23,8 +23,7 @@ class Indices:
         self._value_of = value_of
 
     def argument(self, size: Index) -> Register:
-        """Computed by the caller, so kernels that differ only in how their sizes arise are one kernel."""
-        return self._function.integers.setdefault(size, Register(self.dtype))
+        return self._function.argument(size)
 
     def uniform(self, position: Index) -> Register:
         """An index that is the same throughout the current iteration."""

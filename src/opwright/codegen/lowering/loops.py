@@ -5,13 +5,12 @@ reductions and stages that can now be computed, sort all jobs into passes by wha
 pass share a loop if they start with the same axis.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
 from opwright.codegen.loop_ir.builder import Builder, lane_numbers, literal
-from opwright.codegen.loop_ir.nodes import Function, Register
+from opwright.codegen.loop_ir.nodes import Function, Memory, Register
 from opwright.codegen.lowering.accumulators import Accumulators
 from opwright.codegen.lowering.host_scalars import host_scalars
 from opwright.codegen.lowering.scopes import Bundle, Copy, Scope, Scopes, across
@@ -22,7 +21,7 @@ from opwright.codegen.maths import expand
 from opwright.codegen.maths.on_cuda import rough_nodes
 from opwright.ir.definitions import Load, is_local
 from opwright.ir.dtypes import INT32
-from opwright.ir.expressions import Apply, Expr, NotNegative
+from opwright.ir.expressions import Apply, NotNegative
 from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product, substitute, volume
 from opwright.ir.kernel.nodes import Accumulation, Buffer, Kernel, SharedTile, Stage, Write
 from opwright.ir.kernel.traits import is_gathered
@@ -44,27 +43,32 @@ class _Job:
 
 
 def lower(kernel: Kernel, schedule: Schedule, target: Target) -> Function:
-    on_host = host_scalars(kernel) if target.has_own_memory else frozenset()
-    kept = {expr: expr for expr in on_host}
-    rough = rough_nodes(kernel) if target.has_special_function_units else set()
-
-    def expanded(original: Node, node: Node) -> Node:
-        return expand(node, target, original in rough) if isinstance(node, Apply) else node
-
-    return _Lowering(kernel.rewritten(kept, expanded), schedule, target, on_host).lower()
+    begin, end, item = (Register(schedule.index_type) for _ in range(3))
+    function = Function(begin, end, item, _task_count(schedule.grid, schedule), volume(schedule.items).constant or 1)
+    Lowering(kernel, schedule, target, function, Builder(function, function.body)).lower()
+    return function
 
 
-class _Lowering:
-    def __init__(self, kernel: Kernel, schedule: Schedule, target: Target, on_host: frozenset[Expr]) -> None:
-        self.kernel = kernel
+def _task_count(grid: tuple[Axis, ...], schedule: Schedule) -> Index:
+    return product(ceil_div(axis.extent, schedule.step(axis)) for axis in grid)
+
+
+class Lowering:
+    """Of one kernel, into the block of a function that `build` appends to."""
+
+    def __init__(self, kernel: Kernel, schedule: Schedule, target: Target, function: Function, build: Builder) -> None:
+        on_host = host_scalars(kernel) if target.has_own_memory else frozenset()
+        rough = rough_nodes(kernel) if target.has_special_function_units else set()
+
+        def expanded(original: Node, node: Node) -> Node:
+            return expand(node, target, original in rough) if isinstance(node, Apply) else node
+
+        self.kernel = kernel = kernel.rewritten({expr: expr for expr in on_host}, expanded)
         self.schedule = schedule
         self.target = target
-        begin, end, item = (Register(schedule.index_type) for _ in range(3))
-        self.function = Function(
-            begin, end, item, self._task_count(schedule.grid), volume(schedule.items).constant or 1
-        )
+        self.function = function
         self.teamwork = Teamwork(target.work_groups.warp if target.work_groups else 1)
-        self.scopes = Scopes(Builder(self.function, self.function.body))
+        self.scopes = Scopes(build)
         self.values = Values(self.function, schedule, target, self.scopes, on_host)
         self.claimed: set[tuple[Node, Scope]] = set()
         self.waits_for: dict[Node, tuple[Reduce | Stage, ...]] = {}  # the nearest reductions and stages below a node
@@ -72,19 +76,24 @@ class _Lowering:
             below = ((c,) if isinstance(c, Reduce | Stage) else self.waits_for.get(c, ()) for c in node.children)
             self.waits_for[node] = tuple(dict.fromkeys(found for group in below for found in group))
 
-    def lower(self) -> Function:
-        function = self.function
-        jobs = [_Job(write, self.schedule.loops(write.loops)) for write in self.kernel.writes]
-        with ExitStack() as stack:
-            for scope in self._ambient_scopes():
-                stack.enter_context(self.scopes.enter(scope))
-            self._run(jobs, None if self.schedule.grid_is_launched else (function.begin, function.end))
-        if self.values.access.scratch_bytes is not ZERO:
-            function.scratch_bytes = self.values.indices.argument(self.values.access.scratch_bytes)
-        return function
+    def lower(self) -> None:
+        """As the whole of the function."""
+        function, access = self.function, self.values.access
+        with self.scopes.enter_all(self._ambient_scopes()):
+            self._run(self._writes(), None if self.schedule.grid_is_launched else (function.begin, function.end))
+        if access.scratch_bytes is not ZERO:
+            function.scratch_bytes = function.argument(access.scratch_bytes)
 
-    def _task_count(self, grid: tuple[Axis, ...]) -> Index:
-        return product(ceil_div(axis.extent, self.schedule.step(axis)) for axis in grid)
+    def lower_within(self, counters: Mapping[Axis, Register], own: Mapping[int, Memory], scratch: Index) -> Index:
+        """On one thread, inside loops that are open. Its stages follow `scratch` bytes, and the total is returned."""
+        access = self.values.access
+        access.in_scratch, access.scratch_bytes = own, scratch
+        with self.scopes.enter_all(Scope(self.scopes.root.builder, *pair) for pair in counters.items()):
+            self._run(self._writes(), None)
+        return access.scratch_bytes
+
+    def _writes(self) -> list[_Job]:
+        return [_Job(write, self.schedule.loops(write.loops)) for write in self.kernel.writes]
 
     def _ambient_scopes(self) -> Iterator[Scope]:
         """The axes that number work-groups, work-items and registers. They are open throughout."""
@@ -299,4 +308,4 @@ class _Lowering:
 
     def _tasks_below(self, axis: Axis) -> Register:
         grid = self.schedule.grid
-        return self.values.indices.uniform(self._task_count(grid[grid.index(axis) + 1 :]))
+        return self.values.indices.uniform(_task_count(grid[grid.index(axis) + 1 :], self.schedule))

@@ -1,7 +1,7 @@
 """The loops that are open while a kernel is lowered. Every value is computed in the outermost one that can."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -46,6 +46,13 @@ class Scopes:
         self.vector = scope if scope.lanes > 1 else self.vector
         yield
         self.current, self.by_axis, self.vector = outside
+
+    @contextmanager
+    def enter_all(self, scopes: Iterable[Scope]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for scope in scopes:
+                stack.enter_context(self.enter(scope))
+            yield
 
     def home(self, node: Node) -> Scope:
         scope = self.root

@@ -8,7 +8,8 @@ from typing import Any
 from opwright.ir.definitions import Definition, Load, is_local, local_nodes
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import Expr
-from opwright.ir.index import Axis, Index, Shape, Size
+from opwright.ir.index import ONE, Axis, Index, Shape, Size
+from opwright.ir.kernel.steps import Strided
 from opwright.ir.node import NO_AXES, Node, rewrite
 from opwright.ir.reductions import Reduce, Reducer, axes_outside, bound_axes
 
@@ -31,6 +32,11 @@ class Buffer(Definition):
     dtype: DType
     layout: tuple[tuple[Index, Index], ...]  # the extent and the stride of each of the tensor's dimensions
     shape = ()
+
+    @staticmethod
+    def of(whole: Strided) -> "Buffer":
+        layout = tuple(pair for pair in zip(whole.shape, whole.strides, strict=True) if pair[0] is not ONE)
+        return Buffer(whole.slot, whole.dtype, layout)
 
 
 class Write(Node):
@@ -145,6 +151,17 @@ class Kernel:
     @cached_property
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys([*self.sources, *(write.buffer for write in self.writes)]))
+
+    @cached_property
+    def updated(self) -> list[Buffer]:
+        """The buffers that are read at the places where they are written."""
+        read = {(node.source, node.indices[0]) for node in self.nodes if isinstance(node, Load)}
+        own = [write for write in self.writes if write.buffer in self.sources]
+        return [write.buffer for write in own if self.scatters or (write.buffer, write.offset) in read]
+
+    @property
+    def slots(self) -> list[int]:
+        return [buffer.slot for buffer in self.buffers]
 
     @cached_property
     def binders(self) -> list[tuple[Axis, ...]]:

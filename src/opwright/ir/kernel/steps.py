@@ -1,11 +1,13 @@
 """The steps of a plan that are not kernels: calls of PyTorch's libraries, and loops over another program."""
 
 from dataclasses import dataclass
+from typing import Generic
 
 from opwright.ir.convolutions import Side, Window
 from opwright.ir.definitions import Program
 from opwright.ir.dtypes import DType
 from opwright.ir.index import ZERO, Index, Shape
+from opwright.ir.loops import Counter, Nest, S, Trips
 from opwright.ir.sizes import SizeValues
 
 
@@ -53,3 +55,24 @@ class Repeat(OpaqueStep):
     step: Index
     stacked: tuple[int | None, ...]
     on_host: frozenset[int]  # of the body's inputs
+
+
+@dataclass(frozen=True)
+class RunSweep(OpaqueStep):
+    """A `Sweep` whose assignments are still to be planned."""
+
+    nest: Nest
+
+
+@dataclass(frozen=True)
+class KernelNest(Generic[S]):
+    """Loops around kernels, as one kernel. Each task of the grid runs all of the body on one thread."""
+
+    grid: tuple[tuple[Counter, Index], ...]
+    body: tuple[S | Trips[S], ...]
+    own: tuple[Strided, ...]  # each task's buffers, which have negative slots
+
+    @property
+    def slots(self) -> list[int]:
+        used = (slot for step in self.body for slot in step.slots)  # type: ignore[union-attr]
+        return [slot for slot in dict.fromkeys(used) if slot >= 0]

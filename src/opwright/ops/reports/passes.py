@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 
-from opwright.compiler.executable import CompiledKernel, Executable
+from opwright.compiler.executable import Executable
+from opwright.compiler.kernels import CompiledKernel, CompiledNest
 from opwright.compiler.lock import COMPILING
 from opwright.compiler.plans import Request
-from opwright.compiler.workload import Workload, workload_of
+from opwright.compiler.workload import Workload, workloads_of, written_slots
 from opwright.ir import lineage
 from opwright.ir.definitions import Define, Definition, Input, Program, definitions_under
 from opwright.ir.expressions import const
 from opwright.ir.index import index
-from opwright.ir.kernel.steps import Convolve, Repeat
+from opwright.ir.kernel.steps import Convolve, OpaqueStep, Repeat
+from opwright.ir.loops import repeated_leaves
 from opwright.ir.node import rewrite
 from opwright.ir.sizes import Sizes, SizeValues
 from opwright.ops.calls.instance import Derivative, Instance, Training
@@ -44,6 +46,11 @@ class Pass:
         if isinstance(step, CompiledKernel):
             kind, written = str(step.schedule.strategy), [write.buffer.slot for write in step.kernel.writes]
             read = sorted(buffer.slot for buffer in step.kernel.sources if buffer.slot not in written)
+        elif not isinstance(step, OpaqueStep):
+            planned = self.executable.plan.steps[number]
+            kind, written = "Sweep" if isinstance(step, CompiledNest) else "Sweep of launches", written_slots(planned)
+            read = sorted(set(step.slots).difference(written))
+            written = [slot for slot in written if slot in self.executable.plan.slots.values()]
         else:
             read, written = ([tensor.slot for tensor in side] for side in (step.operands, step.results))
             library = "PyTorch's convolution" if isinstance(step, Convolve) else "PyTorch's BLAS"
@@ -54,7 +61,7 @@ class Pass:
     def workloads(self, number: int) -> Iterator[Workload]:
         """A step's own, or for a loop those of its body's steps over all the trips."""
         if (loop := self.loops.get(number)) is None:
-            yield workload_of(self.executable, number, self.values)
+            yield from workloads_of(self.executable, number, self.values)
             return
         for inner in range(len(loop.body.executable.steps)):
             for work in loop.body.workloads(inner):
@@ -62,7 +69,8 @@ class Pass:
 
     @property
     def launches(self) -> int:
-        return len(self.executable.steps) + sum(loop.trips * loop.body.launches - 1 for loop in self.loops.values())
+        own = sum(times.evaluate(self.values) for _, times in repeated_leaves(self.executable.steps))
+        return own + sum(loop.trips * loop.body.launches - 1 for loop in self.loops.values())
 
 
 @dataclass(frozen=True)
@@ -175,7 +183,7 @@ class Report:
         labels = spread(slots, {t: Label(names[slot], True) for t, slot in slots.items() if slot < len(names)} | labels)
         temporaries = {slot: _text(tensor, labels) for tensor, slot in slots.items()}
         given = len(names)
-        names = names + distinct([*names, *(temporaries[t.slot] for t in executable.temporaries)])[given:]
+        names = names + distinct([*names, *(temporaries.get(t.slot, "state") for t in executable.temporaries)])[given:]
         compiled = Pass(request, executable, values, names, originals)
         for number, step in enumerate(executable.steps):
             if isinstance(step, Repeat):

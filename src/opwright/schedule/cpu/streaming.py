@@ -37,7 +37,7 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
 
     width = lanes_for_sums(kernel, target)
     unroll = {
-        axis: _within_row(_unroll_for(axis, kernel, sizes, target), axis, kernel, sizes, width) for axis in vector
+        axis: _within_row(_unroll_for(axis, kernel, sizes, target), axis, kernel, sizes, target) for axis in vector
     }
     prefetch: dict[Axis, int] = {}
     if len(vector) == 1 and best is not None:
@@ -96,7 +96,7 @@ def scatter_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule:
     grid = _vectors_last(owned, vector)
     order = grid + [axis for axis in kernel.axes if axis not in owned]
     width, most = lanes(kernel, target), 4 if cost(kernel.nodes, best) <= 30 else 1
-    unroll = {axis: _within_row(most, axis, kernel, sizes, width) for axis in vector}
+    unroll = {axis: _within_row(most, axis, kernel, sizes, target) for axis in vector}
     prefetch = {}
     if vector and len(order) > len(grid) and sizes.at_least(volume(order), _UNCACHED):
         prefetch[order[-1]] = _AHEAD  # the steps go down a column, which the hardware does not follow
@@ -154,10 +154,11 @@ def _elements(kernel: Kernel) -> Index:
     return volume(axis for axis in kernel.axes if not axis.extent.axes)
 
 
-def _within_row(count: int, axis: Axis, kernel: Kernel, sizes: Sizes, width: int) -> int:
+def _within_row(count: int, axis: Axis, kernel: Kernel, sizes: Sizes, target: Target) -> int:
     """A row that is shorter than one unrolled step would be all remainder, which is masked."""
-    if len(kernel.axes) == 1 or not sizes.at_least(_elements(kernel), PARALLEL_WORK):
+    if not target.is_inside_kernel and (len(kernel.axes) == 1 or not sizes.at_least(_elements(kernel), PARALLEL_WORK)):
         return count
+    width = lanes(kernel, target)
     return next(n for n in (4, 2, 1) if n == 1 or (n <= count and sizes.at_least(axis.extent, n * width)))
 
 

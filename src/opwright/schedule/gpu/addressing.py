@@ -63,6 +63,6 @@ def _index_type(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> DType:
 
 
 def _is_of_sizes(node: Node) -> bool:
-    """Whether it is known when the kernel is launched."""
+    """Whether it is known when the kernel is bound, unlike a loop's counter."""
     is_arithmetic = isinstance(node, Index | Quotient | Least)
-    return isinstance(node, Size) or (is_arithmetic and not node.axes and all(map(_is_of_sizes, node.children)))
+    return type(node) is Size or (is_arithmetic and not node.axes and all(map(_is_of_sizes, node.children)))

@@ -77,7 +77,7 @@ class _Teams:
             is_shared = isinstance(node, Reduce) and self._inner(node.over)
             return self._along(node.over).reduced(node.reducer, node.body) if is_shared else node  # type: ignore[attr-defined]
 
-        updated = [write.buffer for write in kernel.writes if write.buffer in kernel.sources]
+        updated = kernel.updated
         writes, counted = [], [grid]
         is_long = self.sums_rows and any(self._trips(self._inner(w.loops))[0] is not ONE for w in kernel.writes)
         for write in kernel.rewritten(rule=spread_reduction).writes:

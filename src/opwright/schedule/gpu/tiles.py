@@ -102,7 +102,7 @@ def shared_tile_schedule(kernel: Kernel, sizes: Sizes, target: Target, choose: C
         return rewrite([body], given=staged, enter=lambda node: not node.axes.isdisjoint(reduced))[body]
 
     kernel = kernel.rewritten({r: along.reduced(r.reducer, in_tile(r.body)) for r in reductions})
-    writes, updated = [], [write.buffer for write in kernel.writes if write.buffer in kernel.sources]
+    writes, updated = [], kernel.updated
     for write in kernel.writes:
         if write.reducer:
             total = along.reduced(write.reducer, in_tile(write.value))

@@ -11,6 +11,7 @@ from opwright.ir.kernel.buckets import REUSE, TASKS_PER_CORE, TINY
 from opwright.ir.kernel.nodes import Kernel, Write, is_nested
 from opwright.ir.kernel.traits import cost, is_sliding
 from opwright.ir.kernel.unrolling import combine_along, unrolled
+from opwright.ir.loops import varies_by_trip
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import CAST, bit_and, bit_or, bit_xor, cast, mul, shift_right
 from opwright.ir.reductions import SUM, Reduce
@@ -164,7 +165,7 @@ def _cut_into_pieces(kernel: Kernel, axis: Axis, sizes: Sizes, target: Target) -
     for node in local_nodes(cut):
         if isinstance(node, NotNegative) and node.axes == {axis} and node.index.stride(axis) in (ONE, -ONE):
             rest = substitute(node.index, {axis: ZERO})
-            if not reads_data(rest):
+            if not reads_data(rest) and not varies_by_trip(rest):
                 tests[node] = (-rest, True) if node.index.stride(axis) is ONE else (rest + 1, False)
     edges = {edge for edge, _ in tests.values() if sizes.at_least(edge, 1) and sizes.at_least(axis.extent - 1, edge)}
     bounds = [ZERO, *sorted(edges, key=lambda edge: (sizes.hint(edge), edge.digest)), axis.extent]

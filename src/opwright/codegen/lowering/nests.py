@@ -1,0 +1,62 @@
+"""Lowering a nest of loops around kernels to one function, in which a thread runs each kernel whole."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from opwright.codegen.loop_ir.builder import Builder, literal
+from opwright.codegen.loop_ir.nodes import Function, Memory, Register
+from opwright.codegen.lowering.access import CACHE_LINE
+from opwright.codegen.lowering.indices import Indices
+from opwright.codegen.lowering.loops import Lowering
+from opwright.codegen.lowering.scopes import Scope, Scopes
+from opwright.ir.dtypes import INT64
+from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product
+from opwright.ir.kernel.steps import Strided
+from opwright.ir.loops import Counter, Trips
+from opwright.ir.node import Node, replaced
+from opwright.ir.primitives import quotient, remainder
+from opwright.schedule.context import Scheduled
+from opwright.target import Target
+
+Body = Iterable[Scheduled | Trips[Scheduled]]
+
+
+def lower_nest(grid: Sequence[tuple[Counter, Index]], body: Body, own: Sequence[Strided], target: Target) -> Function:
+    """The `own` buffers are in each thread's scratch memory."""
+    function = Function(Register(INT64), Register(INT64), Register(INT64), product(count for _, count in grid))
+    scratch, memories = ZERO, {}
+    for tensor in own:
+        memories[tensor.slot] = Memory(tensor.dtype, function.argument(scratch))
+        scratch += ceil_div(product(tensor.shape) * tensor.dtype.size, CACHE_LINE) * CACHE_LINE
+    nest = _NestLowering(function, memories, scratch, target)
+    with Builder(function, function.body).loop(function.begin, function.end, literal(1)) as (build, task):
+        counters: dict[Axis, Register] = {}
+        axes: dict[Node, Index] = {}
+        for counter, count in reversed(grid):
+            axis = Axis(counter.name, count)
+            counters[axis], axes[counter] = build.index(remainder, task, function.argument(count)), index(axis) + 1
+            task = build.index(quotient, task, function.argument(count))
+        nest.lower(body, build, counters, axes)
+    function.scratch_bytes = function.argument(nest.scratch_bytes)
+    return function
+
+
+class _NestLowering:
+    def __init__(self, function: Function, memories: Mapping[int, Memory], scratch: Index, target: Target) -> None:
+        self._function, self._memories, self._target = function, memories, target
+        self.scratch_bytes = scratch
+
+    def lower(self, body: Body, build: Builder, counters: Mapping[Axis, Register], axes: Mapping[Node, Index]) -> None:
+        """`axes` has an axis for each counter of the loops around, and `counters` the register that holds it."""
+        for step in body:
+            if isinstance(step, Trips):
+                axis = Axis(step.counter.name, replaced([step.count], axes)[0])
+                with (scopes := Scopes(build)).enter_all(Scope(build, *pair) for pair in counters.items()):
+                    stop = Indices(self._function, scopes, lambda expr, copy: ()).uniform(
+                        axis.extent
+                    )  # it reads no data
+                with build.loop(literal(0), stop, literal(1)) as (inner, counter):
+                    self.lower(step.body, inner, {**counters, axis: counter}, {**axes, step.counter: index(axis) + 1})
+            else:
+                kernel, schedule = step
+                lowering = Lowering(kernel.rewritten(axes), schedule, self._target, self._function, build)
+                self.scratch_bytes = lowering.lower_within(counters, self._memories, self.scratch_bytes)

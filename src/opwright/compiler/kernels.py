@@ -1,0 +1,110 @@
+"""Scheduled kernels, and their way to code."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from opwright.codegen.c.kernel import emit_c
+from opwright.codegen.llvm.module import emit_llvm
+from opwright.codegen.loop_ir.nodes import Function
+from opwright.codegen.lowering.loops import lower
+from opwright.codegen.lowering.nests import lower_nest
+from opwright.compiler.tuning.policy import Decisions
+from opwright.ir.dtypes import INT64
+from opwright.ir.expressions import Lookup, Scalar
+from opwright.ir.index import Index, Size, total
+from opwright.ir.kernel.nodes import Kernel
+from opwright.ir.kernel.steps import KernelNest, OpaqueStep
+from opwright.ir.kernel.traits import work_of
+from opwright.ir.loops import Counter, Trips, leaves, repeated_leaves
+from opwright.ir.node import replaced, rewrite
+from opwright.ir.primitives import cast
+from opwright.runtime.launch_plan import BufferUse, KernelLaunch
+from opwright.schedule.context import Scheduled
+from opwright.schedule.record import Schedule
+from opwright.target import Language, Target
+
+
+@dataclass(eq=False)
+class CompiledKernel:
+    kernel: Kernel
+    schedule: Schedule
+    decisions: Decisions
+    target: Target
+    on_host: frozenset[int]
+    split_counts: Mapping[Size, Index]
+
+    @property
+    def slots(self) -> list[int]:
+        return self.kernel.slots
+
+    @property
+    def parts(self) -> "list[CompiledKernel]":
+        return [self]
+
+    @cached_property
+    def function(self) -> Function:
+        return lower(self.kernel, self.schedule, self.target)
+
+    @cached_property
+    def launch(self) -> KernelLaunch:
+        return _launch(self.function, self.parts, work_of(self.kernel))
+
+
+@dataclass(eq=False)
+class CompiledNest:
+    nest: KernelNest[Any]
+    target: Target
+
+    @property
+    def slots(self) -> list[int]:
+        return self.nest.slots
+
+    @property
+    def parts(self) -> list[CompiledKernel]:
+        return list(leaves(self.nest.body))
+
+    @cached_property
+    def function(self) -> Function:
+        def scheduled(step: CompiledKernel | Trips[Any]) -> Scheduled | Trips[Any]:
+            if isinstance(step, Trips):
+                return replace(step, body=tuple(map(scheduled, step.body)))
+            return step.kernel, step.schedule
+
+        return lower_nest(self.nest.grid, map(scheduled, self.nest.body), self.nest.own, self.target)
+
+    @cached_property
+    def launch(self) -> KernelLaunch:
+        work = total(work_of(part.kernel) * times for part, times in repeated_leaves(self.nest.body))
+        return _launch(self.function, self.parts, work * self.function.tasks)
+
+
+CompiledStep = CompiledKernel | CompiledNest | OpaqueStep | Trips[Any]
+
+
+def counted_by_launcher(kernel: Kernel, schedule: Schedule, counters: Sequence[Counter]) -> Scheduled:
+    """The launcher's loops pass their counters after the call's floats, so one binding serves every trip."""
+    given = {c: Lookup.build(cast(Scalar(n - len(counters)), INT64)) for n, c in enumerate(counters)}
+    if not given:
+        return kernel, schedule
+    return kernel.rewritten(given), replace(schedule, aligned=frozenset(replaced(schedule.aligned, given)))
+
+
+def _launch(function: Function, parts: Sequence[CompiledKernel], work: Index) -> KernelLaunch:
+    first, target = parts[0], parts[0].target
+    layouts = {buffer.slot: buffer.layout for part in parts for buffer in part.kernel.buffers}
+    spans = {slot: total((extent - 1) * stride for extent, stride in layouts[slot]) + 1 for slot in layouts}
+    known = rewrite(spans.values(), given=first.split_counts)
+    scratch = (size for size, register in function.integers.items() if register is function.scratch_bytes)
+    return KernelLaunch(
+        emit_llvm(function, target) if target.language is Language.LLVM else emit_c(function, target, first.on_host),
+        {slot: BufferUse(use.dtype, known[spans[slot]], use.is_written) for slot, use in function.buffers.items()},
+        tuple(function.scalars),
+        tuple(function.integers),
+        function.tasks,
+        work,
+        function.items,
+        next(scratch, None),
+        bool(first.schedule.aligned),
+    )

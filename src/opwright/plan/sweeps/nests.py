@@ -1,0 +1,289 @@
+"""A region as a nest of loops around assignments.
+
+    for each block of lanes:                    # one task
+        for each stretch:
+            for each step of the stretch: take the replayed recurrences' steps, and keep their states
+            for each step of the stretch: take the step, and write its pieces of the results
+
+A state has two places, which the steps read and write in turn, so that no step overwrites what it still has to read.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from opwright.ir.definitions import (
+    STORE_ANYTHING,
+    Define,
+    Definition,
+    Input,
+    Program,
+    define,
+    define_reduction,
+)
+from opwright.ir.dtypes import DType
+from opwright.ir.index import ONE, ZERO, Index, Least, Shape, Size, ceil_div, index
+from opwright.ir.loops import Assignment, Counter, LoopResult, Nest, Sweep, Trips, leaves
+from opwright.ir.node import Node, postorder, replaced
+from opwright.ir.recurrences import Checkpoints, Final, History, Recurrence, RecurrenceResult, with_extent
+from opwright.ir.reductions import Reduce, Reducer
+from opwright.plan.cost import LANES, cost_of_element, maximum_of
+from opwright.plan.sweeps.blocks import choose_blocks
+from opwright.plan.sweeps.footprint import Footprint
+from opwright.plan.sweeps.labels import Label, lane_labels
+from opwright.plan.sweeps.pieces import Slicer, Span, Window, origin_of, shape_in
+from opwright.plan.sweeps.region import Region
+
+R = TypeVar("R", bound=RecurrenceResult)
+
+_LONGEST_FIXED = 128  # of a dimension that a state's kernels are compiled for, if it is whole vectors
+
+
+class _Array(Definition):
+    """Stands for an input of the assignments until they are all known."""
+
+    of: Definition
+    is_own: bool  # only the sweep uses it
+    shape: Shape
+    dtype: DType
+
+
+@dataclass
+class _Writes:
+    pieces: list[tuple[Definition, _Array, Shape]] = field(default_factory=list)  # with where each goes in its array
+    slicer: Slicer | None = None
+
+
+@dataclass(frozen=True)
+class _Turns:
+    """An array with a state at several steps: the last two, or those of a stretch."""
+
+    array: _Array
+    dim: int
+    first: Index | None = None  # of the stretch
+
+    def origin(self, step: Index) -> Shape:
+        place = step % 2 if self.first is None else step - self.first
+        return with_extent((ZERO,) * len(self.array.shape), self.dim, place)
+
+    def at(self, step: Index) -> Definition:
+        shape, origin = with_extent(self.array.shape, self.dim, ONE), self.origin(step)
+        return define(shape, lambda i: self.array.at(map(Index.__add__, origin, i)))
+
+    def set(self, step: Index, piece: Definition) -> tuple[Definition, _Array, Shape]:
+        return piece, self.array, self.origin(step)
+
+
+def swept(region: Region, footprint: Footprint) -> dict[Definition, Definition]:
+    """For each of the region's results, the definition that takes it from a sweep."""
+    return _NestBuilder(region, footprint).build()
+
+
+class _NestBuilder:
+    def __init__(self, region: Region, footprint: Footprint) -> None:
+        self._region, self._footprint, self._sizes = region, footprint, footprint.sizes
+        self._main = main = region.recurrence
+        checkpoints = [result.interval for result in self._own(Checkpoints)]
+        resumed = [own.interval for own in (main, *region.replays) if own.is_resumed]
+        self._interval = next(iter([*checkpoints, *resumed]), None)
+        nexts = {h: n for own in (*region.replays, main) for h, n in zip(own.histories, own.opened, strict=True)}
+        labels = lane_labels(region.time, nexts)  # type: ignore[arg-type]
+        stretch = self._sizes.hint(self._interval or 1)
+        self._blocks = choose_blocks(region, labels, stretch, self._sizes, footprint.target)
+        self._counters = {label: Counter(f"block{main.along}_{n}") for n, label in enumerate(self._blocks or ())}
+        self._lanes = {label: self._span(label, size) for label, size in (self._blocks or {}).items()}
+        self._counts = {label: ceil_div(label.extent, span.extent) for label, span in self._lanes.items()}
+        self._operands: dict[Definition, _Array] = {}
+        self._whole = Slicer(region.time, self._lanes, {}, self._array_for)  # it computes nothing from the states
+        self._results = {tensor: self._result_array(tensor) for tensor in region.results}
+
+    def build(self) -> dict[Definition, Definition]:
+        main, time, length = self._main, self._region.time, self._main.length
+        first_step, past_last = (length - 1, -ONE) if main.is_reversed else (ZERO, length)
+        states = [self._turns(history, main.along) for history in main.histories]
+        sums = {t: self._sum(t) for t in self._results if time.is_reduced_by(t)}
+        before, after = _Writes(), _Writes()
+        for tensor, turns in sums.items():
+            start = _reducer(tensor).identity(tensor.dtype)
+            before.pieces.append(turns.set(first_step, Define(turns.at(ZERO).shape, start)))
+            total = turns.at(past_last)
+            after.pieces.append(self._result(tensor, define(total.shape[1:], lambda i, t=total: t.at((ZERO, *i)))))  # type: ignore[misc]
+        after.pieces += [self._result(final, states[final.position].at(past_last), ZERO) for final in self._own(Final)]
+        if not main.is_resumed:
+            before.pieces += self._started(main, states, first_step, ZERO)
+        if self._interval is None:
+            steps = self._steps(states, sums, {}, ZERO, length)
+        else:
+            steps = self._stretches(states, sums, self._interval)
+        return self._results_of([before, steps, after])
+
+    def _stretches(self, states: list[_Turns], sums: dict[Definition, _Turns], interval: Index) -> Trips[_Writes]:
+        main, counter = self._main, Counter(f"stretch{self._main.along}")
+        count = ceil_div(main.length, interval)
+        stretch = count - counter if main.is_reversed else index(counter) - 1
+        first = stretch * interval
+        length = Least.build(interval, main.length - first)
+
+        def entry(recurrence: Recurrence) -> Index:
+            return first + length - 1 if recurrence.is_reversed else first
+
+        resuming, saving = _Writes(), _Writes()
+        if main.is_resumed:
+            resuming.pieces += self._started(main, states, entry(main), stretch)
+        for tensor in self._own(Checkpoints):
+            saving.pieces.append(self._result(tensor, states[tensor.position].at(entry(main)), stretch))
+        body: list[_Writes | Trips[_Writes]] = [resuming, saving]
+        replayed: dict[Definition, _Turns] = {}
+        for replay in self._region.replays:
+            own = [self._turns(history, replay.along, interval, first) for history in replay.histories]
+            resuming.pieces += self._started(replay, own, entry(replay), stretch)
+            replayed.update(zip(replay.histories, own, strict=True))
+            inner = Counter(f"step{replay.along}")
+            step = first + length - inner if replay.is_reversed else first + inner - 1
+            body.append(Trips(inner, length - 1, (self._step(replay, replayed, step),)))
+        return Trips(counter, count, (*body, self._steps(states, sums, replayed, first, length)))
+
+    def _steps(
+        self,
+        states: list[_Turns],
+        sums: dict[Definition, _Turns],
+        replayed: dict[Definition, _Turns],
+        first: Index,
+        length: Index,
+    ) -> Trips[_Writes]:
+        main, counter = self._main, Counter(f"step{self._main.along}")
+        step = first + length - counter if main.is_reversed else first + counter - 1
+        writes = self._step(main, {**replayed, **dict(zip(main.histories, states, strict=True))}, step)
+        assert writes.slicer is not None
+        for tensor in self._results:
+            if tensor in sums:
+                term, old = writes.slicer.piece(tensor), sums[tensor].at(step)
+                combine = _reducer(tensor).combine
+                new = define(old.shape, lambda i, c=combine, a=old, b=term: c(a.at(i), b.at(i[1:])))  # type: ignore[misc]
+                writes.pieces.append(sums[tensor].set(step + 1, new))
+            elif tensor in self._region.time.dims:
+                writes.pieces.append(self._result(tensor, writes.slicer.piece(tensor), step))
+        return Trips(counter, length, (writes,))
+
+    def _step(self, recurrence: Recurrence, states: dict[Definition, _Turns], step: Index) -> _Writes:
+        time = self._region.time
+        entering = {history: turns.at(step) for history, turns in states.items()}
+        slicer = Slicer(time, {**self._lanes, time: Span(step, ONE)}, entering, self._array_for)
+        following = step - 1 if recurrence.is_reversed else step + 1
+        pairs = zip(recurrence.histories, recurrence.opened, strict=True)
+        return _Writes([states[h].set(following, slicer.piece(new, slicer.window(h))) for h, new in pairs], slicer)
+
+    def _started(
+        self, recurrence: Recurrence, states: Sequence[_Turns], step: Index, stretch: Index
+    ) -> list[tuple[Definition, _Array, Shape]]:
+        windows = (self._window(history, stretch) for history in recurrence.histories)
+        pieces = map(self._whole.piece, recurrence.starts, windows)
+        return [turns.set(step, piece) for turns, piece in zip(states, pieces, strict=True)]
+
+    def _span(self, label: Label, size: int) -> Span:
+        start = (index(self._counters[label]) - 1) * size
+        if size == 1 or self._sizes.equal(label.extent % size, 0):
+            return Span(start, index(size))
+        moved = Least.build(label.extent - size, start)
+        return Span(moved, index(size), start - moved)
+
+    def _like(self, tensor: Definition) -> Definition:
+        """The definition whose labels it has."""
+        if isinstance(tensor, RecurrenceResult) and tensor.recurrence is self._main:
+            return self._main.histories[tensor.position]
+        return tensor
+
+    def _own(self, kind: type[R]) -> list[R]:
+        return [
+            result for result in self._region.results if isinstance(result, kind) and result.recurrence is self._main
+        ]
+
+    def _window(self, tensor: Definition, step: Index | None = None) -> Window:
+        window, dim = self._whole.window(self._like(tensor)), self._region.time.dims.get(self._like(tensor))
+        return tuple(Span(step, ONE) if step and n == dim else span for n, span in enumerate(window))
+
+    def _turns(self, history: History, along: int, count: Index | int = 2, first: Index | None = None) -> _Turns:
+        shape = with_extent(shape_in(self._window(history), history.shape), along, index(count))
+        return _Turns(_Array(history, True, shape, history.dtype), along, first)
+
+    def _sum(self, tensor: Definition) -> _Turns:
+        return _Turns(_Array(tensor, True, (index(2), *shape_in(self._window(tensor), tensor.shape)), tensor.dtype), 0)
+
+    def _split_by(self, tensor: Definition) -> list[Label]:
+        """A reduction over lanes leaves a partial result for each block."""
+        return [label for label in self._lanes if label.is_reduced_by(tensor)]
+
+    def _result_array(self, tensor: Definition) -> _Array:
+        counts = [self._counts[label] for label in self._split_by(tensor)]
+        return _Array(tensor, False, (*counts, *tensor.shape), tensor.dtype)
+
+    def _result(
+        self, tensor: Definition, piece: Definition, step: Index | None = None
+    ) -> tuple[Definition, _Array, Shape]:
+        blocks = [index(self._counters[label]) - 1 for label in self._split_by(tensor)]
+        lifted = define((*[ONE] * len(blocks), *piece.shape), lambda i: piece.at(i[len(blocks) :]))
+        return lifted, self._results[tensor], (*blocks, *origin_of(self._window(tensor, step)))
+
+    def _array_for(self, tensor: Definition, is_invariant: bool) -> Definition | None:
+        footprint = self._footprint
+        if isinstance(tensor, Define) and tensor not in self._region.earlier:
+            is_hoisted = is_invariant and cost_of_element(tensor) > 0 and bool(tensor.loads)
+            if not (is_hoisted or tensor in footprint.stored) or not footprint.fits(tensor, self._main.length):
+                return None
+        return self._operands.setdefault(tensor, _Array(tensor, False, tensor.shape, tensor.dtype))
+
+    def _results_of(self, body: Sequence[_Writes | Trips[_Writes]]) -> dict[Definition, Definition]:
+        own = dict.fromkeys(array for writes in leaves(body) for _, array, _ in writes.pieces if array.is_own)
+        arrays = [*self._results.values(), *self._operands.values(), *own]
+        fixed = self._fixed_sizes()
+        inputs = tuple(Input(n, replaced(a.shape, fixed), a.dtype) for n, a in enumerate(arrays))
+        given: dict[Any, Node] = {**fixed, **dict(zip(arrays, inputs, strict=True))}
+
+        def finished(steps: Iterable[_Writes | Trips[_Writes]]) -> tuple[Assignment | Trips[Assignment], ...]:
+            return tuple(
+                Trips(step.counter, step.count, finished(step.body)) if isinstance(step, Trips) else assignment(step)
+                for step in steps
+                if isinstance(step, Trips) or step.pieces
+            )
+
+        def assignment(writes: _Writes) -> Assignment:
+            pieces, places, origins = zip(*writes.pieces, strict=True)
+            largest = maximum_of(
+                [*(writes.slicer.sizes if writes.slicer else ()), *(p.numel for p in pieces)], self._sizes
+            )
+            rule = STORE_ANYTHING.settled(replaced([largest], fixed)[0])
+            program = Program(inputs, replaced(pieces, given), rule, (None,) * len(pieces))
+            return Assignment(program, tuple(map(arrays.index, places)), origins)
+
+        grid = tuple((self._counters[label], count) for label, count in self._counts.items())
+        nest = Nest(inputs, finished(body), None if self._blocks is None else grid, fixed)
+        sweep = Sweep(
+            nest, tuple((array.shape, array.dtype) for array in self._results.values()), tuple(self._operands)
+        )
+        return {t: _combined(t, result) for t, result in zip(self._results, sweep.results, strict=True)}
+
+    def _fixed_sizes(self) -> dict[Node, Index]:
+        """A step's loops are short, and cost less if their lengths are known. Such dimensions seldom change."""
+        sizes, steps = self._sizes, set(postorder([self._main.length]))
+        split = {label.extent for label in self._lanes}
+        extents = dict.fromkeys(n for history in self._region.histories for n in history.shape if n not in split)
+        return {
+            atom: index(sizes.fix(atom))
+            for extent in extents
+            if extent.constant is None and steps.isdisjoint(extent.children)
+            if sizes.at_least(_LONGEST_FIXED, extent) and sizes.equal(extent % LANES, 0)
+            for atom in extent.children
+            if isinstance(atom, Size)
+        }
+
+
+def _reducer(tensor: Definition) -> Reducer:
+    assert isinstance(tensor, Define) and isinstance(tensor.body, Reduce)
+    return tensor.body.reducer
+
+
+def _combined(tensor: Definition, result: LoopResult) -> Definition:
+    counts = result.shape[: len(result.shape) - len(tensor.shape)]
+    if not counts:
+        return result
+    return define_reduction(_reducer(tensor), tensor.shape, counts, lambda i, blocks: result.at((*blocks, *i)))

@@ -1,0 +1,163 @@
+"""Pieces of definitions: their elements at one step, for one block of lanes. A piece keeps its definition's rank."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opwright.ir.definitions import (
+    Define,
+    Definition,
+    Load,
+    Scan,
+    Scatter,
+    define,
+    domain_of,
+    is_local,
+    reads_data,
+)
+from opwright.ir.expressions import TRUE, NotNegative
+from opwright.ir.index import ONE, ZERO, Axis, Index, N, Shape, axes_of, index, substitute
+from opwright.ir.node import Node, Steps, rewrite, run_steps
+from opwright.ir.primitives import select
+from opwright.ir.recurrences import Recurrence, RecurrenceResult, State
+from opwright.ir.reductions import Reduce
+from opwright.plan.sweeps.labels import Label
+
+
+@dataclass(frozen=True)
+class Span:
+    """A range of a dimension. The last block of lanes is moved back to be whole, and then `overlaps` the one before."""
+
+    start: Index
+    extent: Index
+    overlap: Index = ZERO
+
+
+Window = tuple[Span | None, ...]  # for each dimension, where it is not taken whole
+
+
+def shape_in(window: Window, shape: Shape) -> Shape:
+    return tuple(span.extent if span else extent for span, extent in zip(window, shape, strict=True))
+
+
+def origin_of(window: Window) -> Shape:
+    return tuple(span.start if span else ZERO for span in window)
+
+
+class Slicer:
+    """What is computed from the states takes the `spans` of its labels. Anything else takes the part that is read.
+
+    `array_for` gives the array that holds a definition, if the sweep does not compute it. It is told whether every
+    step reads the same of it.
+    """
+
+    def __init__(
+        self,
+        time: Label,
+        spans: Mapping[Label, Span],
+        states: Mapping[Definition, Definition],
+        array_for: Callable[[Definition, bool], Definition | None],
+    ) -> None:
+        self._time, self._spans, self._array_for = time, spans, array_for
+        self._pieces: dict[tuple[Definition, Window], Definition] = {(t, self.window(t)): p for t, p in states.items()}
+        self._step = spans[time].start if time in spans else None
+
+    @property
+    def sizes(self) -> list[Index]:
+        """Of the pieces that differ from step to step."""
+        return [piece.numel for (_, window), piece in self._pieces.items() if any(map(self._varies, window))]
+
+    def window(self, tensor: Definition) -> Window:
+        found = {label.dims[tensor]: span for label, span in self._spans.items() if tensor in label.dims}
+        return tuple(map(found.get, range(len(tensor.shape))))
+
+    def piece(self, tensor: Definition, window: Window | None = None) -> Definition:
+        return run_steps(self._piece(tensor, window or self.window(tensor)))
+
+    def _is_stepped(self, tensor: Definition) -> bool:
+        return self._step is not None and (tensor in self._time.dims or tensor in self._time.axes)
+
+    def _piece(self, tensor: Definition, window: Window) -> Steps[Definition]:
+        if (tensor, window) not in self._pieces:
+            shape = shape_in(window, tensor.shape)
+            if not self._is_stepped(tensor) and (array := self._array_for(tensor, False)):
+                origin = origin_of(window)
+                piece = define(shape, lambda i: array.at(map(Index.__add__, origin, i)))
+            elif isinstance(tensor, State):
+                piece = State(tensor.number, shape, tensor.dtype, tensor.along)
+            elif isinstance(tensor, RecurrenceResult):
+                piece = type(tensor)((yield self._inner(tensor.recurrence)), *tensor.fields[1:])
+            else:
+                piece = yield self._computed(tensor, window, shape)
+            self._pieces[tensor, window] = piece
+        return self._pieces[tensor, window]
+
+    def _inner(self, recurrence: Recurrence) -> Steps[Recurrence]:
+        sides: list[list[Any]] = [[], [], []]
+        for tensors in zip(recurrence.states, recurrence.nexts, recurrence.starts, strict=True):
+            for side, tensor in zip(sides, tensors, strict=True):
+                side.append((yield self._piece(tensor, self.window(tensors[0]))))
+        states, nexts, starts = map(tuple, sides)
+        return Recurrence(states, nexts, starts, recurrence.interval, recurrence.is_reversed)
+
+    def _computed(self, tensor: Definition, window: Window, shape: Shape) -> Steps[Definition]:
+        if self._is_stepped(tensor):
+            spans = {label.axes[tensor]: span for label, span in self._spans.items() if tensor in label.axes}
+        else:
+            spans = {axis: span for axis, span in zip(axes_of(tensor.shape), window, strict=True) if span}
+        own = {axis: index(axis.with_extent(span.extent)) for axis, span in spans.items()}
+        point = {axis: span.start + own[axis] for axis, span in spans.items()}
+        sources: dict[Node, tuple[Definition, Shape]] = {}
+        for load in tensor.loads:
+            source, varies = load.source, any(self._varies(spans.get(axis)) for axis in load.axes)
+            if not self._is_stepped(source) and (array := self._array_for(source, bool(self._step and not varies))):
+                sources[load] = array, (ZERO,) * len(source.shape)
+            else:
+                read = self.window(source) if self._is_stepped(source) else _window_read(load, spans)
+                sources[load] = (yield self._piece(source, read)), origin_of(read)
+
+        def from_piece(original: Node, node: Node) -> Node:
+            if original not in sources or not isinstance(node, Load):
+                return node
+            piece, origin = sources[original]
+            return piece.at(map(Index.__sub__, node.indices, origin), node.mask)
+
+        def moved(part: N) -> N:
+            return rewrite([part], from_piece, point, is_local)[part]
+
+        match tensor:
+            case Scatter():
+                domain = tuple(spans[axis].extent if axis in spans else axis.extent for axis in domain_of(tensor))
+                indices = tuple(map(Index.__sub__, map(moved, tensor.indices), origin_of(window)))
+                start = yield self._piece(tensor.initial, window)
+                return Scatter(start, tensor.reducer, domain, indices, moved(tensor.value), moved(tensor.mask))
+            case Scan():
+                return Scan(shape, tensor.along, moved(tensor.body), tensor.start)
+            case Define(body=Reduce() as whole):
+                term = moved(whole.body)
+                for axis in (axis for axis in whole.over if axis in spans and spans[axis].overlap is not ZERO):
+                    is_new = NotNegative.build(own[axis] - spans[axis].overlap)
+                    term = select(is_new, term, whole.reducer.identity(term.dtype))
+                return Define(shape, Reduce.build(whole.reducer, tuple(own.get(a, a) for a in whole.over), term))
+        assert isinstance(tensor, Define)
+        return Define(shape, moved(tensor.body))
+
+    def _varies(self, span: Span | None) -> bool:
+        """From step to step."""
+        if span is None or self._step is None:
+            return False
+        return not set(self._step.children).isdisjoint(span.start.children)
+
+
+def _window_read(load: Load, spans: Mapping[Axis, Span]) -> Window:
+    """No piece of it leaves the source, whatever the load's mask."""
+
+    def span_of(position: Index, extent: Index) -> Span | None:
+        if isinstance(position.atom, Axis) and position.atom in spans and position.atom.extent is extent:
+            return Span(spans[position.atom].start, spans[position.atom].extent)
+        is_single = bool(position.axes) and all(axis in spans and spans[axis].extent is ONE for axis in position.axes)
+        if is_single and load.mask is TRUE and not reads_data(position):
+            return Span(substitute(position, {axis: spans[axis].start for axis in position.axes}), ONE)
+        return None
+
+    return tuple(map(span_of, load.indices, load.source.shape))
