@@ -105,8 +105,9 @@ def _permuted_source(output: Definition, program: Program) -> tuple[Definition, 
     body = output.body if isinstance(output, Define) else None
     if not isinstance(body, Load) or body.mask is not TRUE or not isinstance(body.source, Scatter | LoopResult):
         return None
-    # A scatter loses its vectors there, which only a program in chunks has reason to accept.
-    if not any(isinstance(tensor, LoopResult) for tensor in definitions_under([body.source])):
+    # A scatter loses its vectors there, which only a program that is short of memory has reason to accept.
+    is_in_chunks = any(isinstance(tensor, LoopResult) for tensor in definitions_under([body.source]))
+    if not is_in_chunks and program.memory.limit is None:
         return None
     is_read = program.outputs.count(output) > 1 or any(output in tensor.sources for tensor in program.definitions)
     if is_read or body.source in program.outputs:

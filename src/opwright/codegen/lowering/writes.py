@@ -24,7 +24,7 @@ def lower_writes(writes: list[Write], scopes: Scopes, values: Values, target: Ta
             values.of(write.value, copy)
     written = {write.buffer for write in writes}
     for load in loads_in(writes):  # an input that is updated in place is read before any of it is written
-        if load.source in written:
+        if load.source in written and load.axes <= scopes.by_axis.keys():
             for copy in scopes.copies(load.axes):
                 values.of(load, copy)
     while writes:
