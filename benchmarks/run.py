@@ -2,6 +2,7 @@
 
 import argparse
 
+import complex_numbers
 import fused
 import gallery
 import graph
@@ -34,6 +35,7 @@ SECTIONS = {
     "solves": specialist.small_solves,
     "int4": specialist.packed_weights,
     "gallery": gallery.gallery,
+    "complex": complex_numbers.complex_numbers,
     "sparse": sparse.block_sparse,
     "sparse-oblong": sparse.oblong,
     "graph": graph.training_step,

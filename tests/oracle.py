@@ -56,16 +56,19 @@ def assert_all_conform(formulas: list[str], *args, order: int = 1, parameters: s
 
 def _leaves(args, widen: bool = False):
     def leaf(tensor):
-        if not tensor.is_floating_point():
+        if not (tensor.is_floating_point() or tensor.is_complex()):
             return tensor
-        return (tensor.detach().double() if widen else tensor.detach()).requires_grad_()
+        wide = torch.complex128 if tensor.is_complex() else torch.float64
+        return (tensor.detach().to(wide) if widen else tensor.detach()).requires_grad_()
 
     return tree_map_only(torch.Tensor, leaf, args)
 
 
 def _weights(like: torch.Tensor) -> torch.Tensor:
     """A cotangent that is the same in every dtype, and never zero."""
-    return (torch.arange(like.numel()) * 5 % 7 / 4 - 0.625).reshape(like.shape).to(like.dtype)
+    weights = torch.arange(like.numel()) * 5 % 7 / 4 - 0.625
+    weights = torch.complex(weights, torch.arange(like.numel()) % 3 - 0.75) if like.is_complex() else weights
+    return weights.reshape(like.shape).to(like.dtype)
 
 
 def _derivatives(function, groups, order, split):
@@ -99,9 +102,11 @@ def _difference(got: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor) -> 
     if (got.dtype, got.shape) != (eager.dtype, eager.shape):
         return f"is {got.dtype} {list(got.shape)}, not {eager.dtype} {list(eager.shape)}"
     agrees = (got == eager) | (got.isnan() & eager.isnan())
-    if got.is_floating_point():
-        eps = torch.finfo(got.dtype).eps * {8: 256, 4: 16, 2: 1}[got.element_size()]
-        found, near, exact = got.double(), eager.double(), exact.double()
+    if got.is_floating_point() or got.is_complex():
+        eps = torch.finfo(got.dtype).eps * {8: 256, 4: 16, 2: 1}[got.real.element_size()]
+        found, near, exact = (
+            t.to(torch.complex128 if got.is_complex() else torch.float64) for t in (got, eager, exact)
+        )
         margin = (eps * (exact.abs() + 1) + 4 * (near - exact).abs().nan_to_num(0, 0)).nan_to_num(0, 0)
         agrees |= ((found - exact).abs() <= margin) | torch.isclose(found, near, rtol=eps, atol=0)
         agrees |= (got == exact.to(got.dtype)) | (got.isnan() & exact.isnan())

@@ -145,6 +145,16 @@ def definite(x, side):
     return invertible(x, side) @ invertible(x, side).mT
 
 
+def paired(real, imag):
+    """Finite complex numbers, in float32 or wider. Those that are not finite are a stated difference of ours."""
+    dtype = torch.promote_types(torch.promote_types(real.dtype, imag.dtype), torch.get_default_dtype())
+    return torch.complex(finite(real).to(dtype), finite(imag).to(dtype))
+
+
+def parts(z):
+    return torch.view_as_real(z.resolve_conj())
+
+
 def updated(x, key, value):
     x = x.clone()
     x[key] = value
@@ -166,3 +176,4 @@ NAMES = {"torch": torch, "F": F, "math": math, "places": places, "updated": upda
 NAMES |= {"np": np, "finite": finite, "where_positive": where_positive, "offsets": offsets, "grouped": grouped}
 NAMES |= {"Spike": Spike, "Reversed": Reversed, "Gated": Gated, "checkpoint": checkpoint}
 NAMES |= {"invertible": invertible, "definite": definite}
+NAMES |= {"paired": paired, "parts": parts}

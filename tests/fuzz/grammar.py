@@ -143,6 +143,25 @@ MATRICES = _family(
         torch.linalg.cholesky(definite(x, «2|3|6»), upper={keep})
     """,
 )
+# The oracle is real, so each step makes its complex numbers and takes them apart.
+COMPLEX = _family(
+    moves="parts(«paired(x, y)|paired(x, y).conj()»«[{key}]|.mH|.flip({dims})|.flatten()»)",
+    sums="""
+        parts(paired(x, y) «*|+|-» paired(z, x)«|.conj()»)
+        (paired(x, y).real.tanh() * «1j|(2 - 1j)|(s * 1j)»).exp().«real|imag»
+        parts(paired(x, y) / paired(z.abs() + 0.5, x))
+        paired(x, y).«abs|angle»()
+        parts(torch.polar(paired(x, y).real.abs() + 0.25, paired(x, y).imag))
+        parts(paired(x.tanh() + 1.5, y.tanh()).«log|sqrt|exp|sin|tanh|sigmoid|reciprocal|sgn»())
+        parts(paired(x.abs() + 0.5, y) ** «2|3|-1|0.7|1j»)
+        parts(paired(x, y).«sum|mean|cumsum»({dim}))
+        parts((1 + paired(x.tanh(), y.tanh()) / 128).«prod|cumprod»({dim}))
+        parts(paired(x, x.cos()) @ paired(y.sin(), y).«mT|mH») * 0.125
+        parts(torch.view_as_complex(paired(x, x).real.unflatten(-1, (-1, 2)).contiguous()) * (1 + 2j)).flatten(-2)
+        parts(added(paired(x, y), np.s_[{key}], paired(y, x)[{key}]))
+    """,
+)
 
 # A family that is listed more often is drawn more often.
 FAMILIES = [*[BINARY, UNARY, REDUCTIONS, VIEWS] * 3, *[PAIRS, WINDOWS, INDICES] * 2, TYPES, SCANS, FUNCTIONS, MATRICES]
+FAMILIES += [COMPLEX]

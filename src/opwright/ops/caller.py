@@ -11,6 +11,8 @@ from opwright.errors import OpwrightError
 from opwright.ops import eager
 from opwright.ops.calls.arguments import Arguments, exact_key
 from opwright.ops.calls.autograd import apply
+from opwright.ops.calls.complex_tensors import real_views, through_real_views
+from opwright.ops.calls.instance import Instance
 from opwright.ops.calls.traces import ResolvedCall, Traces, forget_stale_objects
 from opwright.ops.calls.updates import updater
 from opwright.ops.calls.warm import MISS, WarmCall, warm_call
@@ -70,6 +72,10 @@ class Caller:
             raise OpwrightError(
                 f"{self.name} updates its arguments, which a registered kernel cannot do. Return the new values."
             )
+        if pair and call.trace.forms is not None:
+            raise OpwrightError(
+                f"{self.name} takes or gives complex tensors, which a registered kernel cannot. Use their real views."
+            )
         return runner(pair, call) if pair else None
 
     def without_back_end(self, reason: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -85,7 +91,9 @@ class Caller:
             return self.without_back_end(str(reason), args, kwargs)
         inputs, floats, run = call.seeded_inputs(), tuple(map(float, call.floats)), self.hand_written(call)
         if call.trace.updates:
-            run = updater(call.trace.updates, call.instance, inputs)
+            run = updater(call.trace.updates, call.instance, real_views(inputs))
+        if call.trace.forms is not None:
+            run = through_real_views(run or _applying(call.instance), call.trace.forms)
         outputs = () if run else apply(call.instance, floats, inputs)
         if key is not None and _can_stay_warm(call):
             warm = self._warm.remember(key, warm_call(self.body, args, kwargs, call, inputs, run))
@@ -97,6 +105,10 @@ class Caller:
         if kind := result_class(inputs):
             outputs = [output if type(output) is kind else output.as_subclass(kind) for output in outputs]
         return unflatten(call.trace.result, iter(outputs), iter(()))
+
+
+def _applying(instance: Instance) -> Callable[..., Any]:
+    return lambda floats, *tensors: apply(instance, floats, tensors)
 
 
 def _can_stay_warm(call: ResolvedCall) -> bool:

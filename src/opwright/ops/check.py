@@ -139,7 +139,8 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
 
 
 def _is_differentiable(f: Op[..., Any], trial: _Trial, position: int) -> bool:
-    if not tensors_of((trial.args, trial.kwargs))[position].is_floating_point():
+    tensor = tensors_of((trial.args, trial.kwargs))[position]
+    if not (tensor.is_floating_point() or tensor.is_complex()):
         return False
     try:
         replace(trial, trained=[n == position for n in range(len(trial.trained))]).reference(f, is_wide=True)
@@ -176,14 +177,16 @@ def _differentiated(outputs: list[torch.Tensor], inputs: list[torch.Tensor], cop
     found: Sequence[torch.Tensor | None] = [None] * len(wanted)
     if live and wanted:
         # The weights are exact in every float type, and the same for an output whichever others have gradients.
-        weights = [
-            torch.randn(out.shape, generator=torch.Generator().manual_seed(_SEED + n)).bfloat16().to(out)
-            for n, out in enumerate(outputs)
-            if out.requires_grad
-        ]
+        weights = [_weights(out, _SEED + n) for n, out in enumerate(outputs) if out.requires_grad]
         weights = [copy(weight).to(weight) for weight in weights]
         found = torch.autograd.grad(live, wanted, weights, allow_unused=True)
     remaining = (None if gradient is None else gradient.cpu() for gradient in found)
     return _Results(
         [out.detach().cpu() for out in outputs], [next(remaining) if t.requires_grad else None for t in inputs]
     )
+
+
+def _weights(output: torch.Tensor, seed: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    real, imag = (torch.randn(output.shape, generator=generator).bfloat16().float() for _ in range(2))
+    return (torch.complex(real, imag) if output.is_complex() else real).to(output)

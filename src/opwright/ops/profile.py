@@ -10,6 +10,7 @@ from opwright.backends.selection import back_end_for
 from opwright.compiler.profiling import Buffers, time_steps
 from opwright.errors import OpwrightError
 from opwright.ir.kernel.steps import Repeat
+from opwright.ops.calls.complex_tensors import real_views
 from opwright.ops.calls.execution import execute
 from opwright.ops.calls.traces import ResolvedCall
 from opwright.ops.reports.columns import aligned, format_bytes, format_count, format_time
@@ -28,7 +29,7 @@ def profile(name: str, body: Body, call: ResolvedCall) -> str:
     """It stays below autograd, and draws nothing from PyTorch's generators."""
     device, floats = call.settings.device, tuple(map(float, call.floats))
     seed = torch.zeros((), dtype=torch.int64, device=device if device.type == "cuda" else "cpu")
-    inputs = [_in_plain_memory(seed if tensor is None else tensor) for tensor in call.inputs]
+    inputs = [_in_plain_memory(seed if tensor is None else tensor) for tensor in real_views(call.inputs)]
     if not all(map(is_ordinary, inputs)):
         raise OpwrightError(
             "profile() runs the kernels, so it needs tensors with values. For meta ones, use explain()."

@@ -20,7 +20,7 @@ class OnCpu(TorchFunctionMode):
         def widen(item: Any) -> Any:
             if not isinstance(item, torch.Tensor):
                 return item
-            return item.cpu().double() if self._is_wide and item.dtype is torch.float32 else item.cpu()
+            return widened(item) if self._is_wide and item.dtype in (torch.float32, torch.complex64) else item.cpu()
 
         name = getattr(func, "__name__", "")
         if name in ("view", "__get__", "__setitem__") or (name.endswith("_") and not name.endswith("__")):
@@ -37,4 +37,6 @@ class OnCpu(TorchFunctionMode):
 def widened(item: Any) -> Any:
     if not isinstance(item, torch.Tensor):
         return item
+    if item.is_complex():
+        return item.cpu().to(torch.complex128, copy=True)
     return item.cpu().to(torch.float64, copy=True) if item.is_floating_point() else item.cpu()

@@ -16,6 +16,8 @@ def require_close(subject: str, ours: torch.Tensor, exact: torch.Tensor, usual: 
         raise CheckError(
             f"{subject} is {ours.dtype}{list(ours.shape)}, but PyTorch gives {usual.dtype}{list(usual.shape)}"
         )
+    if ours.is_complex():  # the last index is then 0 for a real part, and 1 for an imaginary one
+        ours, exact, usual = (torch.view_as_real(tensor.resolve_conj()) for tensor in (ours, exact, usual))
     # Overflow, casts and near-ties depend on the dtype, so PyTorch's answer at that dtype is right too.
     excess = _excess(ours, exact, usual) if ours.is_floating_point() else ((ours != exact) & (ours != usual)).double()
     if wrong := int(excess.count_nonzero()):

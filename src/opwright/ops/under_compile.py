@@ -18,6 +18,7 @@ from opwright.ops import eager
 from opwright.ops.caller import Caller
 from opwright.ops.calls.arguments import Arguments
 from opwright.ops.calls.autograd import apply
+from opwright.ops.calls.complex_tensors import through_real_views
 from opwright.ops.calls.instance import Instance
 from opwright.ops.calls.traces import ResolvedCall
 from opwright.ops.calls.updates import updater
@@ -232,9 +233,12 @@ def _apply(call: ResolvedCall, hand_written: Any) -> Sequence[torch.Tensor]:
 def _applied(
     call: ResolvedCall, adapted: Callable[[Instance], Instance], floats: Sequence[float], inputs: list[torch.Tensor]
 ) -> Sequence[torch.Tensor]:
-    if call.trace.updates:
-        return updater(call.trace.updates, call.instance, inputs, adapted)(floats, *inputs)
-    return apply(adapted(call.instance), floats, inputs)
+    def run(floats: Sequence[float], *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        if call.trace.updates:
+            return updater(call.trace.updates, call.instance, tensors, adapted)(floats, *tensors)
+        return apply(adapted(call.instance), floats, tensors)
+
+    return (run if call.trace.forms is None else through_real_views(run, call.trace.forms))(floats, *inputs)
 
 
 # After a graph break these run as plain Python, and Dynamo must not go on to compile the compiler.

@@ -49,6 +49,7 @@ class TraceContext(Sizes):
         self.steps: tuple[OpenStep, ...] = ()  # outermost first
         self.step_variables = 0  # how many numbers they have taken
         self.stand_ins: list[weakref.ref[Any]] = []  # the symbolic numbers and tensors that the body was shown
+        self.takes_complex = True
         self.has_ended = False
         self.is_in_backward = False
         self.has_met_compiled_code = False

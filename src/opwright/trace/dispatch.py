@@ -15,9 +15,12 @@ from opwright.ir.index import ZERO
 from opwright.torch_internals import private, redispatch
 from opwright.trace import foreach, lowerings  # noqa: F401  (fills the table)
 from opwright.trace.autocast import autocast
+from opwright.trace.complex import Complex, Form, complex_dtype, form_of, held_as, memory_of
 from opwright.trace.composites import COMPOSITES
 from opwright.trace.context import TraceContext, Unsupported
 from opwright.trace.guards.watch import Watch
+from opwright.trace.lowerings.complex_numbers.operators import complex_lowering, is_complex_call
+from opwright.trace.lowerings.complex_numbers.table import COMPLEX_OPERATORS, is_complex
 from opwright.trace.lowerings.creation.constructors import filled
 from opwright.trace.lowerings.elementwise.casts import detach, labelled, with_float8_rounded
 from opwright.trace.lowerings.indexing.scatters import patch_of
@@ -69,7 +72,8 @@ _AUGMENTED |= {"__ifloordiv__": "floor_divide", "__imod__": "remainder", "__idiv
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "axis0": "dim0", "axis1": "dim1"}
 _DETACHED = {"detach": Visibility.COUNTED, "data": Visibility.UNSEEN}
 _RANKS = ("ndim", "dim", "ndimension")
-_MEASURES = (*_RANKS, "shape", "size", "sym_size", "numel", "sym_numel", "nelement", "__len__", "is_contiguous")
+_MEASURES: tuple[str, ...] = (*_RANKS, "shape", "size", "sym_size", "numel", "sym_numel", "nelement", "__len__")
+_MEASURES += ("is_contiguous", "is_conj")
 
 
 class Dispatcher(TorchFunctionMode):
@@ -97,8 +101,8 @@ class Dispatcher(TorchFunctionMode):
         if private("function_modes")():  # after an interrupt, PyTorch may not have put this mode back
             super().__exit__(kind, error, traceback)
 
-    def symbolic(self, value: Value, is_argument: bool = False) -> Symbolic:
-        return Symbolic.of(Cell(value, is_argument), self.device)
+    def symbolic(self, value: Value | Complex, is_argument: bool = False) -> Symbolic:
+        return Symbolic.of(Cell(memory_of(value), is_argument), self.device, form_of(value))
 
     @contextmanager
     def requiring_gradients(self, tensors: Sequence[Symbolic]) -> Iterator[None]:
@@ -152,7 +156,7 @@ class Dispatcher(TorchFunctionMode):
             with private("without_subclass_functions")():
                 return func(*args, **kwargs)
         if name in _MEASURES:
-            return self._measure(name, args[0].cell.read(), *args[1:], **kwargs)
+            return self._measure(name, args[0].read(), *args[1:], **kwargs)
         if name.startswith(foreach.PREFIX):
             with self:
                 return foreach.for_each(name, args, kwargs)
@@ -175,9 +179,11 @@ class Dispatcher(TorchFunctionMode):
             raise Unsupported("a tensor's `data` cannot be set inside an op. Write `x.data.copy_(y)` for `x.data = y`.")
         return True
 
-    def _measure(self, name: str, x: Value, dim: int | None = None, **options: Any) -> Any:
+    def _measure(self, name: str, x: Value | Complex, dim: int | None = None, **options: Any) -> Any:
         if name == "is_contiguous":
             return True
+        if name == "is_conj":
+            return form_of(x) is Form.CONJUGATE
         if name in _RANKS:
             return x.ndim
         if name in ("numel", "sym_numel", "nelement"):
@@ -196,6 +202,8 @@ class Dispatcher(TorchFunctionMode):
         base = _AUGMENTED.get(name, name[:-1] if in_place else name)
         is_overload = isinstance(func, Overload)
         lowering = (own_lowering(func) if is_overload else None) or OPERATORS.get(name) or OPERATORS.get(base)
+        if self.context.takes_complex and is_complex_call(base, (args, {**kwargs, "out": None})):
+            lowering = complex_lowering(base)
         if lowering is None:
             raise Unsupported(
                 f"`{name}` is not supported inside an op. Write it with supported operators, or call it outside the op."
@@ -234,38 +242,40 @@ class Dispatcher(TorchFunctionMode):
             result = tree_map(lambda value: value and self._without_gradient(value), result)
         operands = tensors_of(args)
 
-        def wrapped(value: Value, position: int | None = None) -> Symbolic:
+        def wrapped(made: Value | Complex, position: int | None = None) -> Symbolic:
             def view(whole: Value) -> Value:
-                again = self._lower(name, lowering, [whole, *values[1:]], options)
-                return again if position is None else again[position]
+                again = self._lower(name, lowering, [form_of(values[0]).read(whole), *values[1:]], options)
+                return memory_of(again if position is None else again[position])
 
+            value, form = memory_of(made), form_of(made)
             if aliasing in (Aliasing.VIEW, Aliasing.MAYBE):
                 shows = _DETACHED.get(base, Visibility.RECORDED)
                 cell = args[0].cell.child(value, view if aliasing is Aliasing.VIEW else None, shows)
-                return Symbolic.of(cell, self.device)
+                return Symbolic.of(cell, self.device, form)
             if aliasing is Aliasing.EACH and (
                 position is not None or (len(operands) == 1 and not _is_reduction(value))
             ):
-                return Symbolic.of(operands[position or 0].cell.child(value, None), self.device)
-            return self.symbolic(value)
+                return Symbolic.of(operands[position or 0].cell.child(value, None), self.device, form)
+            return self.symbolic(made)
 
         if changes_view:
             return args[0].become(wrapped(result).cell)
         if isinstance(result, dict):
             return getattr(torch.return_types, base)(list(map(wrapped, result.values())))
-        if isinstance(result, Value):
+        if isinstance(result, Value | Complex):
             return wrapped(result)
         return tuple(value and wrapped(value, position) for position, value in enumerate(result))
 
     def _lower(self, name: str, lowering: Lowering, values: list[Any], options: dict[str, Any]) -> Any:
         values, options = autocast(self.device.type, name, lowering, (values, options))
-        tensors = [leaf for leaf in leaves_of([values, options]) if isinstance(leaf, Value)]
-        if tensors and tensors[0].dtype.kind not in lowering.kinds:
+        tensors = [leaf for leaf in leaves_of([values, options]) if isinstance(leaf, Value | Complex)]
+        if tensors and isinstance(tensors[0], Value) and tensors[0].dtype.kind not in lowering.kinds:
             raise NotImplementedError(f"{name} is not implemented for {tensors[0].dtype}")
         if lowering.wants_context:
             values = [self.context, *values]
         elif lowering.is_pointwise and not tensors:
-            values = [OPERATORS["tensor"].function(self.context, values[0]), *values[1:]]
+            table = COMPLEX_OPERATORS if self.context.takes_complex and is_complex(values[0]) else OPERATORS
+            values = [table["tensor"].function(self.context, values[0]), *values[1:]]
         try:
             bound = lowering.signature.bind(*values, **options)
         except TypeError as error:
@@ -276,7 +286,7 @@ class Dispatcher(TorchFunctionMode):
 
     def _unwrapped(self, item: Any) -> Any:
         if isinstance(item, Symbolic):
-            value = item.cell.read()
+            value = item.read()
             if value.context is not self.context:
                 raise Unsupported(
                     "this tensor was kept from an earlier run of an op's body. Pass real tensors instead."
@@ -286,26 +296,26 @@ class Dispatcher(TorchFunctionMode):
             return item.symbol
         return item.item() if isinstance(item, np.generic) else item
 
-    def _without_gradient(self, value: Value) -> Value:
+    def _without_gradient(self, value: Any) -> Any:
         if not private("forward_grad_enabled")() and not torch.is_inference_mode_enabled():
             raise Unsupported(
                 "this autograd function is not applied through torch.autograd.Function.apply, so its backward cannot "
                 "be compiled. Make its forward an op, and give that op the backward with register_backward."
             )
-        return detach(value)
+        return value.map(detach) if isinstance(value, Complex) else detach(value)
 
-    def _write_out(self, target: Symbolic, result: Value) -> Symbolic:
-        old = target.cell.read()
+    def _write_out(self, target: Symbolic, made: Value | Complex) -> Symbolic:
+        old, result = target.cell.read(), held_as(made, target.form)
         if old.numel is ZERO and not self.context.same_shape(old.shape, result.shape):  # `out=` resizes an empty tensor
             target.become(Cell(filled(self.context, result.shape, 0, old.dtype)))
-        return self._write(target, result)
+        return self._write(target, made)
 
-    def _write(self, target: Symbolic, result: Value) -> Symbolic:
-        old = target.cell.read()
+    def _write(self, target: Symbolic, made: Value | Complex) -> Symbolic:
+        old, result = target.cell.read(), held_as(made, target.form)
         if not torch.can_cast(to_torch(result.dtype), to_torch(old.dtype)):
             raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {old.dtype}")
         if not self.context.same_shape(old.shape, result.shape):
-            shapes = [self.context.hints(value.shape) for value in (old, result)]
+            shapes = [self.context.hints(value.shape) for value in (target.read(), made)]
             raise RuntimeError(f"output with shape {shapes[0]} doesn't match the broadcast shape {shapes[1]}")
         patch, result = patch_of(result, old), labelled(result, old.dtype)
         if not torch.is_grad_enabled() and old.dtype.is_float:
@@ -335,6 +345,7 @@ def _is_reduction(value: Value) -> bool:
 
 def _miniature(item: Any) -> Any:
     if isinstance(item, Symbolic):
-        value = item.cell.read()
-        return torch.ones([int(n is not ZERO) for n in value.shape], dtype=to_torch(value.dtype), device="cpu")
+        value = item.read()
+        dtype = complex_dtype(value.memory.dtype) if isinstance(value, Complex) else to_torch(value.dtype)
+        return torch.ones([int(n is not ZERO) for n in value.shape], dtype=dtype, device="cpu")
     return item.example() if isinstance(item, SymbolicNumber) else item

@@ -15,6 +15,7 @@ from opwright.ir.definitions import Program
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import new_check
 from opwright.torch_internals import private
+from opwright.trace.complex import Complex, held_as
 from opwright.trace.dispatch import Dispatcher
 from opwright.trace.lowerings.creation.constructors import filled
 from opwright.trace.lowerings.elementwise.casts import detach
@@ -43,6 +44,7 @@ _check_order = new_check(
     ),
 )
 _ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__
+Incoming = Sequence[Value | Complex | None]  # what backward is given for each of forward's results
 _REFUSALS = (NotImplementedError, AssertionError)  # how a backward says that an argument has no gradient
 
 
@@ -125,7 +127,7 @@ class Functions:
         if self._order == HIGHEST_ORDER:
             return
         cotangents = list(map(cotangent_for, results))
-        of_live = dict(zip(map(id, live), cotangents, strict=True))
+        of_live = {id(out): out.form.read(cotangent) for out, cotangent in zip(live, cotangents, strict=True)}
         incoming = [of_live.get(id(out)) or (_zeros(out) if ctx.materialize_grads else None) for out in outputs]
         gradients = self._gradients(function, ctx, incoming, args, arguments)
         if _is_once_differentiable(function):
@@ -138,13 +140,13 @@ class Functions:
 
     def _copy(self, item: Any) -> Any:
         """A tensor that can be updated without changing this one."""
-        return self._dispatcher.symbolic(item.cell.read()) if isinstance(item, Symbolic) else item
+        return self._dispatcher.symbolic(item.read()) if isinstance(item, Symbolic) else item
 
     def _gradients(
         self,
         function: Any,
         ctx: _Context,
-        incoming: Sequence[Value | None],
+        incoming: Incoming,
         args: Sequence[Any],
         arguments: Mapping[int, Value],
     ) -> list[Value | None]:
@@ -162,7 +164,7 @@ class Functions:
         return gradients
 
     def _backward(
-        self, function: Any, ctx: _Context, incoming: Sequence[Value | None], args: Sequence[Any], wanted: Sequence[int]
+        self, function: Any, ctx: _Context, incoming: Incoming, args: Sequence[Any], wanted: Sequence[int]
     ) -> list[Value | None]:
         """It runs on copies, since it comes before the rest of the body here, and may overwrite what was saved."""
         dispatcher, own = self._dispatcher, _Context()
@@ -183,7 +185,7 @@ class Functions:
         finally:
             self._order -= 1
         found = _one_for_each(function, found, args)
-        return [None if found[n] is None else self._lifted(found[n]).cell.read() for n in wanted]
+        return [None if found[n] is None else held_as(self._lifted(found[n]).read(), args[n].form) for n in wanted]
 
 
 def _is_differentiable(item: Any) -> bool:
@@ -195,11 +197,11 @@ def _assign(tensors: Sequence[Symbolic], values: Sequence[Value]) -> None:
         tensor.cell = Cell(value)
 
 
-def _zeros(like: Any) -> Value | None:
+def _zeros(like: Any) -> Value | Complex | None:
     if not isinstance(like, Symbolic):
         return None
     value = like.cell.read()
-    return filled(value.context, value.shape, 0, value.dtype)
+    return like.form.read(filled(value.context, value.shape, 0, value.dtype))
 
 
 def _backward_of(function: Any) -> Any:

@@ -20,6 +20,7 @@ from opwright.ir.dtypes import FLOAT64
 from opwright.ir.expressions import Expr
 from opwright.ir.index import Index, index, product
 from opwright.trace.context import TraceContext, Unsupported
+from opwright.trace.lowerings.complex_numbers.scalars import Pair
 from opwright.trace.lowerings.elementwise.divisions import floored_quotient, floored_remainder
 from opwright.trace.value import scalar
 
@@ -38,7 +39,7 @@ class SymbolicNumber:
     context: TraceContext
     symbol: Any
 
-    def __init__(self, context: TraceContext, symbol: Index | Expr) -> None:
+    def __init__(self, context: TraceContext, symbol: Index | Expr | Pair) -> None:
         self.context = context
         self.symbol = symbol
         context.stand_ins.append(weakref.ref(self))
@@ -85,7 +86,38 @@ class SymbolicFloat(SymbolicNumber, torch.SymFloat):
         return float
 
 
-def wrap(context: TraceContext, symbol: Index | Expr) -> Any:
+class SymbolicComplex(SymbolicNumber):
+    """What arithmetic on a complex number and a symbolic one gives, as in `1j * frequency`."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return complex
+
+    @classmethod
+    def __torch_function__(cls, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return NotImplemented  # having one gets it past PyTorch's argument parser, and the dispatcher then answers
+
+    @property
+    def real(self) -> Any:
+        return wrap(self.context, self.symbol.real)
+
+    @property
+    def imag(self) -> Any:
+        return wrap(self.context, self.symbol.imag)
+
+    def conjugate(self) -> Any:
+        return wrap(self.context, self.symbol.conjugate())
+
+    def plain(self) -> complex:
+        return complex(self.context.static(self.symbol.real), self.context.static(self.symbol.imag))
+
+    def example(self) -> complex:
+        return complex(self.context.number(self.symbol.real), self.context.number(self.symbol.imag))
+
+
+def wrap(context: TraceContext, symbol: Index | Expr | Pair) -> Any:
+    if isinstance(symbol, Pair):
+        return SymbolicComplex(context, symbol)
     if isinstance(symbol, Expr):
         return SymbolicFloat(context, symbol)
     symbol = context.canonical(symbol)
@@ -114,6 +146,7 @@ _ON_FLOATS: dict[str, Callable[[Expr, Expr], Expr]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "lt", "le", "gt", "ge")},
     **{"eq": p.eq, "ne": p.ne, "pow": el.power, "floordiv": floored_quotient, "mod": floored_remainder},
 }
+_ON_PAIRS = ("add", "sub", "mul", "truediv")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -122,7 +155,7 @@ def _binary(name: str, reflected: bool) -> Callable[[SymbolicNumber, Any], Any]:
 
     def method(self: SymbolicNumber, other: Any) -> Any:
         other = other.item() if isinstance(other, np.generic) else other
-        if not isinstance(other, int | float):
+        if not isinstance(other, int | float | complex):
             is_sequence = name == "mul" and isinstance(other, list | tuple | str)
             return other * self.plain() if is_sequence else NotImplemented
         context, pair = self.context, (other, self) if reflected else (self, other)
@@ -132,6 +165,10 @@ def _binary(name: str, reflected: bool) -> Callable[[SymbolicNumber, Any], Any]:
         a, b = (n.symbol if isinstance(n, SymbolicNumber) else n for n in pair)
         on_ints = isinstance(a, int | Index) and isinstance(b, int | Index) and isinstance(example, int)
         result = None
+        if any(isinstance(n, complex) for n in pair):
+            if name in _ON_PAIRS:
+                return wrap(context, python(Pair.of(a, FLOAT64), Pair.of(b, FLOAT64)))
+            return python(*(n.plain() if isinstance(n, SymbolicNumber) else n for n in pair))
         if on_ints and name in _ON_INTS:
             result = _ON_INTS[name](context, index(a), index(b))
         elif not on_ints and name in _ON_FLOATS and not isinstance(example, complex):
@@ -160,7 +197,7 @@ _METHODS |= {name: _method_of_plain(name) for name in ("as_integer_ratio", "bit_
 _METHODS |= {
     "__neg__": lambda self: wrap(self.context, -self.symbol),
     "__pos__": lambda self: self,
-    "__abs__": lambda self: wrap(self.context, abs(self.symbol)) if type(self) is SymbolicFloat else max(self, -self),
+    "__abs__": lambda self: wrap(self.context, abs(self.symbol)) if type(self) is not SymbolicInt else max(self, -self),
     "__invert__": lambda self: -1 - self,
     "__sym_float__": lambda self: self * 1.0,
     "__sym_max__": lambda self, other: max(self, other),

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from opwright.ir.index import Index
+from opwright.trace.complex import Complex, form_of, memory_of
 from opwright.trace.context import Unsupported
 from opwright.trace.nests import named_tensors, tensors_like, with_tensors
 from opwright.trace.steps import Values, at_step, over_time
 from opwright.trace.symbolic import Cell, Symbolic
 from opwright.trace.trees import is_container
+from opwright.trace.value import Value
 
 StepFunction = Callable[[Any, Any], tuple[Any, Any]]
 Tensors = Sequence[Any]
@@ -39,8 +41,8 @@ def scan(step: StepFunction, init: Any, xs: Any, dim: int, reverse: bool) -> tup
     else:
         finals, ys = _looped(flat_step, initials, sequences, reverse)
     if sequences[0].shape[0] == 0:  # no step was taken, but autograd must still find its way from the ys to `xs`
-        nothing = sum(x.sum() for x in sequences if x.is_floating_point())
-        ys = [y + nothing if y.is_floating_point() else y for y in ys]
+        nothing = sum(x.sum().real for x in sequences if x.is_floating_point() or x.is_complex())
+        ys = [y + nothing if y.is_floating_point() or y.is_complex() else y for y in ys]
     ys = [y.movedim(0, dim if -y.ndim <= dim < y.ndim else 0) for y in ys]
     return with_tensors(init, finals), with_tensors(first_y[0], ys)
 
@@ -72,20 +74,27 @@ def _looped(step: StepFunction, carries: Tensors, sequences: Tensors, reverse: b
 
 def _traced(step: StepFunction, initials: Tensors, sequences: Tensors, reverse: bool) -> tuple[Tensors, Tensors]:
     device, xs = sequences[0].device, _values(sequences)
+    yielded: list[Any] = []
+
+    def symbolic(values: Values, likes: Tensors, cell: Callable[[Value], Cell]) -> Tensors:
+        parts = iter(values)
+        whole = [Complex.of(next(parts), next(parts)) if like.is_complex() else next(parts) for like in likes]
+        return [Symbolic.of(cell(memory_of(value)), device, form_of(value)) for value in whole]
 
     def traced_step(carries: Values, position: Index) -> tuple[Values, Values]:
-        given = [carries, [at_step(x, position) for x in xs]]
-        nexts, ys = step(*([Symbolic.of(Cell.given_to_step(value), device) for value in part] for part in given))
+        slices = symbolic([at_step(x, position) for x in xs], sequences, Cell.given_to_step)
+        nexts, ys = step(symbolic(carries, initials, Cell.given_to_step), slices)
+        yielded.extend(ys)
         return _values(nexts), _values(ys)
 
-    results = over_time(xs[0].context, traced_step, _values(initials), xs[0].shape[0], reverse)
-    finals, ys = ([Symbolic.of(Cell(value), device) for value in part] for part in results)
-    return finals, ys
+    finals, stacked = over_time(xs[0].context, traced_step, _values(initials), xs[0].shape[0], reverse)
+    return symbolic(finals, initials, Cell), symbolic(stacked, yielded, Cell)
 
 
 def _values(tensors: Tensors) -> Values:
-    """A captured tensor becomes symbolic when it is first used."""
-    return [(tensor if isinstance(tensor, Symbolic) else tensor.clone()).cell.read() for tensor in tensors]
+    """A complex tensor gives its two parts. A captured tensor becomes symbolic when it is first used."""
+    whole = [(tensor if isinstance(tensor, Symbolic) else tensor.clone()).read() for tensor in tensors]
+    return [part for value in whole for part in ((value.real, value.imag) if isinstance(value, Complex) else [value])]
 
 
 def _variables_of(step: Any) -> dict[str, list[Any]]:

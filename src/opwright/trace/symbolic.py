@@ -16,6 +16,7 @@ from opwright.ir.interpreter import interpret
 from opwright.ir.node import postorder
 from opwright.ir.primitives import cast, with_gradient_of
 from opwright.torch_internals import private
+from opwright.trace.complex import Complex, Form, complex_dtype
 from opwright.trace.context import OpenStep, Unsupported
 from opwright.trace.lowerings.elementwise.casts import detach
 from opwright.trace.lowerings.indexing.scatters import patch_of
@@ -171,17 +172,23 @@ class Cell:
 class Symbolic(torch.Tensor):
     """It has a dtype, a device and an example's shape, and no data. The tracer intercepts everything done to it."""
 
-    cell: Cell
+    cell: Cell  # of a complex tensor, it holds the real view
+    form = Form.REAL
     _missed: Callable[[str], None] | None = None  # told of each attribute that an input is asked for, and lacks
 
     @staticmethod
-    def of(cell: Cell, device: torch.device) -> "Symbolic":
+    def of(cell: Cell, device: torch.device, form: Form = Form.REAL) -> "Symbolic":
         value = cell.read()
-        shape = value.context.hints(value.definition.shape)
-        tensor = private("wrapper_subclass")(Symbolic, shape, dtype=to_torch(value.dtype), device=device)
-        tensor.cell = cell
+        shape, dtype = value.context.hints(value.definition.shape), to_torch(value.dtype)
+        if form is not Form.REAL:
+            shape, dtype = shape[:-1], complex_dtype(value.dtype)
+        tensor = private("wrapper_subclass")(Symbolic, shape, dtype=dtype, device=device)
+        tensor.cell, tensor.form = cell, form
         value.context.stand_ins.append(weakref.ref(tensor))
         return tensor
+
+    def read(self) -> Value | Complex:
+        return self.form.read(self.cell.read())
 
     def __getattr__(self, name: str) -> Any:
         asker = str(sys._getframe(1).f_globals.get("__name__"))
@@ -211,14 +218,18 @@ class Symbolic(torch.Tensor):
         with np.errstate(all="ignore"):
             (array,) = interpret(alone, (), value.context.values, value.context.floats)
         with private("without_functions")():
-            return torch.from_numpy(np.array(array, order="C")).to(self.device, to_torch(value.dtype))
+            return self.copied_from(torch.from_numpy(np.array(array, order="C")).to(self.device, to_torch(value.dtype)))
+
+    def copied_from(self, memory: torch.Tensor) -> torch.Tensor:
+        """A new tensor of this one's form, from the value of its definition."""
+        return self.form.viewed(memory.contiguous() if self.form is not Form.REAL else memory).clone()
 
     def turn_into(self, real: torch.Tensor) -> None:
         """Become an ordinary tensor, in every place that holds this one."""
         with private("without_functions")():
             private("swap_tensors")(self, real)
             self.__class__ = torch.Tensor  # type: ignore[assignment]
-            del self.cell
+            del self.cell, self.form
 
     def become(self, cell: Cell) -> "Symbolic":
         """Change shape in place, as `unsqueeze_` does. Views taken before keep the old cell."""
@@ -229,8 +240,9 @@ class Symbolic(torch.Tensor):
         return self
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        value = self.cell.read()
-        return f"<symbolic {value.dtype} tensor of shape {value.context.hints(value.shape)}>"
+        value = self.read()
+        dtype = complex_dtype(value.memory.dtype) if isinstance(value, Complex) else value.dtype
+        return f"<symbolic {str(dtype).removeprefix('torch.')} tensor of shape {value.context.hints(value.shape)}>"
 
     def __format__(self, specification: str) -> str:
         return repr(self)

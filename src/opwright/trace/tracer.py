@@ -24,13 +24,14 @@ from opwright.ir.primitives import check_gradient
 from opwright.ir.sizes import Sizes, SizeValues
 from opwright.torch_internals import ThreadModes, private, size_hint
 from opwright.trace.body import Body
+from opwright.trace.complex import PARTS, Form, held_as
 from opwright.trace.context import TraceContext, Unsupported, float_guards_hold, size_symbol
 from opwright.trace.dispatch import Dispatcher
 from opwright.trace.diversions import Diversions
 from opwright.trace.functions import Functions
 from opwright.trace.guards.observer import Observer
 from opwright.trace.interrupts import then_always
-from opwright.trace.lowerings.elementwise.casts import detach
+from opwright.trace.lowerings.elementwise.casts import contiguous, detach
 from opwright.trace.names import Origin
 from opwright.trace.numbers import SymbolicFloat, SymbolicNumber
 from opwright.trace.rules import cotangent_for, failing, with_gradients
@@ -53,11 +54,15 @@ class Settings:
     autocast: torch.dtype | None
 
 
-Kind = tuple[torch.dtype, tuple[int, ...]]  # a dtype, and for each dimension 0, 1 or 2 for "more"
+Kind = tuple[torch.dtype, tuple[int, ...], Form]  # with, for each dimension, 0, 1 or 2 for "more"
 
 
 def kind_of(tensor: torch.Tensor) -> Kind:
-    return tensor.dtype, tuple([min(size_hint(extent), 2) for extent in tensor.shape])
+    return tensor.dtype, tuple([min(size_hint(extent), 2) for extent in tensor.shape]), Form.of(tensor)
+
+
+def _held_shape(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return (*tensor.shape, 2) if tensor.dtype.is_complex else tuple(tensor.shape)
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ class Trace:
     absent: tuple[tuple[int, str], ...] = ()  # the attributes that inputs were asked for, and did not have
     origins: tuple[tuple[Definition, Origin], ...] = ()  # where the body made its tensors, in order
     updates: Updates | None = None  # if it writes to inputs, whose new values are then the leading outputs
+    forms: tuple[Form, ...] | None = None  # of the result's tensors, if any of them or of the inputs is complex
 
     def inputs(self, arguments: Sequence[Any], captured: Sequence[Any], seed: Any = None) -> list[Any]:
         return [*arguments, *(seed if slot is None else captured[slot] for slot in self.extras)]
@@ -85,7 +91,7 @@ class Trace:
             if tensor is not None:
                 if kind_of(tensor) != kind:
                     return None
-                values.update((size_symbol(slot, dim), extent) for dim, extent in enumerate(tensor.shape))
+                values.update((size_symbol(slot, dim), extent) for dim, extent in enumerate(_held_shape(tensor)))
         try:
             for size, formula in self.derived.items():
                 values[size] = formula.evaluate(values)
@@ -117,8 +123,8 @@ def trace(
     captured: Sequence[torch.Tensor],
     settings: Settings,
 ) -> Trace:
-    """`structure` is that of `(args, kwargs)`, and `captured` stand for the state's tensors."""
-    return Tracer(floats, state, captured, settings).trace(body, structure, tensors)
+    """`structure` is that of `(args, kwargs)`, and `captured` stand for the state's tensors. All are real."""
+    return Tracer(floats, state, captured, settings, takes_complex=False).trace(body, structure, tensors)
 
 
 def _location(error: BaseException, body: Body) -> str:
@@ -147,6 +153,7 @@ class Tracer:
         settings: Settings,
         observer: Observer | None = None,
         twins: Twins | None = None,
+        takes_complex: bool = True,
     ) -> None:
         self.captured = list(captured)
         self.kept_tensors: list[Symbolic] = []  # those that outlive the trace, and depend on its inputs
@@ -154,6 +161,7 @@ class Tracer:
         self._context = TraceContext(
             list(map(size_hint, floats)), from_torch(settings.default_dtype), settings.device.type
         )
+        self._context.takes_complex = takes_complex
         self._observer = observer
         self._watch = observer.watch if observer else None
         self._dispatcher = Dispatcher(self._context, settings.device, self._capture, self._watch)
@@ -249,6 +257,7 @@ class Tracer:
         traced = program((resolved[tensor] for tensor in context.inputs), (resolved[output] for output in outputs))
         if body.memory_limit is not None:
             traced = traced.with_memory(MemoryRule(traced.memory.allowance, body.memory_limit, False, False))
+        is_complex = any(tensor.form is not Form.REAL for tensor in (*self._shown.values(), *results))
         return Trace(
             traced,
             layout,
@@ -260,6 +269,7 @@ class Tracer:
             tuple(self._absent),
             tuple((resolved[tensor], origin) for tensor, origin in self._dispatcher.origins if tensor in resolved),
             updates and updates.rewritten(resolved),
+            tuple(tensor.form for tensor in results) if is_complex else None,
         )
 
     def _outputs(self, results: list[Symbolic]) -> tuple[list[Definition], Updates | None]:
@@ -285,7 +295,7 @@ class Tracer:
             return [tensor.cell.read() for tensor in tensors_of(each_tensor(lambda x: x, tree))]
 
         def argument(like: Symbolic, value: Value) -> Symbolic:
-            tensor = dispatcher.symbolic(value, True)
+            tensor = dispatcher.symbolic(like.form.read(value), True)
             tensor._missed = like._missed
             return tensor
 
@@ -294,25 +304,33 @@ class Tracer:
         result = body.function(*cut[0], **cut[1])
         arguments, results = values_of([bound.args, bound.kwargs]), values_of(result)
         cotangents = list(map(cotangent_for, results))
-        given = [dispatcher.symbolic(cotangent, True) for cotangent in cotangents]
+        forms, result_forms = (
+            [tensor.form for tensor in tensors_of(each_tensor(lambda x: x, tree))]
+            for tree in ([bound.args, bound.kwargs], result)
+        )
+        given = [dispatcher.symbolic(form.read(c), True) for c, form in zip(cotangents, result_forms, strict=True)]
         self._in_backward.add(body)
         try:
             with torch.enable_grad(), self._context.tracing_backward():
-                gradients = [next(iter(values_of(gradient)), None) for gradient in body.given_gradients(given, bound)]
+                found = each_tensor(lambda x: x, body.given_gradients(given, bound))
+            gradients = [None if g is None else held_as(g.read(), form) for g, form in zip(found, forms, strict=True)]
         except NotImplementedError:  # PyTorch's way to say "no gradient", which must not stop the forward pass
             gradients = [failing(check_gradient, argument) for argument in arguments]
         finally:
             self._in_backward.remove(body)
         ruled = iter(with_gradients(results, arguments, cotangents, gradients))
-        return each_tensor(lambda _: dispatcher.symbolic(next(ruled)), result)
+        return each_tensor(lambda x: dispatcher.symbolic(x.form.read(next(ruled))), result)
 
     def _input(self, tensor: torch.Tensor, position: int) -> Symbolic:
-        if tensor.ndim > MOST_DIMENSIONS:
+        form, shape = Form.of(tensor) if self._context.takes_complex else Form.REAL, _held_shape(tensor)
+        if len(shape) > MOST_DIMENSIONS:
             raise Unsupported(
-                f"a tensor has {tensor.ndim} dimensions, and the limit is {MOST_DIMENSIONS}. Flatten some."
+                f"a tensor has {len(shape)} dimensions, and the limit is {MOST_DIMENSIONS}. Flatten some."
             )
-        dtype: DType = from_torch(tensor.dtype)
-        definition = self._context.add_input(map(size_hint, tensor.shape), dtype)
+        dtype: DType = from_torch(tensor.dtype if form is Form.REAL else tensor.dtype.to_real())
+        definition = self._context.add_input(map(size_hint, shape), dtype)
+        if form is not Form.REAL:
+            self._context.same(definition.shape[-1], PARTS)
         self._kinds[definition] = kind_of(tensor)
         self._positions[definition] = position
         first = self._twins.get(position, position) if self._twins else position
@@ -320,7 +338,7 @@ class Tracer:
             return self._shown[first]
         value = Value(self._context, definition, dtype)
         cell = Cell(value, True, None if self._twins is None else self._writes.new_log(definition.slot, value))
-        symbolic = self._shown[first] = Symbolic.of(cell, self._dispatcher.device)
+        symbolic = self._shown[first] = Symbolic.of(cell, self._dispatcher.device, form)
         symbolic._missed = partial(_note_absent, self._absent, len(self._context.inputs) - 1, weakref.ref(tensor))
         return symbolic
 
@@ -345,11 +363,14 @@ class Tracer:
     def _result(self, item: Any) -> Any:
         if isinstance(item, SymbolicNumber):
             return item.plain()
-        if not isinstance(item, (*VALUES, float, torch.Tensor)):
+        if not isinstance(item, (*VALUES, float, complex, torch.Tensor)):
             raise Unsupported(
                 f"an op cannot return a {type(item).__name__}. It takes and returns tensors, in tuples or dicts."
             )
-        return self._dispatcher.lifted(item)
+        item = self._dispatcher.lifted(item)
+        if isinstance(item, Symbolic) and item.form is not Form.REAL and not item.cell.is_argument:
+            return self._dispatcher.symbolic(item.form.read(contiguous(item.cell.read())))  # its parts are neighbours
+        return item
 
 
 def _note_absent(absent: dict[tuple[int, str], None], slot: int, real: weakref.ref[torch.Tensor], name: str) -> None:

@@ -85,6 +85,8 @@ def flatten(tree: Any, tensors: list[Any], floats: list[Any] | None, depth: int 
     if isinstance(tree, float | torch.SymFloat) and floats is not None:
         floats.append(tree if isinstance(tree, torch.SymFloat) else float(tree))
         return FLOAT
+    if isinstance(tree, complex):  # the text tells 0.0 from -0.0, which lie on two sides of a branch cut
+        return "value", repr(tree), tree
     if isinstance(tree, (*VALUES, float)):
         return "value", type(tree), tree
     if not is_container(tree):

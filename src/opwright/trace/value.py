@@ -94,7 +94,7 @@ def from_torch(dtype: Any) -> DType:
     dtype = {float: torch.float64, int: torch.int64, bool: torch.bool}.get(dtype, dtype)
     found = DTYPES.get(str(dtype).removeprefix("torch."))
     if found is None:
-        raise Unsupported(f"{dtype} is not supported. Use a real floating-point type, an integer type or bool.")
+        raise Unsupported(f"{dtype} is not supported here. Use a real floating-point type, an integer type or bool.")
     return found
 
 
@@ -104,7 +104,7 @@ def to_torch(dtype: DType) -> torch.dtype:
 
 def scalar(number: Number, dtype: DType) -> Expr:
     if isinstance(number, complex):
-        raise Unsupported("complex numbers are not supported. Compute the real and imaginary parts apart.")
+        raise Unsupported("this operator takes no complex numbers here. Compute the real and imaginary parts apart.")
     return typed(IndexValue.build(number) if isinstance(number, Index) else number, dtype.compute)
 
 

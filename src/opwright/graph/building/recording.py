@@ -71,6 +71,8 @@ def record_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         call = function._resolve(*examples)
         if call.trace.updates:
             raise ValueError("in a graph an op cannot update its arguments. Return the new values, and assign them")
+        if call.trace.forms is not None:
+            raise ValueError("a graph has no complex tensors. Have the op take and return their real views")
         return call.trace, call.inputs, call.floats
 
     return _record(function.__name__, traced, (tuple(args), dict(kwargs)), None)

@@ -43,7 +43,10 @@ def exact_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     structure = flatten((args, kwargs), tensors, [])
     if in_dual_level() or torch.jit.is_tracing() or not all(map(is_ordinary, tensors)):
         return None
-    layouts = [(type(t), t.dtype, t.device, t.shape, t.stride(), t.requires_grad, t.is_inference()) for t in tensors]
+    layouts = [
+        (type(t), t.dtype, t.device, t.shape, t.stride(), t.requires_grad, t.is_inference(), t.is_conj())
+        for t in tensors
+    ]
     return (
         structure,
         torch.is_grad_enabled(),

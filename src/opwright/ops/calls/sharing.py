@@ -93,4 +93,4 @@ def _is_same(a: Any, b: Any) -> bool:
         is_plain(t) and t is _innermost(t) and not (t.requires_grad and torch.is_grad_enabled()) for t in (a, b)
     ):
         return False
-    return len({(t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_neg()) for t in (a, b)}) == 1
+    return len({(t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_neg(), t.is_conj()) for t in (a, b)}) == 1

@@ -11,6 +11,7 @@ from opwright.ir.definitions import program
 from opwright.ir.sizes import SizeValues
 from opwright.ops.calls.arguments import Arguments, settings_for
 from opwright.ops.calls.autograd import apply
+from opwright.ops.calls.complex_tensors import real_views
 from opwright.ops.calls.instance import Instance
 from opwright.ops.calls.recompiles import Recompiles
 from opwright.ops.calls.sharing import twins_of
@@ -172,5 +173,6 @@ def _fill_in(
     outputs = [(tensor, output) for tensor in kept if (output := tensor.final_definition()) is not None]
     if outputs and all(map(is_ordinary, inputs)):
         instance = Instance(program(found.program.inputs, [output for _, output in outputs]), values)
-        for (tensor, _), real in zip(outputs, apply(instance, tuple(map(float, floats)), inputs), strict=True):
-            tensor.turn_into(real.clone())
+        views = real_views(inputs)
+        for (tensor, _), real in zip(outputs, apply(instance, tuple(map(float, floats)), views), strict=True):
+            tensor.turn_into(tensor.copied_from(real))

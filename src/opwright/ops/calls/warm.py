@@ -48,7 +48,9 @@ class _Source(Script):
         if isinstance(value, float | np.floating):
             self.require(kind)
             return _Variable(name, float(value))
-        if isinstance(value, (*VALUES, np.generic)):
+        if isinstance(value, complex | np.complexfloating):
+            self.require(f"{kind} and repr({name}) == {self.name(repr(value))}")
+        elif isinstance(value, (*VALUES, np.generic)):
             self.require(f"{kind} and {name} == {self.name(value)}")
         else:
             same = f"{self.name(Identity)}({name}) == {self.name(Identity(value))}"

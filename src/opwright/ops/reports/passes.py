@@ -19,6 +19,7 @@ from opwright.ir.kernel.steps import Convolve, OpaqueStep, Repeat
 from opwright.ir.loops import repeated_leaves
 from opwright.ir.node import rewrite
 from opwright.ir.sizes import Sizes, SizeValues
+from opwright.ops.calls.complex_tensors import real_views
 from opwright.ops.calls.instance import Derivative, Instance, Training
 from opwright.ops.calls.traces import ResolvedCall
 from opwright.ops.calls.updates import in_place_instance
@@ -95,7 +96,7 @@ class Report:
     """Backward is for the inputs that require a gradient, or for all that could if none does and none is updated."""
 
     def __init__(self, body: Body, call: ResolvedCall, target: Target) -> None:
-        self.inputs = [torch.empty((), dtype=torch.int64) if t is None else t for t in call.inputs]
+        self.inputs = [torch.empty((), dtype=torch.int64) if t is None else t for t in real_views(call.inputs)]
         self.input_names = input_names(body, call)
         self.training: Training | None = None
         self.derivative: Derivative | None = None

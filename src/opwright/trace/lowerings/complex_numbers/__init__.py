@@ -1,0 +1,1 @@
+"""The operators on complex tensors, each in terms of the real ones."""
