@@ -13,7 +13,7 @@ import torch
 from opwright.ir.definitions import Define, Definition, Program, RuleResult
 from opwright.ir.node import postorder, rewrite
 from opwright.trace.lowerings.elementwise.casts import detach
-from opwright.trace.rules import cotangent_for, with_gradients
+from opwright.trace.lowerings.rules import cotangent_for, with_gradients
 from opwright.trace.symbolic import Cell, Symbolic
 from opwright.trace.trees import tensors_of
 from opwright.trace.value import Value

@@ -19,7 +19,7 @@ from opwright.trace.complex import Complex, held_as
 from opwright.trace.dispatch import Dispatcher
 from opwright.trace.lowerings.creation.constructors import filled
 from opwright.trace.lowerings.elementwise.casts import detach
-from opwright.trace.rules import cotangent_for, definitions_of, failing, with_gradients, without_gradients
+from opwright.trace.lowerings.rules import cotangent_for, definitions_of, failing, with_gradients, without_gradients
 from opwright.trace.symbolic import Cell, Symbolic
 from opwright.trace.trees import tensors_of, tree_map
 from opwright.trace.value import Value

@@ -32,9 +32,9 @@ from opwright.trace.functions import Functions
 from opwright.trace.guards.observer import Observer
 from opwright.trace.interrupts import then_always
 from opwright.trace.lowerings.elementwise.casts import contiguous, detach
+from opwright.trace.lowerings.rules import cotangent_for, failing, with_gradients
 from opwright.trace.names import Origin
 from opwright.trace.numbers import SymbolicFloat, SymbolicNumber
-from opwright.trace.rules import cotangent_for, failing, with_gradients
 from opwright.trace.settled import replace_in_holders, settle
 from opwright.trace.state import State
 from opwright.trace.symbolic import COMPILED_CODE, Cell, Symbolic, stored

@@ -18,8 +18,8 @@ from opwright.trace.lowerings.linalg import eliminations
 from opwright.trace.lowerings.linalg.contractions import matmul
 from opwright.trace.lowerings.linalg.eliminations import LU, Matrix, Vector
 from opwright.trace.lowerings.linalg.matrices import tril, triu
+from opwright.trace.lowerings.rules import Gradients, cotangent_for, with_gradients
 from opwright.trace.lowerings.shapes.views import expand, matrix_transpose, squeeze, unsqueeze
-from opwright.trace.rules import Gradients, cotangent_for, with_gradients
 from opwright.trace.table import Autocast, lowers
 from opwright.trace.value import Value, broadcast_shape, elementwise
 
