@@ -315,6 +315,24 @@ def test_a_compiled_backward_reads_the_old_values(compiled):
     torch.testing.assert_close((gain.grad, state), (old, old * 2))
 
 
+@pytest.mark.parametrize("compiled", _BACK_ENDS[2:], indirect=True)
+def test_a_compiled_write_to_a_cache_copies_none_of_it(compiled):
+    read = ow.op(lambda cache, rows, index: cache.index_copy_(0, index, rows)[index - 1] * rows)
+
+    @compiled
+    def step(caches, rows, index):
+        scratch = torch.zeros(3, 64)
+        write_rows(scratch, rows, index % 3)
+        return read(caches[0], read(caches[1], rows + 1, index), index) + scratch.sum(0)
+
+    caches, rows = torch.ones(2, 4096, 64), torch.ones(1, 64)
+    step(caches, rows, torch.tensor([5]))
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        result = step(caches, rows, torch.tensor([6]))
+    assert result.unique().tolist() == [9] and caches[:, 4:8, 0].tolist() == [[1, 2, 4, 1], [1, 2, 2, 1]]
+    assert max(event.cpu_memory_usage for event in profiler.events()) < caches[0].nbytes
+
+
 def test_an_exported_model_updates_its_buffers():
     model = Tracker()
     exported = torch.export.export(copy.deepcopy(model), (torch.randn(6, 4),)).module()

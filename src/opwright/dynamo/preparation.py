@@ -3,7 +3,19 @@
 import torch
 from torch.fx import Graph, Node
 
-from opwright.dynamo.nodes import SymbolicLayout, aten, is_alias, is_random, is_tensor, name_of, shape_of, value_of
+from opwright.dynamo.nodes import (
+    SymbolicLayout,
+    aten,
+    is_alias,
+    is_random,
+    is_tensor,
+    name_of,
+    owner_of,
+    shape_of,
+    value_of,
+    written_by,
+)
+from opwright.dynamo.op_updates import unwrap_updates
 from opwright.dynamo.roles import is_pointwise, is_product
 from opwright.dynamo.updates import update_in_place
 
@@ -13,6 +25,7 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 def prepare(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.true_divide.Tensor):  # by a symbolic float
         node.target = aten.div.Tensor
+    unwrap_updates(graph)
     update_in_place(graph)
     _copy_constructors(graph)
     _sink_reshapes(graph)
@@ -20,9 +33,10 @@ def prepare(graph: Graph) -> None:
 
 def _copy_constructors(graph: Graph) -> None:
     """Each user gets its own `arange` or `zeros`, which then takes no memory and ties no regions together."""
+    written = {owner_of(tensor) for node in graph.nodes for tensor in written_by(node)}
     for node in list(graph.nodes):
         is_constructor = name_of(node) and is_tensor(node) and not any(map(is_tensor, node.all_input_nodes))
-        if is_constructor and node.target.namespace == "aten" and not is_random(node):
+        if is_constructor and node.target.namespace == "aten" and not is_random(node) and node not in written:
             for user in [user for user in node.users if name_of(user) and not is_alias(user)]:
                 if len(node.users) > 1:
                     with graph.inserting_before(user):

@@ -28,8 +28,8 @@ def update_in_place(graph: Graph) -> None:
         target, changed = update.args[:2]
         if not _changes_part(changed, target) or update.users:
             continue
-        is_old_needed = any(position[x] > position[changed] for x in _readers(target) if x is not update)
-        if is_old_needed or any(x.op == "output" or "as_strided" in name_of(x) for x in _readers(changed)):
+        is_old_needed = any(position[x] > position[changed] for x in readers_of(target) if x is not update)
+        if is_old_needed or any(x.op == "output" or "as_strided" in name_of(x) for x in readers_of(changed)):
             continue
         changed.replace_all_uses_with(target)
         if changed.target in _VIEWS:
@@ -58,8 +58,8 @@ def _changes_part(changed: Node, target: Node) -> bool:
     return changed.target in _VIEWS or (None not in whole and all(is_small))
 
 
-def _readers(node: Node) -> Iterator[Node]:
+def readers_of(node: Node) -> Iterator[Node]:
     for user in node.users:
         yield user
         if is_alias(user) and user.target is not aten.copy_.default:
-            yield from _readers(user)
+            yield from readers_of(user)
