@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from timing import compiled, duration, forward, geometric_mean, interleaved, show, verdict
 
-FILES = sorted((Path(__file__).parents[1] / "examples" / "gallery").glob("*.py"))
+GALLERY = Path(__file__).parents[1] / "examples" / "gallery"
+FILES = [file for file in sorted(GALLERY.glob("*.py")) if file.stem != "adamw"]  # which has a section of its own
 
 
 def forward_and_backward(function, arguments):

@@ -14,6 +14,7 @@ import specialist
 import startup
 import timing
 import torch
+import updates
 
 from opwright.backends.cpu.detection import host_target
 
@@ -34,6 +35,8 @@ SECTIONS = {
     "attention": pairwise.naive_attention,
     "solves": specialist.small_solves,
     "int4": specialist.packed_weights,
+    "adamw": updates.adamw,
+    "cache": updates.cache,
     "gallery": gallery.gallery,
     "complex": complex_numbers.complex_numbers,
     "sparse": sparse.block_sparse,

@@ -121,7 +121,26 @@ def assert_matches_reference(reference, device):
 
 
 def test_every_file_has_a_reference():
-    assert {file.stem for file in GALLERY.glob("*.py")} == {reference.__name__ for reference in SIZES}
+    assert {file.stem for file in GALLERY.glob("*.py")} == {"adamw", *(reference.__name__ for reference in SIZES)}
+
+
+def test_the_optimizer_follows_pytorch_s(device):
+    names = runpy.run_path(str(GALLERY / "adamw.py"))
+    exact = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(9, 37), (37,), (), (2, 3, 5)]]
+    weights = [weight.detach().float().to(device).requires_grad_() for weight in exact]
+    optimizers = names["AdamW"](weights, lr=0.1), torch.optim.AdamW(exact, lr=0.1)
+    for step in range(4):
+        for weight, wide in zip(weights, exact, strict=True):
+            wide.grad = torch.randn_like(wide)
+            weight.grad = wide.grad.float().to(device)
+        before = ow.cache_info()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.param_groups[0]["lr"] *= 0.9
+        after = ow.cache_info()
+        assert not step or (after.compiles, after.launches) == (before.compiles, before.launches + len(weights))
+    torch.testing.assert_close([weight.cpu() for weight in weights], [wide.float() for wide in exact])
+    ow.check(names["adamw"], *names["example"]([(5, 3), (4,)]))
 
 
 @pytest.mark.parametrize("reference", SIZES)

@@ -46,14 +46,35 @@ class Case(NamedTuple):
         shapes = [tuple(n + self.growth * (n == largest > 1) for n in argument.shape) for argument in self.arguments]
         return self._replace(arguments=tuple(a._replace(shape=s) for a, s in zip(self.arguments, shapes, strict=True)))
 
-    def source(self):
+    def versions(self):
+        """From the number of each value that an argument holds at some time, to that argument's."""
+        is_writable = [a.repeats is None and not a.dtype.endswith("float16") for a in self.arguments]
+        found = {n: n for n in range(len(self.arguments)) if is_writable[n]}
+        for n, step in enumerate(self.steps, len(self.arguments)):
+            if "changed(" in step and operands_of(step)[0] in latest(found):
+                found[n] = found[operands_of(step)[0]]
+        return found
+
+    def written(self):
+        return {argument for n, argument in self.versions().items() if n != argument}
+
+    def source(self, in_place=True):
+        """In place, the values are copies of an argument that is updated, but for the last, which is itself."""
         names = [f"v{n}" for n in range(len(self.arguments) + len(self.steps))]
         lines = [f"def body({', '.join(names[: len(self.arguments)])}, s):"]
-        lines += [f"{names[n]} = {step.partition(': ')[2]}" for n, step in enumerate(self.steps, len(self.arguments))]
+        versions = self.versions() if in_place else {}
+        lines += [f"a{n}, v{n} = v{n}, v{n}.clone()" for n in self.written() if in_place]
+        for n, step in enumerate(self.steps, len(self.arguments)):
+            text = step.partition(": ")[2]
+            lines.append(
+                f"v{n} = " + (re.sub(r"changed\(v\d+", f"overwritten(a{versions[n]}", text) if n in versions else text)
+            )
+        for n in latest(versions) - set(range(len(self.arguments))):
+            names[n] = f"a{versions[n]}"
         return "\n    ".join([*lines, f"return [{', '.join(names[n] for n in self.outputs)}]"])
 
-    def body(self):
-        exec(self.source(), names := dict(NAMES))
+    def body(self, in_place=False):
+        exec(self.source(in_place), names := dict(NAMES))
         return names["body"]
 
     def without_dead_steps(self):
@@ -76,6 +97,10 @@ def quietly():
 
 def operands_of(step):
     return [int(number) for number in re.findall(r"\bv(\d+)", step)]
+
+
+def latest(versions):
+    return set({argument: n for n, argument in versions.items()}.values())
 
 
 def values_for(argument, generator):
@@ -161,6 +186,22 @@ def updated(x, key, value):
     return x
 
 
+def overwritten(x, update):
+    update(x)
+    return x.clone()
+
+
+def changed(x, update):
+    return overwritten(x.clone(), update)
+
+
+def spread(x, length, count):
+    """Indices below `length` that depend on data, and are distinct if there is room."""
+    if length < count:
+        raise IndexError("they would repeat")
+    return (places(x, length).flatten()[:1] + torch.arange(count)) % length
+
+
 def added(x, key, value):
     x = x.clone()
     x[key] += value
@@ -177,3 +218,4 @@ NAMES |= {"np": np, "finite": finite, "where_positive": where_positive, "offsets
 NAMES |= {"Spike": Spike, "Reversed": Reversed, "Gated": Gated, "checkpoint": checkpoint}
 NAMES |= {"invertible": invertible, "definite": definite}
 NAMES |= {"paired": paired, "parts": parts}
+NAMES |= {"changed": changed, "overwritten": overwritten, "spread": spread}

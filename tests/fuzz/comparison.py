@@ -10,6 +10,7 @@ from fuzz.reference import Reference, derivatives
 import opwright as ow
 from opwright.backends.cpu.launch import Cpu
 from opwright.compiler.tuning.requests import random_schedules
+from opwright.ops.copies import copy_of
 
 
 def faults_of(case, device):
@@ -18,7 +19,7 @@ def faults_of(case, device):
     def allocator(shape, strides, dtype):
         return lambda: guarded(shape, strides, dtype, at_start)
 
-    op = ow.op(case.body())
+    op = ow.op(case.body(in_place=True))
     guarding = mock.patch.object(Cpu, "allocator", staticmethod(allocator))
     schedules = random_schedules(case.schedules) if case.schedules else nullcontext()
     with guarding, schedules, quietly():
@@ -31,19 +32,25 @@ def faults_of(case, device):
 def _compare(op, case, device, at_start):
     pairs = zip(case.tensors(), case.arguments, strict=True)
     tensors = [repeated(laid_out(values, argument.layout, device, at_start), argument) for values, argument in pairs]
+
+    def call(*given):
+        """What is written is a copy, so that it is no leaf, and its memory can be written."""
+        room = (lambda t: guarded(t.shape, t.stride(), t.dtype, at_start).copy_(t)) if device == "cpu" else copy_of
+        return op(*(room(tensor) if n in case.written() else tensor for n, tensor in enumerate(given)), GAIN)
+
     try:
         case.body()(*case.tensors(), GAIN)
     except (RuntimeError, IndexError, ValueError) as refusal:  # the grown sizes do not suit it
         if device == "cuda":
             return []  # a failed check would end this process's use of the GPU
         try:
-            op(*tensors, GAIN)
+            call(*tensors)
         except (RuntimeError, IndexError, ValueError):
             return []
         return [f"it ran, though PyTorch refuses: {refusal}"]
     case, reference = _with_reference(case)
     launches, layout = ow.cache_info().launches, case.arguments[-1].layout
-    levels = derivatives(case, lambda *t: op(*t, GAIN), tensors, lambda t: laid_out(t, layout, device, at_start))
+    levels = derivatives(case, call, tensors, lambda t: laid_out(t, layout, device, at_start))
     if ow.cache_info().launches == launches and any(output.numel() for output in levels[0]):
         return ["no kernel was launched"]
     return reference.faults(levels)

@@ -4,8 +4,8 @@ import math
 import re
 
 import torch
-from fuzz.cases import GAIN, NAMES, Argument, Case, operands_of, quietly
-from fuzz.grammar import FAMILIES
+from fuzz.cases import GAIN, NAMES, Argument, Case, latest, operands_of, quietly
+from fuzz.grammar import FAMILIES, UPDATES
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
@@ -135,10 +135,12 @@ def _is_tame(value):
     return not value.numel() or value.double().nan_to_num(0, 0, 0).abs().max() <= _LARGEST
 
 
-def _step(draws, family, values):
+def _step(draws, family, values, writable):
     """Its text and its value, or None if PyTorch refuses it."""
     last = len(values) - 1
     numbers = {"x": last - min(draws.below(last + 1), draws.below(last + 1), draws.below(last + 1))}
+    if family is UPDATES and writable and not draws.one_in(6):
+        numbers["x"] = draws.among(sorted(writable))
     text = re.sub("«(.*?)»", lambda match: draws.among(match[1].split("|")), draws.among(family))
     text = text.format_map(_Settings(draws, values[numbers["x"]]))
     numbers |= {name: draws.below(last + 1) for name in "yz" if re.search(rf"\b{name}\b", text)}
@@ -162,11 +164,14 @@ def case_of(recipe):
     values, steps = case.tensors(), []
     for draws in map(_Draws, recipe[1]):
         family = draws.among(FAMILIES)
-        if found := next(filter(None, (_step(draws, family, values) for _ in range(_TRIES))), None):
+        writable = latest(case._replace(steps=tuple(steps)).versions())
+        if found := next(filter(None, (_step(draws, family, values, writable) for _ in range(_TRIES))), None):
             steps.append(found[0])
             values.append(found[1])
     unused = set(range(len(case.arguments), len(values))) - {n for step in steps for n in operands_of(step)}
     outputs = (*sorted(unused, reverse=True)[:3], *([] if extra is None else [extra % len(values)]))
+    updated = latest(case._replace(steps=tuple(steps)).versions()) - {*range(len(case.arguments)), *outputs}
+    outputs += tuple(sorted(updated))
     if not steps:
         return None
     case = case._replace(steps=tuple(steps), outputs=outputs).without_dead_steps()

@@ -161,7 +161,30 @@ COMPLEX = _family(
         parts(added(paired(x, y), np.s_[{key}], paired(y, x)[{key}]))
     """,
 )
+# Where x is an argument, as it is after the updates so far, the op updates that very argument.
+UPDATES = _family(
+    moves="""
+        changed(x, lambda t: t[{key}].«copy_(y[{key}])|fill_(1)|zero_()») ~ changed(x, lambda t: t.copy_(y))
+        changed(x, lambda t: t.«select({dim}, 0)|narrow({dim}, 1, 1)|narrow({dim}, 0, 2)».copy_(y.narrow({dim}, 0, 1)))
+        changed(x, lambda t: t.select({dim}, -1).copy_(y.select({dim}, 0)))
+        changed(x, lambda t: t.copy_(x.flip({dims})))
+        changed(x, lambda t: t.index_fill_({dim}, places(y, x.shape[{dim}]).flatten()[:«1|3|9»], 2))
+        changed(x, lambda t: t.index_copy_({dim}, spread(z, x.shape[{dim}], 2), y.narrow({dim}, 0, 2)))
+        changed(x, lambda t: t«|.transpose({dim}, 0)|[1:]».index_put_((spread(z, 5, «2|5»),), y.flatten()[0]))
+        changed(x, lambda t: t.masked_fill_(y > 0.5, 0)) ~ changed(x, lambda t: t.detach()[{key}].zero_())
+    """,
+    computes="""
+        changed(x, lambda t: t.«add|mul|sub»_(«y|{number}»)) ~ changed(x, lambda t: t[{key}].«add|mul»_(«y|z»[{key}]))
+        changed(x, lambda t: t.select({dim}, 0).add_(y.select({dim}, -1))) ~ changed(x, lambda t: t.diagonal().mul_(2))
+    """,
+    sums="""
+        changed(x, lambda t: t.lerp_(y, 0.25)) ~ changed(x, lambda t: t.sub_(y.mean({dims}, True)))
+        changed(x, lambda t: t.index_add_({dim}, places(z, x.shape[{dim}]).flatten()[:2], y.narrow({dim}, 0, 2)))
+        changed(x, lambda t: t.scatter_add_({dim}, places(z, x.shape[{dim}]).expand_as(y), y))
+    """,
+)
 
 # A family that is listed more often is drawn more often.
 FAMILIES = [*[BINARY, UNARY, REDUCTIONS, VIEWS] * 3, *[PAIRS, WINDOWS, INDICES] * 2, TYPES, SCANS, FUNCTIONS, MATRICES]
 FAMILIES += [COMPLEX]
+FAMILIES += [UPDATES] * 3

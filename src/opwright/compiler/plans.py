@@ -43,7 +43,7 @@ class Request:
         """For tensors that lie in memory as these do. Their strides are added to the sizes."""
         classes, values = _classified([(tensor.shape, tensor.stride()) for tensor in tensors], values)
         on_host = frozenset(slot for slot, t in enumerate(tensors) if target.has_own_memory and t.is_cpu and not t.ndim)
-        return Request(program, CallLayout(classes, into, on_host), target, current_policy()), values
+        return Request(program, CallLayout(classes, into, on_host.difference(into)), target, current_policy()), values
 
     def of_trips(self, loop: Repeat, values: SizeValues) -> "list[tuple[Request, SizeValues]]":
         """For the body of one of this program's loops."""
