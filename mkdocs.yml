@@ -19,6 +19,7 @@ nav:
       - tutorial.md
       - language.md
       - state.md
+      - updates.md
       - pytorch.md
       - library.md
   - Devices:

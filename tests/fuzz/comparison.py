@@ -51,7 +51,10 @@ def _compare(op, case, device, at_start):
     case, reference = _with_reference(case)
     launches, layout = ow.cache_info().launches, case.arguments[-1].layout
     levels = derivatives(case, call, tensors, lambda t: laid_out(t, layout, device, at_start))
-    if ow.cache_info().launches == launches and any(output.numel() for output in levels[0]):
+    fresh = [
+        out for n, out in zip(case.outputs, levels[0], strict=True) if n not in case.versions() or not case.written()
+    ]
+    if ow.cache_info().launches == launches and any(output.numel() for output in fresh):
         return ["no kernel was launched"]
     return reference.faults(levels)
 

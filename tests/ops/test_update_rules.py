@@ -377,3 +377,12 @@ def test_check_finds_a_wrong_update():
     differs = ow.op(lambda cache: cache[0].add_(1 if type(cache) is torch.Tensor else 2).sum() * 0)
     with pytest.raises(ow.CheckError, match="what it leaves in `cache`"):
         ow.check(differs, torch.zeros(4, 3))
+
+
+def test_a_buffer_that_is_assigned_its_own_update_stays_real():
+    layer, x = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), torch.randn(3, 4)
+    plain, op = copy.deepcopy(layer), ow.op(lambda x: layer(x))
+    ow.check(op, x)
+    for _ in range(3):
+        torch.testing.assert_close(op(x), plain(x))
+    torch.testing.assert_close(layer.state_dict(), plain.state_dict())

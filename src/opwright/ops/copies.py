@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from opwright.trace.trees import tree_map
+from opwright.trace.trees import leaves_of, tree_map
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -26,4 +26,7 @@ class Substituting(TorchFunctionMode):
     def __torch_function__(self, func: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         given, named = tree_map(lambda item: self._copies.get(id(item), item), (tuple(args), kwargs or {}))
         result = func(*given, **named)
-        return args[0] if args and result is given[0] else result  # `self.total += 1` assigns it
+        originals = (
+            item for item in leaves_of((args, kwargs)) if id(item) in self._copies and self._copies[id(item)] is result
+        )
+        return next(originals, result)  # `self.total += 1` assigns it

@@ -58,9 +58,10 @@ _REFUSED = {
         for name in "sort argsort msort topk kthvalue median nanmedian mode quantile".split()
     },
     **dict.fromkeys(
-        "backward grad grad_fn requires_grad requires_grad_ register_hook retain_grad".split(),
+        "backward grad_fn requires_grad requires_grad_ register_hook retain_grad".split(),
         "autograd cannot be used inside an op, whose gradient is derived. Use .detach() or register_backward.",
     ),
+    "grad": "a body cannot read a tensor's `grad`. Pass the gradients as arguments.",
     **dict.fromkeys(
         "stride storage_offset data_ptr untyped_storage as_strided".split(),
         "one body serves every memory layout, so it cannot ask about or set one. Use views such as unfold.",
@@ -126,8 +127,9 @@ class Dispatcher(TorchFunctionMode):
             result = self._answer(func, kinds, args, kwargs)
             if self._depth == 1 and self.outermost and isinstance(result, Symbolic | tuple | list):
                 self._note_origins(func.__name__, result, stack_from(sys._getframe(1), self.outermost))
-            if isinstance(result, Symbolic) and result.cell.updates and args and result is self.lifted(args[0]):
-                return args[0]  # `self.total += 1` assigns this, and must not put a stand-in where a real tensor was
+            if isinstance(result, Symbolic) and result.cell.updates:
+                # `self.total += 1` assigns this, and must not put a stand-in where a real tensor was.
+                return next((given for given in tensors_of((args, kwargs)) if self.lifted(given) is result), result)
             return result
         finally:
             self._depth -= 1
