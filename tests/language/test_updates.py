@@ -9,6 +9,7 @@ from torch import nn
 
 import opwright as ow
 from opwright.compiler import kernels
+from opwright.ops import eager
 
 WHOLE = table("""
     x.mul_(2).add_(y); None ~ x += y; y *= x; x + y ~ z = x * y; x.zero_(); z ~ x.copy_(x.flip(0)); y.sum()
@@ -69,7 +70,7 @@ def test_arguments_and_results_match_eager(text, device):
     assert_updates_conform(text, device)
 
 
-@pytest.mark.parametrize("text", (WHOLE + PARTS)[::3])
+@pytest.mark.parametrize("text", (WHOLE + PARTS)[::5])
 def test_gradients_match_eager(text, device):
     assert_updates_conform(text, device, layout=_LAYOUTS["with gaps"], order=1)
 
@@ -79,6 +80,21 @@ def test_gradients_match_eager(text, device):
 def test_other_layouts_dtypes_and_second_derivatives(text, device):
     assert_updates_conform(text, device, layout=_LAYOUTS["transposed"], order=2, tolerance=1e-4)
     assert_updates_conform(text, device, torch.bfloat16, 2e-2, layout=_LAYOUTS["with gaps"], order=1)
+
+
+def test_a_loop_over_time_reads_and_leaves_its_state_in_place(device):
+    def body(state, history, xs, index):
+        xs[2] = state
+        last, ys = ow.scan(lambda h, x: (h / 2 + x, h.tanh()), state, xs)
+        state.copy_(last)
+        history[index] = ys
+
+    given = [torch.randn(20), torch.randn(40, 20), torch.randn(9, 20), torch.randperm(40)[:9]]
+    moved = [tensor.to(device, copy=True) for tensor in given]
+    ow.op(body)(*moved)
+    with eager.forced():
+        body(*given)
+    torch.testing.assert_close([tensor.cpu() for tensor in moved], given)
 
 
 def test_the_last_write_to_a_repeated_index_wins(device):

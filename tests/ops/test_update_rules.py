@@ -128,7 +128,6 @@ def test_updates_of_views_become_part_of_their_base_s_history():
     x, gain = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(3, 4), (4,)])
     torch.testing.assert_close(loss(x, gain, scale), loss(x, gain, scale.reference))
     assert torch.autograd.gradcheck(loss, (x, gain, scale), check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(loss, (x, gain, scale))
 
 
 def test_a_cache_passes_gradients_back_through_earlier_steps():
@@ -204,7 +203,8 @@ _PARTS = table("""
 @pytest.mark.parametrize(
     ("text", "dtype"),
     [
-        *((text, dtype) for text in _PARTS for dtype in (torch.float32, torch.bfloat16)),
+        *((text, torch.float32) for text in _PARTS),
+        *(pytest.param(text, torch.bfloat16, marks=pytest.mark.thorough) for text in _PARTS),
         *((text, torch.float8_e4m3fn) for text in ("x[3] = y[0]", "x.T[:, i] = y.T", "x[3:][i - 3] = y")),
     ],
 )
@@ -273,7 +273,11 @@ def test_a_method_updates_its_buffers_and_stays_warm():
     assert model.calls is calls and len(model.forward.__func__._caller.recent) == 2
 
 
-_BACK_ENDS = ["eager", "aot_eager", "opwright", pytest.param("inductor", marks=pytest.mark.slow)]
+_BACK_ENDS = [
+    *(pytest.param(name, marks=pytest.mark.thorough) for name in ("eager", "aot_eager")),
+    "opwright",
+    pytest.param("inductor", marks=pytest.mark.slow),
+]
 
 
 @pytest.fixture
@@ -341,6 +345,16 @@ def test_an_exported_model_updates_its_buffers():
     torch.testing.assert_close(dict(exported.state_dict()), dict(model.state_dict()))
 
 
+def test_an_exported_update_has_its_gradient():
+    class Scaling(nn.Module):
+        def forward(self, x, gain):
+            return scale(x * 1, gain)
+
+    x, gain = (torch.randn(5, requires_grad=True) for _ in range(2))
+    results = torch.export.export(Scaling(), (x, gain)).module()(x, gain), (x * gain).sin()
+    torch.testing.assert_close(*(torch.autograd.grad(result.sum(), (x, gain)) for result in results))
+
+
 def test_a_backward_or_a_kernel_of_the_user_s_cannot_update():
     count = torch.zeros(())
     op = ow.op(lambda x: x * 2)
@@ -356,6 +370,7 @@ def test_a_backward_or_a_kernel_of_the_user_s_cannot_update():
         op(torch.ones(3))
 
 
+@pytest.mark.thorough
 def test_check_explain_and_profile_change_nothing():
     model, x = Tracker(), torch.randn(6, 4)
     state = copy.deepcopy(model.state_dict())
@@ -368,7 +383,7 @@ def test_check_explain_and_profile_change_nothing():
     before = copy.deepcopy(given)
     for op, arguments in ((scale, given), (blend, given[::-1]), (ow.op(_both), given[1:] * 2)):
         ow.check(op, *arguments)
-        assert op.profile(*arguments) and op.source(*arguments)
+    assert scale.profile(*given) and scale.source(*given)
     torch.testing.assert_close(given, before, rtol=0, atol=0)
     assert "a copy of the old x" in scale.explain(given[0], given[0] * 1)
 

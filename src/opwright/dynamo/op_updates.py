@@ -21,13 +21,9 @@ def unwrap_updates(graph: Graph) -> None:
     for wrapper in [node for node in graph.nodes if node.args[:1] == (_UPDATE,) and "_all_bases" in node.kwargs]:
         given: dict[str, Any] = dict(wrapper.kwargs)
         bases = given["_all_bases"]
-        results = {
-            user: bases[user.args[1] - 1] for user in wrapper.users if user.target is operator.getitem and user.args[1]
-        }  # type: ignore[operator]
-        is_returned = any(
-            x.op == "output" for user, base in results.items() if base.op == "placeholder" for x in readers_of(user)
-        )
-        if is_returned or len(results) < len(wrapper.users) or len(set(bases)) < len(bases):
+        results = {user: bases[user.args[1] - 1] for user in wrapper.users if user.target is operator.getitem}
+        later = (x for result, base in results.items() if base.op == "placeholder" for x in readers_of(result))
+        if len(results) < len(wrapper.users) or len(set(bases)) < len(bases) or any(x.op == "output" for x in later):
             continue
         if not all(_may_overwrite(base, position[wrapper], position) for base in bases):
             continue

@@ -141,7 +141,7 @@ def can_overwrite(steps: Sequence[PlannedStep], old: int, new: int) -> bool:
                 return False
             continue
         sources = [buffer for buffer in kernel.sources if buffer.slot == old]
-        loads = [node for node in kernel.nodes if isinstance(node, Load) and node.source in sources]
+        loads = [node for node in kernel.nodes if isinstance(node, Load) and node.source in sources] if sources else []
         offsets = {write.offset for write in kernel.writes if write.buffer.slot == new}
         if loads and (is_written or (offsets and not _reads_in_step(kernel, loads, offsets))):
             return False

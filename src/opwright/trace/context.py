@@ -13,7 +13,7 @@ from opwright.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from opwright.ir.expressions import Const, Expr, Scalar
 from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, Size, index, never_negative
 from opwright.ir.interpreter import evaluate
-from opwright.ir.node import Node, rewrite
+from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import bitcast, eq
 from opwright.ir.sizes import Sizes, SizeValues
 
@@ -54,6 +54,7 @@ class TraceContext(Sizes):
         self.is_in_backward = False
         self.has_met_compiled_code = False
         self._replaced: dict[Node, Index] = {}
+        self._in_replacements: set[Node] = set()
 
     def add_input(self, shape: Iterable[int], dtype: DType) -> Input:
         slot, extents = len(self.inputs), []
@@ -159,8 +160,11 @@ class TraceContext(Sizes):
         return number
 
     def _replace(self, size: Node, value: Index) -> None:
-        updated = rewrite(self._replaced.values(), given={size: value})
-        self._replaced = {**{old: updated[new] for old, new in self._replaced.items()}, size: value}
+        if size in self._in_replacements:
+            updated = rewrite(self._replaced.values(), given={size: value})
+            self._replaced = {old: updated[new] for old, new in self._replaced.items()}
+        self._replaced = {**self._replaced, size: value}
+        self._in_replacements.update(postorder([value]))
 
 
 def _solutions(zero: Index) -> list[tuple[Size, Index]]:

@@ -180,8 +180,8 @@ def _by_copying(call: _Call, instance: Instance, floats: Sequence[float], tensor
     copied = may_share_version(tensors, updates.slots)
     if not is_transforming() and not torch.compiler.is_exporting():  # which save every input
         copied.intersection_update(instance.training(call.wanted).kept if call.is_training else ())
-    # Inductor takes a `clone` out, and backward would then read the new values.
-    olds = [apply(instance.copying(n), (), [tensor])[0] if n in copied else tensor for n, tensor in enumerate(tensors)]
+    # Inductor takes a `clone` out, and backward would read the new values. Our own copy stays, but may save its input.
+    olds = [apply(instance.copying(n), (), [t.clone()])[0] if n in copied else t for n, t in enumerate(tensors)]
     outputs = apply(instance, floats, olds)
     for slot, visibility, new in zip(updates.slots, updates.visibilities, outputs, strict=False):
         (tensors[slot] if visibility is Visibility.RECORDED else tensors[slot].detach()).copy_(new)
