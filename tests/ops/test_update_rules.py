@@ -401,3 +401,9 @@ def test_a_buffer_that_is_assigned_its_own_update_stays_real():
     for _ in range(3):
         torch.testing.assert_close(op(x), plain(x))
     torch.testing.assert_close(layer.state_dict(), plain.state_dict())
+
+
+def test_a_complex_update_is_checked():
+    ow.check(
+        write_rows, torch.randn(5, 3, dtype=torch.cfloat), torch.randn(1, 3, dtype=torch.cfloat), torch.tensor([2])
+    )

@@ -14,6 +14,7 @@ from opwright.ir.node import postorder
 from opwright.ir.primitives import BITCAST
 from opwright.ops import eager
 from opwright.ops.calls.arguments import Arguments
+from opwright.ops.calls.complex_tensors import real_views, through_real_views
 from opwright.ops.calls.updates import updater
 from opwright.ops.copies import Substituting, copy_of
 from opwright.ops.method import BoundOp
@@ -80,8 +81,9 @@ def _on_copies(f: Op[..., Any], copies: Mapping[int, torch.Tensor], /, *args: An
     captured = snapshot.state.tensors()
     call = traces.resolve(arguments, (snapshot, [copies.get(id(tensor), tensor) for tensor in captured]))
     assert call.trace.updates is not None
-    outputs = updater(call.trace.updates, call.instance, call.inputs)(call.floats, *call.inputs)
-    return unflatten(call.trace.result, iter(outputs), iter(()))
+    run = updater(call.trace.updates, call.instance, real_views(call.inputs))
+    run = run if call.trace.forms is None else through_real_views(run, call.trace.forms)
+    return unflatten(call.trace.result, iter(run(call.floats, *call.inputs)), iter(()))
 
 
 def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
