@@ -15,9 +15,13 @@ FILES = [file for file in sorted(GALLERY.glob("*.py")) if file.stem != "adamw"] 
 def forward_and_backward(function, arguments):
     """Like `timing.forward_and_backward`, for any number of results."""
     inputs = [argument for argument in arguments if argument.requires_grad]
-    results = function(*arguments)
-    gradients = [torch.randn_like(result) for result in (results if isinstance(results, tuple) else [results])]
-    return lambda: torch.autograd.grad(function(*arguments), inputs, gradients)
+
+    def floats():
+        results = function(*arguments)
+        return [r for r in (results if isinstance(results, tuple) else [results]) if r.is_floating_point()]
+
+    gradients = [torch.randn_like(result) for result in floats()]
+    return lambda: torch.autograd.grad(floats(), inputs, gradients)
 
 
 def times_of(file, compiles_backward):

@@ -37,6 +37,8 @@ SECTIONS = {
     "int4": specialist.packed_weights,
     "adamw": updates.adamw,
     "cache": updates.cache,
+    "neighbours": specialist.neighbours,
+    "sampling": specialist.sampling,
     "gallery": gallery.gallery,
     "complex": complex_numbers.complex_numbers,
     "sparse": sparse.block_sparse,

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from pairwise import compare, random
+from pairwise import compare, keops_squared_distances, random
 from timing import duration, forward, forward_and_backward, interleaved, show, verdict
 
 import opwright as ow
@@ -36,3 +36,32 @@ def packed_weights(_):
         show(f"int4 layer, {rows} x 4096 x 4096, forward", ["", "time"], [[k, duration(t)] for k, t in times.items()])
         for name, ratio in targets.items():
             verdict(f"@op over {name}", times[name] / times["@op"], at_least=ratio)
+
+
+def nearest_eight(a, b):
+    return (a[:, None] - b).square().sum(-1).topk(8, largest=False).values
+
+
+def keops_nearest_eight(a, b):
+    """KeOps has no gradient for `Kmin`, so this is its documented way: find the neighbours, then gather them."""
+    return (a[:, None] - b[keops_squared_distances(a, b).argKmin(8, dim=1)]).square().sum(-1)
+
+
+def neighbours(_):
+    ours = {"@op": ow.op(nearest_eight), "knn": lambda a, b: ow.knn(a, b, 8)[0].square()}
+    rivals = {"cdist and topk": lambda a, b: torch.cdist(a, b).topk(8, largest=False).values.square()}
+    rivals["KeOps"] = keops_nearest_eight
+    title, points = "Eight nearest neighbours, 4096 x 4096 x 3, forward plus backward", random((4096, 3), (4096, 3))
+    compare(title, forward_and_backward, points, ours, rivals, {("KeOps",): 4, ("cdist and topk",): 10})
+
+
+def top_p(logits, p=0.9):
+    chances, tokens = logits.softmax(-1).sort(descending=True)
+    return tokens.gather(-1, chances.masked_fill(chances.cumsum(-1) - chances > p, 0).multinomial(1))
+
+
+def sampling(_):
+    logits = torch.randn(32, 50_000) * 3
+    times = interleaved({"@op": forward(ow.op(top_p), [logits]), "eager": forward(top_p, [logits])}, seconds=3)
+    show("Top-p sampling, 32 x 50,000", ["", "time"], [[name, duration(time)] for name, time in times.items()])
+    verdict("@op over eager", times["eager"] / times["@op"], at_least=2)

@@ -85,7 +85,29 @@ def spiking_neuron(current, leak):
     return torch.stack(spikes)
 
 
+def top_k_routing(logits, bias):
+    scores = logits.sigmoid()
+    ranks = (scores + bias).argsort(descending=True).argsort()
+    gates = F.normalize(scores * (ranks < 4), 1, -1)
+    experts = ranks.argsort()[:, :4]
+    return gates.gather(1, experts), experts, len(bias) * (ranks < 4).double().mean(0) @ scores.mean(0)
+
+
+def top_p_sampling(logits, draws):
+    picked = []
+    for chances, draw in zip((logits / 0.8).softmax(-1), draws, strict=True):
+        nucleus = []
+        for token in chances.argsort(descending=True).tolist():
+            nucleus += [token] if chances[nucleus].sum() <= 0.9 else []
+        shares = chances[nucleus] / chances[nucleus].sum()
+        rank = (shares.cumsum(0) < draw).sum()
+        picked.append((torch.tensor(nucleus)[rank], shares[rank].log()))
+    return [torch.stack(part) for part in zip(*picked, strict=True)]
+
+
 SIZES = {
+    top_k_routing: (37, 24),
+    top_p_sampling: (5, 301),
     rotary_embedding: (2, 9, 4, 24),
     jensen_shannon: (7, 301),
     geglu: (9, 37),
@@ -103,8 +125,9 @@ SIZES = {
 def with_gradients(function, arguments):
     results = function(*arguments)
     results = [results] if torch.is_tensor(results) else list(results)
-    weights = [(torch.arange(r.numel()) * 5 % 7 / 4 - 0.625).view(r.shape).to(r) for r in results]
-    return results + list(torch.autograd.grad(results, [a for a in arguments if a.requires_grad], weights))
+    floats = [r for r in results if r.is_floating_point()]
+    weights = [(torch.arange(r.numel()) * 5 % 7 / 4 - 0.625).view(r.shape).to(r) for r in floats]
+    return results + list(torch.autograd.grad(floats, [a for a in arguments if a.requires_grad], weights))
 
 
 def assert_matches_reference(reference, device):
@@ -117,7 +140,7 @@ def assert_matches_reference(reference, device):
     assert ow.cache_info().launches > before
     wanted = with_gradients(reference, [a.double() if a.is_floating_point() else a for a in arguments])
     for a, b in zip(got, wanted, strict=True):
-        torch.testing.assert_close(a.cpu().double(), b, rtol=0, atol=2e-5 * b.abs().max().item())
+        torch.testing.assert_close(a.cpu().double(), b.double(), rtol=0, atol=2e-5 * b.abs().max().item())
 
 
 def test_every_file_has_a_reference():

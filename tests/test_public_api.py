@@ -19,6 +19,7 @@ LIBRARY = {
     "distance_matrix": "(tensor1, tensor2, p)",
     "gaussian_kernel_product": "(x, y, v, sigma)",
     "leaky_relu": "(x, alpha=0.02)",
+    "knn": "(a, b, k)",
     "nearest_neighbour": "(a, b)",
     "quantise_fpx": "(x, exponent_bits, mantissa_bits, rounding='stochastic', fwd=True, bwd=None)",
     "quantise_fpx_grad": "(x, exponent_bits, mantissa_bits, rounding='stochastic')",

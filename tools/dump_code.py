@@ -43,6 +43,7 @@ def library():
         "rms_norm": (x, x[0]),
         "distance_matrix": (x, x, 1.0),
         "nearest_neighbour": (points, points),
+        "knn": (points, points, 4),
         "chamfer_distance": (points, points),
         "gaussian_kernel_product": (points, points, points, 0.5),
         "autograd_proxy": (x, x),

@@ -7,7 +7,7 @@ from opwright.errors import CheckError, OpwrightError, TraceError
 from opwright.library.activations import cube, leaky_relu, swiglu
 from opwright.library.losses import cross_entropy
 from opwright.library.normalisation import rms_norm
-from opwright.library.pairwise import chamfer_distance, distance_matrix, gaussian_kernel_product, nearest_neighbour
+from opwright.library.pairwise import chamfer_distance, distance_matrix, gaussian_kernel_product, knn, nearest_neighbour
 from opwright.library.proxy import autograd_proxy
 from opwright.library.quantisation import quantise_fpx, quantise_fpx_grad, quantise_fpx_ste
 from opwright.ops.check import check
@@ -35,6 +35,7 @@ __all__ = [
     "distance_matrix",
     "element_wise_op",
     "gaussian_kernel_product",
+    "knn",
     "leaky_relu",
     "nearest_neighbour",
     "op",

@@ -161,6 +161,13 @@ def finite(x):
     return x.nan_to_num(0, 1, -1)
 
 
+def first(x, count, dim, largest):
+    """`topk`. PyTorch's own breaks ties in no fixed order, so outside an op it is the start of a stable sort."""
+    if type(x) is not torch.Tensor:
+        return x.topk(count, dim, largest)
+    return [part.narrow(dim, 0, count) for part in x.sort(dim=dim, descending=largest, stable=True)]
+
+
 def invertible(x, side):
     """Small matrices that are well conditioned, and whose rows must be exchanged."""
     return finite(x)[..., :side, :side].tanh() / (2 * side) + torch.eye(side).roll(1, 0)
@@ -216,6 +223,6 @@ def where_positive(function, x):
 NAMES = {"torch": torch, "F": F, "math": math, "places": places, "updated": updated, "added": added}
 NAMES |= {"np": np, "finite": finite, "where_positive": where_positive, "offsets": offsets, "grouped": grouped}
 NAMES |= {"Spike": Spike, "Reversed": Reversed, "Gated": Gated, "checkpoint": checkpoint}
-NAMES |= {"invertible": invertible, "definite": definite}
+NAMES |= {"invertible": invertible, "definite": definite, "first": first}
 NAMES |= {"paired": paired, "parts": parts}
 NAMES |= {"changed": changed, "overwritten": overwritten, "spread": spread}

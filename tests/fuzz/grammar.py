@@ -135,6 +135,13 @@ INDICES = _family(
         grouped(x, torch.stack([y.mT, z.mT, -y.mT]), z) ~ grouped(torch.stack([x, y]), y.mT, z) ~ grouped(x.mT, y, z)
     """,
 )
+SELECTIONS = _family(
+    chooses="""
+        x.sort(dim={dim}, descending={keep}, stable=True).«values|values|indices» ~ x.argsort(dim={dim}, stable=True)
+        first(x, «1|2|3|8|20», {dim}, {keep})[«0|0|1»] ~ x.«median|nanmedian»({dim}, {keep}).values
+        x.detach().kthvalue(«1|2|7», {dim}, {keep}).values
+    """,
+)
 MATRICES = _family(
     sums="""
         invertible(x, «1|2|3|5»).«inverse()|det()|slogdet().logabsdet»
@@ -186,5 +193,5 @@ UPDATES = _family(
 
 # A family that is listed more often is drawn more often.
 FAMILIES = [*[BINARY, UNARY, REDUCTIONS, VIEWS] * 3, *[PAIRS, WINDOWS, INDICES] * 2, TYPES, SCANS, FUNCTIONS, MATRICES]
-FAMILIES += [COMPLEX]
+FAMILIES += [COMPLEX, SELECTIONS]
 FAMILIES += [UPDATES] * 3

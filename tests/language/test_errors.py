@@ -16,6 +16,8 @@ INVALID = table("""
     F.layer_norm(x, (2,)) ~ F.layer_norm(x, (3,), x[0].double()) ~ F.glu(x) ~ F.pad(x, (3, 3), "reflect")
     F.pad(x, (1,)) ~ F.conv1d(x, x[None], padding=-1) ~ F.max_pool1d(x, 4) ~ F.cross_entropy(x, i) ~ F.dropout(x, 2)
     F.huber_loss(x, x, delta=0) ~ F.binary_cross_entropy(x + 2, x) ~ i // (i - 1) ~ torch.arange(0, 5, 0)
+    x.topk(4) ~ x.topk(-1) ~ x.sort(2) ~ x.kthvalue(0) ~ x.kthvalue(4) ~ x[:, :0].median(1) ~ x.multinomial(4)
+    x.multinomial(0) ~ (-x).multinomial(1) ~ (x * 0).multinomial(2, True) ~ (x / 0).multinomial(1) ~ i.multinomial(1)
     x.clamp() ~ x.outer(x) ~ torch.einsum("ij,jk", x, x) ~ torch.bernoulli(x + 1) ~ len(x.sum())
 """)
 REFUSED = {
@@ -23,9 +25,7 @@ REFUSED = {
     "x * x.max().item()": "Keep them in a tensor",
     "x[x > 0]": "masked_fill",
     "x.nonzero()": "depends on data",
-    "x.sort(0)": "`sort`.*outside the op",
-    "x.sort()": "`sort`.*outside the op",
-    "x.topk(1)": "`topk`.*outside the op",
+    "x.quantile(0.5)": "`quantile`.*outside the op",
     "torch.linalg.svd(x)": "`linalg_svd` is not supported",
     "x.narrow(0, i[0], 1)": "Python number",
     "x.roll(i[0])": "Python number",
@@ -62,9 +62,9 @@ def test_what_cannot_be_compiled_names_a_remedy(text, remedy):
 
 
 def test_a_refusal_names_the_users_file_and_line():
-    def in_order(x):
-        return x.sort(0)
+    def distinct(x):
+        return x.unique()
 
-    line = in_order.__code__.co_firstlineno + 1
-    with pytest.raises(ow.TraceError, match=rf"test_errors.py:{line}, in in_order"):
-        ow.op(in_order)(torch.ones(3))
+    line = distinct.__code__.co_firstlineno + 1
+    with pytest.raises(ow.TraceError, match=rf"test_errors.py:{line}, in distinct"):
+        ow.op(distinct)(torch.ones(3))

@@ -191,3 +191,19 @@ def test_distances_fuse_into_the_op_that_calls_them():
     assert_matches(f, lambda a, b: torch.exp(-cdist(a, b, 1)).sum(1), a, b)
     assert launches(lambda: f(a, b))[0] == 1
     assert saved_elements(lambda: f(a, b)) <= b.numel()
+
+
+@pytest.mark.parametrize(("batch", "count", "k"), [((), 700, 5), ((2,), 30, 30)])
+def test_knn_matches_a_sort_of_cdist(batch, count, k):
+    a, b = torch.randn(*batch, 21, 3), torch.randn(*batch, count, 3)
+    assert torch.equal(ow.knn(a, b, k)[1], cdist(a.double(), b.double()).argsort(-1)[..., :k])
+    assert_matches(lambda a, b: ow.knn(a, b, k)[0], lambda a, b: cdist(a, b).sort(-1).values[..., :k], a, b)
+
+
+def test_knn_of_a_set_with_itself_has_a_finite_gradient():
+    points = torch.tensor([[0.0], [3], [3], [7]], requires_grad=True)
+    distances, indices = ow.knn(points, points, 2)
+    distances.sum().backward()
+    assert (indices.tolist(), points.grad[:, 0].tolist()) == ([[0, 1], [1, 2], [1, 2], [3, 1]], [-1, 0, 0, 1])
+    with pytest.raises(RuntimeError, match="k out of range: 5 of 4"):
+        ow.knn(points, points, 5)

@@ -64,7 +64,7 @@ def test_multinomial_follows_its_weights(replacement):
     assert set(drawn.flatten().tolist()) == {1, 3, 4}
     assert (drawn[:, 0] == drawn[:, 1]).any() == replacement
     with pytest.raises(RuntimeError, match="element < 0"):
-        (-weights).to("ocl").multinomial(1)
+        (-weights).to("ocl").multinomial(1).cpu()
 
 
 @pytest.mark.slow

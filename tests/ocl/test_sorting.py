@@ -26,10 +26,10 @@ def test_sort_is_stable(length, descending):
 
 
 def test_a_new_length_compiles_nothing():
-    for length in (100, 200):
+    for length in (300, 600):
         awkward(6, length).to("ocl").sort()
     before = ow.cache_info()
-    awkward(6, 170).to("ocl").sort()
+    awkward(6, 450).to("ocl").sort()
     after = ow.cache_info()
     assert (after.compiles, after.disk_hits) == (before.compiles, before.disk_hits)
 

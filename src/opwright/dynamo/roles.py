@@ -21,6 +21,7 @@ from opwright.ops.tensor_kinds import draw_seed
 from opwright.trace.aten import is_lowered
 
 _PRODUCTS = frozenset("mm addmm bmm baddbmm addbmm mv addmv _int_mm _trilinear _cdist_forward _cdist_backward".split())
+_SELECTIONS = frozenset("sort topk kthvalue median nanmedian mode".split())
 _UNTAGGED_POINTWISE = frozenset("_to_copy convert_element_type copy native_dropout native_dropout_backward".split())
 _UNINITIALISED = frozenset("empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split())
 
@@ -149,6 +150,8 @@ def _has_hidden_alias(node: Node, update: Node, roles: dict[Node, Role]) -> bool
 
 def _has_faster_library(node: Node, device: torch.device) -> bool:
     """On an OpenCL device, PyTorch's operators are this compiler's kernels anyway."""
+    if device.type == "cuda" and name_of(node) in _SELECTIONS:
+        return True
     if device.type == "ocl" or not is_product(node):
         return False
     if name_of(node) == "_int_mm":  # the libraries have instructions for dot products of bytes

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch.linalg import LinAlgError
 
-from opwright.ir.dtypes import BOOL, FLOAT32, DType, Float8
+from opwright.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType, Float8
 from opwright.ir.expressions import (
     FALSE,
     TRUE,
@@ -165,6 +165,9 @@ check_gradient = new_check(
     ),
 )
 check_probability = new_check("check_probability", RuntimeError("all elements of input should be between 0 and 1"))
+check_distribution = new_check(
+    "check_distribution", RuntimeError("probability tensor contains either inf, nan or element < 0, or sums to zero")
+)
 check_invertible = new_check(
     "check_invertible", LinAlgError("a matrix is singular. linalg.solve_ex and linalg.inv_ex tell which one.")
 )
@@ -199,6 +202,20 @@ def cast(x: Expr, dtype: DType) -> Expr:
 
 def bitcast(x: Expr, dtype: DType) -> Expr:
     return x if x.dtype is dtype else Apply.build(BITCAST, (x,), dtype)
+
+
+def _order_key(x: np.ndarray) -> np.ndarray:
+    integer = f"int{8 * x.itemsize}"
+    size = np.where(np.isnan(x), np.array(np.inf, x.dtype).view(integer) + 1, np.asarray(abs(x)).view(integer))
+    return np.where(x < 0, ~size, size)
+
+
+ORDER_KEY = Primitive("order_key", _order_key, cost=4)
+
+
+def order_key(x: Expr) -> Expr:
+    """An integer that compares as the float should sort: NaN is larger than any number, and the zeros are equal."""
+    return Apply.build(ORDER_KEY, (x,), INT64 if x.dtype.size == 8 else INT32)
 
 
 def is_nan(x: Expr) -> Expr:

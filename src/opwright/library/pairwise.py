@@ -26,8 +26,17 @@ def nearest_neighbour(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     Both results have shape (..., M). A tie goes to the lowest index.
     """
     squared, indices = _squared_distances(a, b).min(-1)
-    coincide = squared == 0  # the root is infinitely steep there
-    return squared.masked_fill(coincide, 1).sqrt().masked_fill(coincide, 0), indices
+    return _root(squared), indices
+
+
+@op
+def knn(a: Tensor, b: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """For each row of `a` (..., M, K), the Euclidean distances to the `k` nearest rows of `b` (..., N, K).
+
+    They come with those rows' indices, both (..., M, k) and nearest first. A tie goes to the lower index.
+    """
+    squared, indices = _squared_distances(a, b).topk(k, largest=False)
+    return _root(squared), indices
 
 
 @op
@@ -69,3 +78,8 @@ def _differences(a: Tensor, b: Tensor) -> Tensor:
 
 def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
     return _differences(a, b).square().sum(-1)
+
+
+def _root(squared: Tensor) -> Tensor:
+    coincide = squared == 0  # the root is infinitely steep there
+    return squared.masked_fill(coincide, 1).sqrt().masked_fill(coincide, 0)

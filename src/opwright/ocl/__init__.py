@@ -20,7 +20,6 @@ from opwright.ocl.kernels import (
     optimizers,
     sampling,
     selection,
-    sorting,
     transformer_layers,
 )
 

@@ -53,10 +53,6 @@ _REFUSED = {
     "_is_all_true": "this checks a tensor's values in Python. Give a distribution validate_args=False.",
     **dict.fromkeys("item tolist numpy __array__ __float__ __int__ __index__ __complex__".split(), _READS),
     **{name: f"`{name}` {_DATA_SHAPED}" for name in "nonzero argwhere masked_select unique".split()},
-    **{
-        name: f"`{name}` is a sort, which an op cannot do. Call it outside the op, and pass the result."
-        for name in "sort argsort msort topk kthvalue median nanmedian mode quantile".split()
-    },
     **dict.fromkeys(
         "backward grad_fn requires_grad requires_grad_ register_hook retain_grad".split(),
         "autograd cannot be used inside an op, whose gradient is derived. Use .detach() or register_backward.",

@@ -52,6 +52,7 @@ EXPANSIONS: dict[Primitive, Callable[..., Expr]] = {
     elementary.power: powers.power,
     elementary.hypot: powers.hypot,
     primitives.float_sign: exact.sign,
+    primitives.ORDER_KEY: exact.order_key,
     elementary.fmod: exact.fmod,
     elementary.nextafter: exact.nextafter,
     special.entr: logarithms.entr,

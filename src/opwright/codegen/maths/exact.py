@@ -1,4 +1,4 @@
-"""fmod and nextafter, whose results are exact."""
+"""fmod, nextafter and other functions whose results are exact."""
 
 import math
 
@@ -6,7 +6,7 @@ from opwright.codegen.maths.arithmetic import FRACTION_BITS, choose, from_bits, 
 from opwright.codegen.maths.machine import classified_sign, from_library
 from opwright.ir import elementary
 from opwright.ir.expressions import Expr, const
-from opwright.ir.primitives import copysign, eq, floor, fma, is_nan, lazy_select, select
+from opwright.ir.primitives import copysign, eq, floor, fma, is_nan, lazy_select, minimum, select
 from opwright.target import Target
 
 
@@ -31,3 +31,9 @@ def nextafter(x: Expr, y: Expr, target: Target) -> Expr:
 
 def sign(x: Expr, target: Target) -> Expr:
     return classified_sign(x) if target.has_avx512 else select((x < 0) | (x > 0), copysign(1, x), 0)
+
+
+def order_key(x: Expr, target: Target) -> Expr:
+    bits = to_bits(x)
+    size = minimum(bits & bits.dtype.limits[1], to_bits(const(math.inf, x.dtype)) + 1)
+    return size ^ choose(x < 0, -1, 0, bits)

@@ -11,7 +11,7 @@ from opwright.trace.trees import tensors_of, tree_map
 
 _SIZES = frozenset(
     "size sizes input_size input_sizes output_size bias_sizes normalized_shape N C HxW num_weights numel index start "
-    "end steps n m diagonal low high from to shifts".split()
+    "end steps n m k num_samples diagonal low high from to shifts".split()
 )
 _SETTINGS = frozenset(("ord", "p", "correction", "beta"))  # their values choose the formula
 

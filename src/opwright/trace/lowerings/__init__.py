@@ -19,6 +19,7 @@ from opwright.trace.lowerings.nn import (
     recurrent,
 )
 from opwright.trace.lowerings.reductions import aggregates, differences, scans, searches, segments, softmaxes
+from opwright.trace.lowerings.selection import ranks, sampling
 from opwright.trace.lowerings.shapes import joins, padding, rearrangements, slices, views
 from opwright.trace.lowerings.spatial import (
     convolutions,

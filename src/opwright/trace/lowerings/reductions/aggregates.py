@@ -125,7 +125,7 @@ lowers("argmax", kinds="iuf")(lambda x, dim=None, keepdim=False: _position(ARGMA
 lowers("argmin", kinds="iuf")(lambda x, dim=None, keepdim=False: _position(ARGMIN, x, dim, keepdim))
 
 
-def _shared_by_nans(best: Value, x: Value, dim: Dims, keepdim: bool) -> Value:
+def shared_by_ties(best: Value, x: Value, dim: Dims, keepdim: bool) -> Value:
     """Unlike in amax, NaNs share the gradient, and the other elements get zero even if that is not finite."""
     kept = best
     for position in () if keepdim or not x.ndim else sorted(normalise_dims(dim, x.ndim)):
@@ -142,7 +142,7 @@ def _max_or_min(reducer: Reducer, search: Reducer, of_two: Any) -> Any:
             return of_two(x, other or dim)
         if dim is None:
             value = extreme(reducer, x, None, False)
-            return _shared_by_nans(value, x, None, False) if x.dtype.is_float else value
+            return shared_by_ties(value, x, None, False) if x.dtype.is_float else value
         if not x.ndim:
             return {"values": x, "indices": _position(search, x, dim, False)}
         indices = _position(search, x, dim, False)
@@ -202,7 +202,7 @@ def vector_norm(x: Value, ord: Operand = 2, dim: Dims = None, keepdim: bool = Fa
         if count_of(x, dim) is ZERO:
             raise RuntimeError("linalg.vector_norm cannot compute the infinity norm of an empty dimension")
         best = reduce(MAX if is_order(math.inf) else MIN, absolute(x), dim, keepdim)
-        return _shared_by_nans(best, absolute(x), dim, keepdim)
+        return shared_by_ties(best, absolute(x), dim, keepdim)
     total = reduce(SUM, x.map(lambda a: root_of_norm(a, float_power(abs(a), order))), dim, keepdim)
     return total.map(lambda a: root_of_norm(a, float_power(a, 1 / order)))
 

@@ -1,0 +1,1 @@
+"""Sorting, and picking elements by rank or by chance."""
