@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import opwright as ow
 from opwright.compiler.lock import COMPILING
-from opwright.trace import dispatch
+from opwright.trace.rolling import tape
 
 
 def script(text, device, **options):
@@ -172,7 +172,7 @@ def test_a_body_without_end_is_stopped_at_the_limit(monkeypatch):
         while True:
             x = x + 1
 
-    monkeypatch.setattr(dispatch, "MOST_OPERATIONS", 200)
+    monkeypatch.setattr(tape, "MOST_CALLS", 200)
     with pytest.raises(ow.TraceError, match="more than 200 operations"):
         ow.op(body)(torch.ones(1))
 

@@ -34,13 +34,18 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if is_on else None
 
 
-def autocast(device_type: str, name: str, lowering: Lowering, arguments: Any) -> Any:
+def cast_for(device_type: str, name: str, lowering: Lowering) -> DType | None:
+    """The type that autocast gives an operator's floats at present, if any."""
     rule = lowering.autocast if device_type == "cpu" else _ON_ACCELERATORS.get(name, lowering.autocast)
-    narrow = None if rule is Autocast.KEEP else autocast_dtype(device_type)
+    if rule is Autocast.KEEP or (narrow := autocast_dtype(device_type)) is None:
+        return None
+    return from_torch(narrow) if rule is Autocast.LOW else FLOAT32
+
+
+def autocast(name: str, dtype: DType | None, arguments: Any) -> Any:
     # An einsum of one operand multiplies nothing, so autocast leaves it alone.
-    if narrow is None or (name == "einsum" and sum(isinstance(leaf, Value) for leaf in leaves_of(arguments)) < 2):
+    if dtype is None or (name == "einsum" and sum(isinstance(leaf, Value) for leaf in leaves_of(arguments)) < 2):
         return arguments
-    dtype = from_torch(narrow) if rule is Autocast.LOW else FLOAT32
     return tree_map(lambda item: _cast(item, dtype), arguments)
 
 

@@ -1,5 +1,6 @@
 """What one trace knows and has assumed about sizes and floats."""
 
+import copy
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from opwright.ir.interpreter import evaluate
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import bitcast, eq
 from opwright.ir.sizes import Sizes, SizeValues
+
+_ASSUMPTIONS = ("values", "guards", "derived", "float_guards")
 
 
 class Unsupported(Exception):
@@ -50,11 +53,13 @@ class TraceContext(Sizes):
         self.step_variables = 0  # how many numbers they have taken
         self.stand_ins: list[weakref.ref[Any]] = []  # the symbolic numbers and tensors that the body was shown
         self.takes_complex = True
+        self.tape: Any = None  # of the body's calls, while it runs
         self.has_ended = False
         self.is_in_backward = False
         self.has_met_compiled_code = False
         self._replaced: dict[Node, Index] = {}
         self._in_replacements: set[Node] = set()
+        self._canonical: dict[IndexLike, Index] = {}  # under those replacements
 
     def add_input(self, shape: Iterable[int], dtype: DType) -> Input:
         slot, extents = len(self.inputs), []
@@ -78,8 +83,10 @@ class TraceContext(Sizes):
         return FLOAT64 if self.device_type == "cpu" or dtype.size == 8 else FLOAT32
 
     def canonical(self, size: IndexLike) -> Index:
-        size = index(size)
-        return self.resolved([size])[size] if self._replaced and size.constant is None else size
+        if (found := self._canonical.get(size)) is None:
+            given = index(size)
+            found = self._canonical[size] = self.resolved([given])[given] if given.constant is None else given
+        return found
 
     def resolved(self, nodes: Iterable[Node]) -> dict[Any, Any]:
         return rewrite(nodes, given=self._replaced)
@@ -98,6 +105,9 @@ class TraceContext(Sizes):
         if any((extent.constant or 0) < 0 for extent in shape):
             raise RuntimeError(f"Trying to create a tensor with a negative dimension: {self.hints(shape)}")
         return shape
+
+    def hint(self, size: IndexLike) -> int:
+        return int(size) if isinstance(size, int) else super().hint(size)
 
     def hints(self, shape: Iterable[IndexLike]) -> list[int]:
         return [self.hint(extent) for extent in shape]
@@ -159,12 +169,58 @@ class TraceContext(Sizes):
         self.holds(eq(bitcast(value, INT64), int(np.float64(number).view(np.int64))))
         return number
 
+    def fix_all(self, nodes: Iterable[Node]) -> None:
+        """The trace then holds only for this call's value of each size in them."""
+        for node in postorder(nodes):
+            if isinstance(node, Size) and node in self.values:
+                self.fix(node)
+
+    def fixed_sizes(self) -> dict[Size, int]:
+        """Those that have this call's value in every call that the trace holds for."""
+        zeros = [zero for (is_equality, zero), answer in self.guards.items() if is_equality and answer]
+        alone = {zero.terms[0][0] for zero in zeros if len(zero.children) == 1}
+        fixed = [size for size in self.values if (size,) in alone or self.canonical(size).constant is not None]
+        return {size: self.values[size] for size in fixed}
+
+    def size_fixed_at(self, value: int) -> Index:
+        """One of the fixed sizes with this value. It now stands for the others, and no number stands for it."""
+        sizes = [size for size, own in self.fixed_sizes().items() if own == value]
+        for size in sizes:
+            self.fix(size)
+        first, *others = sizes
+        kept = {old: new for old, new in self._replaced.items() if old not in sizes or new.constant is None}
+        self._replaced, self._canonical = kept, {}
+        for size in others:
+            self.same(size, first)
+        return self.canonical(first)
+
+    def fork(self) -> "TraceContext":
+        """A copy, whose guards and sizes are its own."""
+        other = copy.copy(self)
+        for name in _ASSUMPTIONS:
+            setattr(other, name, dict(getattr(self, name)))
+        other._canonical = {}
+        return other
+
+    def go_back_to(self, fork: "TraceContext") -> None:
+        """A trace may hold the dicts, so they stay the same objects."""
+        for name in _ASSUMPTIONS:
+            getattr(self, name).clear()
+            getattr(self, name).update(getattr(fork, name))
+        self._replaced, self._canonical = fork._replaced, {}
+
+    def forget(self, size: Size) -> bool:
+        """Drop a size that no call gives. False if others have come to depend on it."""
+        del self.values[size]
+        return size not in postorder([*self.derived.values(), *self._replaced, *self._replaced.values()])
+
     def _replace(self, size: Node, value: Index) -> None:
         if size in self._in_replacements:
             updated = rewrite(self._replaced.values(), given={size: value})
             self._replaced = {old: updated[new] for old, new in self._replaced.items()}
         self._replaced = {**self._replaced, size: value}
         self._in_replacements.update(postorder([value]))
+        self._canonical = {}
 
 
 def _solutions(zero: Index) -> list[tuple[Size, Index]]:

@@ -4,39 +4,41 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from opwright.ir.definitions import Define, Definition
 from opwright.ir.index import ZERO
 from opwright.torch_internals import private, redispatch
 from opwright.trace import foreach, lowerings  # noqa: F401  (fills the table)
-from opwright.trace.autocast import autocast
+from opwright.trace.autocast import cast_for
 from opwright.trace.complex import Complex, Form, complex_dtype, form_of, held_as, memory_of
 from opwright.trace.composites import COMPOSITES
 from opwright.trace.context import TraceContext, Unsupported
 from opwright.trace.guards.watch import Watch
 from opwright.trace.lowerings.complex_numbers.operators import complex_lowering, is_complex_call
-from opwright.trace.lowerings.complex_numbers.table import COMPLEX_OPERATORS, is_complex
 from opwright.trace.lowerings.creation.constructors import filled
-from opwright.trace.lowerings.elementwise.casts import detach, labelled, with_float8_rounded
+from opwright.trace.lowerings.elementwise.casts import detach, labelled
 from opwright.trace.lowerings.indexing.scatters import patch_of
 from opwright.trace.lowerings.indexing.subscripts import is_basic
 from opwright.trace.names import Origin, stack_from
 from opwright.trace.numbers import SymbolicNumber, wrap
+from opwright.trace.operators import Operator
 from opwright.trace.overloads import in_schema_order, own_lowering, with_tensors_for_numbers
+from opwright.trace.recording import recorded
+from opwright.trace.rolling.pieces import cuts_of
+from opwright.trace.rolling.tape import Tape
+from opwright.trace.rolling.views import View
 from opwright.trace.settled import Settled
 from opwright.trace.symbolic import COMPILED_CODE, Cell, Symbolic
 from opwright.trace.table import OPERATORS, Aliasing, Lowering, WithStatistics
 from opwright.trace.torch_internals import Overload
-from opwright.trace.trees import PACKED, leaves_of, tensors_of, tree_map
+from opwright.trace.trees import PACKED, tensors_of, tree_map
 from opwright.trace.updates import Visibility
 from opwright.trace.value import Value, normalise_dim, to_torch
-
-MOST_OPERATIONS = 50_000
 
 # Facts that are part of a trace's key, which the symbolic tensor can answer itself.
 _STATIC = frozenset(
@@ -88,10 +90,11 @@ class Dispatcher(TorchFunctionMode):
         self.device = device
         self._capture = capture
         self._watch = watch
-        self._operations = 0
+        self.tape = context.tape = Tape(context)
+        self._operators: dict[Any, Operator] = {}
         self._trained: Sequence[Symbolic] | None = None  # inside an autograd function, its arguments with gradients
         self._depth = 0  # of the calls of PyTorch's Python functions, whose own variables mean nothing to the user
-        self.origins: list[tuple[Definition, Origin]] = []
+        self.origins: list[tuple[Value, Origin]] = []
         self.outermost: types.CodeType | None = None  # the code that runs the body, if `origins` are wanted
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
@@ -135,7 +138,7 @@ class Dispatcher(TorchFunctionMode):
     def _note_origins(self, operator: str, result: Any, stack: Any) -> None:
         for position, tensor in [(None, result)] if isinstance(result, Symbolic) else enumerate(result):
             if isinstance(tensor, Symbolic):
-                self.origins.append((tensor.cell.last_definition, Origin(operator, position, stack)))
+                self.origins.append((tensor.cell.last_value, Origin(operator, position, stack)))
 
     def _answer(self, func: Any, kinds: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if isinstance(func, torch.jit.ScriptFunction | torch.ScriptMethod):
@@ -189,13 +192,12 @@ class Dispatcher(TorchFunctionMode):
         if name == "__len__" or dim is not None:
             if not x.ndim:
                 raise (IndexError if dim is not None else TypeError)("a 0-d tensor has no dimensions, and no len()")
+            if name == "__len__":
+                self.tape.note_length(self.context.hint(x.shape[0]))
             return wrap(self.context, x.shape[normalise_dim(dim or 0, x.ndim)])
         return torch.Size([wrap(self.context, extent) for extent in x.shape])
 
     def _operate(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        self._operations += 1
-        if self._operations > MOST_OPERATIONS:
-            raise Unsupported(f"the body has more than {MOST_OPERATIONS:,} operations. Call the op in a loop instead.")
         in_place = name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
         base = _AUGMENTED.get(name, name[:-1] if in_place else name)
         is_overload = isinstance(func, Overload)
@@ -207,18 +209,16 @@ class Dispatcher(TorchFunctionMode):
                 f"`{name}` is not supported inside an op. Write it with supported operators, or call it outside the op."
             )
         target = kwargs.pop("out", None)
-        if lowering.is_pointwise:  # PyTorch itself judges the types and settings, on tensors of one element
-            small, named = tree_map(_miniature, (args, kwargs))
-            if is_overload:
-                small = with_tensors_for_numbers(func, small)
-                named |= {} if target is None else {"out": _miniature(target).resize_(0)}
-            func(*small, **named)
+        check = partial(_judge, func, args, dict(kwargs), target) if lowering.is_pointwise else None
         if is_overload:
             args, kwargs = in_schema_order(func, lowering, args, kwargs)
         else:
             args, kwargs = _normalised(func, name, args, kwargs)
         values, options = tree_map(self._unwrapped, (args, kwargs))
-        result = self._lower(name, lowering, values, options)
+        if target is None and (cuts := cuts_of(lowering, values, options)):
+            return tuple(self._operate(None, "narrow" if cut[2:] else "select", [args[0], *cut], {}) for cut in cuts)
+        operator = self._operator(name, lowering)
+        result = self.tape.record(operator, values, options, check)
         if isinstance(result, WithStatistics):
             tensors = {id(tensor.cell.read()): tensor for tensor in tensors_of((args, kwargs))}
             for old, new in result.updates:
@@ -234,25 +234,20 @@ class Dispatcher(TorchFunctionMode):
         if in_place and not changes_view:
             return self._write(args[0], result)
         aliasing = Aliasing.VIEW if name == "__getitem__" and is_basic(values[1]) else lowering.aliasing
-        if aliasing is Aliasing.SELF and values and result is values[0]:
+        if aliasing is Aliasing.SELF and values and _is_same(result, values[0]):
             return args[0]
         if not torch.is_grad_enabled():
             result = tree_map(lambda value: value and self._without_gradient(value), result)
-        operands = tensors_of(args)
+        operands = tensors_of(args) if aliasing is Aliasing.EACH else []
 
         def wrapped(made: Value | Complex, position: int | None = None) -> Symbolic:
-            def view(whole: Value) -> Value:
-                again = self._lower(name, lowering, [form_of(values[0]).read(whole), *values[1:]], options)
-                return memory_of(again if position is None else again[position])
-
             value, form = memory_of(made), form_of(made)
             if aliasing in (Aliasing.VIEW, Aliasing.MAYBE):
+                view = View(self.tape, operator, form_of(values[0]), values[1:], options, position)
                 shows = _DETACHED.get(base, Visibility.RECORDED)
                 cell = args[0].cell.child(value, view if aliasing is Aliasing.VIEW else None, shows)
                 return Symbolic.of(cell, self.device, form)
-            if aliasing is Aliasing.EACH and (
-                position is not None or (len(operands) == 1 and not _is_reduction(value))
-            ):
+            if aliasing is Aliasing.EACH and (position is not None or (len(operands) == 1 and not value.is_reduction)):
                 return Symbolic.of(operands[position or 0].cell.child(value, None), self.device, form)
             return self.symbolic(made)
 
@@ -264,23 +259,10 @@ class Dispatcher(TorchFunctionMode):
             return wrapped(result)
         return tuple(value and wrapped(value, position) for position, value in enumerate(result))
 
-    def _lower(self, name: str, lowering: Lowering, values: list[Any], options: dict[str, Any]) -> Any:
-        values, options = autocast(self.device.type, name, lowering, (values, options))
-        tensors = [leaf for leaf in leaves_of([values, options]) if isinstance(leaf, Value | Complex)]
-        if tensors and isinstance(tensors[0], Value) and tensors[0].dtype.kind not in lowering.kinds:
-            raise NotImplementedError(f"{name} is not implemented for {tensors[0].dtype}")
-        if lowering.wants_context:
-            values = [self.context, *values]
-        elif lowering.is_pointwise and not tensors:
-            table = COMPLEX_OPERATORS if self.context.takes_complex and is_complex(values[0]) else OPERATORS
-            values = [table["tensor"].function(self.context, values[0]), *values[1:]]
-        try:
-            bound = lowering.signature.bind(*values, **options)
-        except TypeError as error:
-            raise Unsupported(f"`{name}` is not supported with these arguments ({error}). Leave them out.") from None
-        for key in lowering.plain_ints.intersection(bound.arguments):
-            bound.arguments[key] = self.context.static(bound.arguments[key])
-        return tree_map(_as_held, lowering.function(*bound.args, **bound.kwargs))
+    def _operator(self, name: str, lowering: Lowering) -> Operator:
+        """One for all the spellings of a lowering, so that `x += y` repeats `x + y`."""
+        key = lowering.function, cast_for(self.context.device_type, name, lowering)
+        return self._operators.get(key) or self._operators.setdefault(key, Operator(name, lowering, key[1]))
 
     def _unwrapped(self, item: Any) -> Any:
         if isinstance(item, Symbolic):
@@ -300,7 +282,7 @@ class Dispatcher(TorchFunctionMode):
                 "this autograd function is not applied through torch.autograd.Function.apply, so its backward cannot "
                 "be compiled. Make its forward an op, and give that op the backward with register_backward."
             )
-        return value.map(detach) if isinstance(value, Complex) else detach(value)
+        return recorded(_detached)(value)
 
     def _write_out(self, target: Symbolic, made: Value | Complex) -> Symbolic:
         old, result = target.cell.read(), held_as(made, target.form)
@@ -309,13 +291,15 @@ class Dispatcher(TorchFunctionMode):
         return self._write(target, made)
 
     def _write(self, target: Symbolic, made: Value | Complex) -> Symbolic:
-        old, result = target.cell.read(), held_as(made, target.form)
+        old = target.cell.read()
+        result = memory_of(made) if form_of(made) is target.form else recorded(held_as)(made, target.form)
         if not torch.can_cast(to_torch(result.dtype), to_torch(old.dtype)):
             raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {old.dtype}")
         if not self.context.same_shape(old.shape, result.shape):
             shapes = [self.context.hints(value.shape) for value in (target.read(), made)]
             raise RuntimeError(f"output with shape {shapes[0]} doesn't match the broadcast shape {shapes[1]}")
-        patch, result = patch_of(result, old), labelled(result, old.dtype)
+        patch = patch_of(result, old) if target.cell.keeps_patches else None
+        result = result if result.dtype is old.dtype else recorded(labelled)(result, old.dtype)
         if not torch.is_grad_enabled() and old.dtype.is_float:
             result = self._without_gradient(result)
         target.cell.check_step_may_write()
@@ -333,12 +317,21 @@ def _normalised(func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -
     return args, {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
 
 
-def _as_held(item: Any) -> Any:
-    return with_float8_rounded(item) if isinstance(item, Value) else item
+def _is_same(a: Any, b: Any) -> bool:
+    return memory_of(a) is memory_of(b) and form_of(a) is form_of(b)
 
 
-def _is_reduction(value: Value) -> bool:
-    return isinstance(value.definition, Define) and value.definition.is_reduction
+def _detached(value: Value | Complex) -> Value | Complex:
+    return value.map(detach) if isinstance(value, Complex) else detach(value)
+
+
+def _judge(func: Any, args: list[Any], kwargs: dict[str, Any], target: Any) -> None:
+    """PyTorch itself judges the types and settings of a pointwise operator, on tensors of one element."""
+    small, named = tree_map(_miniature, (args, kwargs))
+    if isinstance(func, Overload):
+        small = with_tensors_for_numbers(func, small)
+        named |= {} if target is None else {"out": _miniature(target).resize_(0)}
+    func(*small, **named)
 
 
 def _miniature(item: Any) -> Any:

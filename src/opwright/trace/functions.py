@@ -20,6 +20,7 @@ from opwright.trace.dispatch import Dispatcher
 from opwright.trace.lowerings.creation.constructors import filled
 from opwright.trace.lowerings.elementwise.casts import detach
 from opwright.trace.lowerings.rules import cotangent_for, definitions_of, failing, with_gradients, without_gradients
+from opwright.trace.recording import record, recorded
 from opwright.trace.symbolic import Cell, Symbolic
 from opwright.trace.trees import tensors_of, tree_map
 from opwright.trace.value import Value
@@ -101,7 +102,7 @@ class Functions:
             for n, item in enumerate(given)
         ]
         for output in filter(_is_differentiable, outputs):
-            output.cell = Cell(detach(output.cell.read()))
+            output.cell = Cell(recorded(detach)(output.cell.read()))
         live = [out for n, out in enumerate(outputs) if _is_differentiable(out) and id(given[n]) not in marked]
         if is_recorded := torch.is_grad_enabled() and bool(live and arguments):
             self._attach_backward(function, ctx, args, arguments, outputs, live)
@@ -201,7 +202,7 @@ def _zeros(like: Any) -> Value | Complex | None:
     if not isinstance(like, Symbolic):
         return None
     value = like.cell.read()
-    return like.form.read(filled(value.context, value.shape, 0, value.dtype))
+    return like.form.read(record(value.context, filled, value.shape, 0, value.dtype))
 
 
 def _backward_of(function: Any) -> Any:
@@ -242,10 +243,11 @@ def _one_for_each(function: Any, found: Any, args: Sequence[Any]) -> list[Any]:
 
 
 def _undifferentiable(gradients: Sequence[Value | None], sources: Sequence[Value]) -> list[Value | None]:
-    guarded = iter(without_gradients([detach(gradient) for gradient in gradients if gradient], sources, _check_once))
+    guarded = iter(without_gradients(list(map(recorded(detach), filter(None, gradients))), sources, _check_once))
     return [gradient and next(guarded) for gradient in gradients]
 
 
+@recorded
 def _unrolled(
     results: Sequence[Value],
     arguments: Sequence[Value],

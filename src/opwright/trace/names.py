@@ -18,13 +18,15 @@ _RELAYS = (os.path.join(_TORCH, "overrides.py"), _OURS)  # they pass a result on
 _PASSED_OVER = frozenset(("CALL", "COPY", "EXTENDED_ARG", "NOP"))  # Python 3.11 may stop before CALL, at PRECALL
 _LONGEST_EXPRESSION = 48
 
+Stack = tuple[tuple[CodeType, int], ...]  # each frame's code and instruction, innermost first
+
 
 class Origin(NamedTuple):
     """The call that made a tensor."""
 
     operator: str
     position: int | None  # among the call's results, if it has several
-    stack: tuple[tuple[CodeType, int], ...]  # each frame's code and instruction, innermost first
+    stack: Stack
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,26 @@ class Name:
     is_inside: bool = False  # the tensor is one that PyTorch makes on the way to what `text` says
 
 
-def stack_from(frame: FrameType | None, outermost: CodeType) -> tuple[tuple[CodeType, int], ...]:
+def stack_from(frame: FrameType | None, outermost: CodeType) -> Stack:
     stack = []
     while frame is not None and frame.f_code is not outermost:
         stack.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
     return tuple(stack)
+
+
+def place_of(stack: Stack) -> str:
+    """The user's innermost line, as a message begins with it."""
+    for code, offset in stack:
+        if not code.co_filename.startswith((_TORCH, _OURS)):
+            line = next(line for start, stop, line in code.co_lines() if start <= offset < stop)
+            return place(code, line or code.co_firstlineno)
+    return ""
+
+
+def place(code: CodeType, line: int) -> str:
+    source = linecache.getline(code.co_filename, line).strip()
+    return f"{code.co_filename}:{line}, in {code.co_name}: " + (f"`{source}`: " if source else "")
 
 
 def name_of(origin: Origin) -> Name | None:

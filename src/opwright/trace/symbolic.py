@@ -19,13 +19,11 @@ from opwright.torch_internals import private
 from opwright.trace.complex import Complex, Form, complex_dtype
 from opwright.trace.context import OpenStep, Unsupported
 from opwright.trace.lowerings.elementwise.casts import detach
-from opwright.trace.lowerings.indexing.scatters import patch_of
-from opwright.trace.lowerings.indexing.subscripts import written_through
+from opwright.trace.recording import recorded
+from opwright.trace.rolling.views import View
 from opwright.trace.trees import tree_map
 from opwright.trace.updates import Visibility, WriteLog
 from opwright.trace.value import Value, elementwise, to_torch
-
-View = Callable[[Value], Value]
 
 _AMBIGUOUS = (
     "an in-place update passes through reshape, flatten, contiguous or the like, where it may or may not be "
@@ -71,7 +69,7 @@ class Cell:
         self._steps = value.context.steps
         self._memory.steps = () if is_argument else self._steps
         self._parent: Cell | None = None
-        self._view: View | None = None  # None with a parent: it shares the parent's memory for some strides only
+        self._view: Callable[[Value], Value] | None = None  # None with a parent: it is a view for some strides only
         self._shows = Visibility.RECORDED  # to the parent, of a write; less if this is the parent, detached
 
     def child(self, value: Value, view: View | None, shows: Visibility = Visibility.RECORDED) -> "Cell":
@@ -114,13 +112,18 @@ class Cell:
         """The writes to it, if it is an argument itself and there are any."""
         return self._memory.log if self.is_argument and self._memory.version else None
 
+    @property
+    def keeps_patches(self) -> bool:
+        """Whether it matters which elements a write changes."""
+        return self._memory.log is not None and self._memory.log.is_patched
+
     def is_data_of(self, other: "Cell") -> bool:
         return self._parent is other and self._shows is Visibility.UNSEEN
 
     @property
-    def last_definition(self) -> Definition:
+    def last_value(self) -> Value:
         """As it was when last read or written. Unlike `read`, this can neither fail nor add a guard."""
-        return self._value.definition
+        return self._value
 
     def read(self) -> Value:
         if self._steps:
@@ -150,9 +153,9 @@ class Cell:
             if base._parent is None or base._view is None:
                 break
             old = base._parent.read()
-            if base._shows is Visibility.RECORDED:
-                value = written_through(old, base._view, value, patch)
-                patch = patch_of(value, old)
+            if base._shows is Visibility.RECORDED and isinstance(base._view, View):
+                patch = base._view.patch(old, value, patch) if self.keeps_patches else None
+                value = base._view.written(old, value)
             else:  # a detached tensor has a history of its own
                 base._view, visibility = partial(_with_history, value), min(visibility, base._shows)
             base = base._parent
@@ -179,7 +182,7 @@ class Symbolic(torch.Tensor):
     @staticmethod
     def of(cell: Cell, device: torch.device, form: Form = Form.REAL) -> "Symbolic":
         value = cell.read()
-        shape, dtype = value.context.hints(value.definition.shape), to_torch(value.dtype)
+        shape, dtype = value.hints, to_torch(value.dtype)
         if form is not Form.REAL:
             shape, dtype = shape[:-1], complex_dtype(value.dtype)
         tensor = private("wrapper_subclass")(Symbolic, shape, dtype=dtype, device=device)
@@ -253,6 +256,7 @@ class Symbolic(torch.Tensor):
         return func(*args, **kwargs)
 
 
+@recorded
 def _with_history(old: Value, new: Value) -> Value:
     return elementwise(with_gradient_of, detach(new), old) if old.dtype.is_float else new
 

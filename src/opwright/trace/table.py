@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, wraps
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from opwright.ir.expressions import Expr
 from opwright.ir.index import Index
@@ -50,8 +50,7 @@ class Lowering:
         return "context" in self.signature.parameters
 
 
-@dataclass(frozen=True)
-class WithStatistics:
+class WithStatistics(NamedTuple):
     """What a lowering gives if it also updates running statistics, which autograd does not see."""
 
     result: Any

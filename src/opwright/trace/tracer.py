@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import linecache
 import operator
 import os
 import threading
@@ -33,8 +32,11 @@ from opwright.trace.guards.observer import Observer
 from opwright.trace.interrupts import then_always
 from opwright.trace.lowerings.elementwise.casts import contiguous, detach
 from opwright.trace.lowerings.rules import cotangent_for, failing, with_gradients
-from opwright.trace.names import Origin
+from opwright.trace.names import Origin, place
 from opwright.trace.numbers import SymbolicFloat, SymbolicNumber
+from opwright.trace.recording import recorded
+from opwright.trace.rolling.calls import FEWEST_STEPS
+from opwright.trace.rolling.diagnosis import why_unrolled
 from opwright.trace.settled import replace_in_holders, settle
 from opwright.trace.state import State
 from opwright.trace.symbolic import COMPILED_CODE, Cell, Symbolic, stored
@@ -78,6 +80,7 @@ class Trace:
     origins: tuple[tuple[Definition, Origin], ...] = ()  # where the body made its tensors, in order
     updates: Updates | None = None  # if it writes to inputs, whose new values are then the leading outputs
     forms: tuple[Form, ...] | None = None  # of the result's tensors, if any of them or of the inputs is complex
+    why_unrolled: str | None = None  # if it has a long loop that could not be rolled up
 
     def inputs(self, arguments: Sequence[Any], captured: Sequence[Any], seed: Any = None) -> list[Any]:
         return [*arguments, *(seed if slot is None else captured[slot] for slot in self.extras)]
@@ -132,11 +135,7 @@ def _location(error: BaseException, body: Body) -> str:
     own = [(code, line) for code, line in frames if not code.co_filename.startswith((*_INTERNAL, "<frozen"))]
     if not own and (code := getattr(body.function, "__code__", None)):
         own = [(code, code.co_firstlineno)]
-    if not own:
-        return ""
-    code, line = own[-1]
-    source = linecache.getline(code.co_filename, line).strip()
-    return f"{code.co_filename}:{line}, in {code.co_name}: " + (f"`{source}`: " if source else "")
+    return place(*own[-1]) if own else ""
 
 
 class Tracer:
@@ -197,7 +196,7 @@ class Tracer:
             ACTIVE.tracer = outer
             _DIVERSIONS.stop(self)
             modes.restore()
-            self._context.has_ended = True
+            self._context.has_ended, self._context.tape = True, None
             self._settle_numbers()
 
         try:
@@ -227,14 +226,16 @@ class Tracer:
         self.has_left_anything = bool(self._leftovers(object))
         if numbers := self._settle_numbers():
             replace_in_holders(numbers)
-        for tensor in self._leftovers(Symbolic):
+        tensors = self._leftovers(Symbolic)
+        self._dispatcher.tape.finish([tensor.cell.last_value for tensor in tensors])  # together, for those of a loop
+        for tensor in tensors:
             if (real := tensor.evaluated()) is not None:
                 tensor.turn_into(real)
             else:
                 self.kept_tensors.append(tensor)
 
     def _run(self, body: Body, structure: Structure, tensors: Sequence[torch.Tensor]) -> Trace:
-        context = self._context
+        context, tape, origins = self._context, self._dispatcher.tape, self._dispatcher.origins
         scalars = (SymbolicFloat(context, Scalar(slot)) for slot in range(len(context.floats)))
         self._argument_count = len(tensors)
         args, kwargs = unflatten(structure, iter([self._input(t, n) for n, t in enumerate(tensors)]), scalars)
@@ -251,6 +252,11 @@ class Tracer:
                 context.fix(extent)
         results: list[Symbolic] = []
         layout = flatten(tree_map(self._result, result), results, None)
+        logs = self._writes.written
+        is_patched = any(log.is_patched and log.count >= FEWEST_STEPS for log in logs)  # by steps that must stay apart
+        values = [*(tensor.cell.read() for tensor in results), *(log.value for log in logs)]
+        lowered = tape.finish(values, may_roll=not is_patched)
+        made = [(value.definition, origin) for each, origin in origins if (value := lowered(each))]
         outputs, updates = self._outputs(results)
         resolved = context.resolved([*context.inputs, *outputs, *(updates.definitions if updates else ())])
         slots = {tensor: position - len(tensors) for tensor, position in self._positions.items()}
@@ -267,9 +273,10 @@ class Tracer:
             context.derived,
             context.float_guards,
             tuple(self._absent),
-            tuple((resolved[tensor], origin) for tensor, origin in self._dispatcher.origins if tensor in resolved),
+            tuple((resolved[tensor], origin) for tensor, origin in made if tensor in resolved),
             updates and updates.rewritten(resolved),
             tuple(tensor.form for tensor in results) if is_complex else None,
+            why_unrolled(context, origins, tape.unrolled),
         )
 
     def _outputs(self, results: list[Symbolic]) -> tuple[list[Definition], Updates | None]:
@@ -300,7 +307,7 @@ class Tracer:
             return tensor
 
         bound = body.bind(*each_tensor(lambda x: argument(x, x.cell.read()), (args, kwargs)))
-        cut = each_tensor(lambda x: argument(x, detach(x.cell.read())), (bound.args, bound.kwargs))
+        cut = each_tensor(lambda x: argument(x, recorded(detach)(x.cell.read())), (bound.args, bound.kwargs))
         result = body.function(*cut[0], **cut[1])
         arguments, results = values_of([bound.args, bound.kwargs]), values_of(result)
         cotangents = list(map(cotangent_for, results))
@@ -369,7 +376,7 @@ class Tracer:
             )
         item = self._dispatcher.lifted(item)
         if isinstance(item, Symbolic) and item.form is not Form.REAL and not item.cell.is_argument:
-            return self._dispatcher.symbolic(item.form.read(contiguous(item.cell.read())))  # its parts are neighbours
+            return self._dispatcher.symbolic(item.form.read(recorded(contiguous)(item.cell.read())))  # parts together
         return item
 
 

@@ -18,6 +18,8 @@ Structure = Any
 TENSOR, FLOAT = "tensor", "float"
 VALUES = (type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.memory_format, enum.Enum)
 _DEEPEST = 32
+_PLAIN = frozenset((tuple, list, dict, torch.Size))
+_BRANCHES = (tuple, list, dict, slice)
 PACKED = (
     "a packed sequence has a shape that depends on data. "
     "Give the layer the padded batch and mask its results, or call it outside the op."
@@ -41,8 +43,7 @@ class Identity:
 
 def is_container(value: Any) -> bool:
     kind = type(value)
-    is_record = isinstance(value, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_fields"))
-    return kind in (tuple, list, dict, torch.Size) or is_record
+    return kind in _PLAIN or (issubclass(kind, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_fields")))
 
 
 def rebuild(kind: type, items: list[Any]) -> Any:
@@ -52,13 +53,16 @@ def rebuild(kind: type, items: list[Any]) -> Any:
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
-    if type(tree) is dict:
-        return {key: tree_map(function, item) for key, item in tree.items()}
-    if type(tree) is slice:
+    kind = type(tree)
+    if kind is dict:
+        return {key: tree_map(function, item) for key, item in tree.items()} if tree else {}
+    if kind is slice:
         return slice(function(tree.start), function(tree.stop), function(tree.step))
-    if is_container(tree):
-        return rebuild(tuple if type(tree) is torch.Size else type(tree), [tree_map(function, item) for item in tree])
-    return function(tree)
+    if kind is not tuple and kind is not list and not is_container(tree):
+        return function(tree)
+    # Every call in a body passes through here twice, so a leaf costs no call of its own.
+    items = [tree_map(function, item) if issubclass(type(item), _BRANCHES) else function(item) for item in tree]
+    return items if kind is list else tuple(items) if kind is tuple or kind is torch.Size else rebuild(kind, items)
 
 
 def leaves_of(tree: Any) -> list[Any]:

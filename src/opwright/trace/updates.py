@@ -16,9 +16,11 @@ from opwright.ir.node import Node, rewrite
 from opwright.ir.patches import in_stored_type
 from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.elementwise.casts import rounded
+from opwright.trace.recording import recorded
 from opwright.trace.value import Value
 
 _PASSES_OF_A_PATCH = 2  # it may be computed into a temporary first, where an update of the whole takes one pass
+_MOST_PATCHES = 256  # of one tensor. Each is a kernel, so a longer loop is better rolled up.
 
 Version = tuple[Definition, Definition]  # a tensor after a write, and the same as a patch of the version before
 # Where one tensor is given twice: from a position, among the arguments and then the state's tensors, to the first.
@@ -43,6 +45,7 @@ class WriteLog:
     visibility: Visibility | None = None  # None until it is written
     is_patched: bool = True  # every write has been to a small part
     covered: Index = ZERO  # the elements of those parts
+    count: int = 0
 
     def note(self, new: Value, patch: Scatter | None, visibility: Visibility) -> Value:
         """The input's value after one more write. A patch is read back from memory, so it is rounded at once."""
@@ -50,10 +53,12 @@ class WriteLog:
             raise Unsupported("a backward cannot write to a captured tensor. Update it in forward, or outside the op.")
         old, self.value = self.value, new
         self.visibility = max(visibility, self.visibility or Visibility.UNSEEN)
+        self.count += 1
+        self.is_patched &= self.count <= _MOST_PATCHES
         if patch is None or not self.is_patched or not (patch.mask is FALSE or self._is_small(patch, old)):
             self.is_patched = False
             return new
-        new = self.value = rounded(new)
+        new = self.value = recorded(rounded)(new)
         patched = old.definition if patch.mask is FALSE else in_stored_type(Scatter(old.definition, *patch.fields[1:]))
         if new.definition is not old.definition:
             self.patches.append((self, (new.definition, patched)))

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from opwright.ir.definitions import Definition, define
+from opwright.ir.definitions import Define, Definition, define
 from opwright.ir.dtypes import BOOL, DTYPES, INT64, DType
 from opwright.ir.expressions import TRUE, Expr, IndexValue
 from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, index, product
@@ -36,6 +36,15 @@ class Value:
     @property
     def ndim(self) -> int:
         return len(self.definition.shape)
+
+    @property
+    def hints(self) -> Sequence[int]:
+        """The shape in this call, unguarded."""
+        return self.context.hints(self.definition.shape)
+
+    @property
+    def is_reduction(self) -> bool:
+        return isinstance(self.definition, Define) and self.definition.is_reduction
 
     @property
     def numel(self) -> Index:

@@ -1,4 +1,4 @@
-"""Warning once about an op that is traced again and again, and saying why."""
+"""Warning once about an op that is traced again and again, or whose long loop stays unrolled, and saying why."""
 
 import itertools
 import warnings
@@ -19,9 +19,13 @@ class Recompiles:
         self._body = body
         self._name = name
         self._count = 0
+        self._has_told_of_loop = False
         self._last: tuple[Structure, State, Trace] | None = None
 
     def note(self, structure: Structure, state: State, trace: Trace) -> None:
+        if trace.why_unrolled and not self._has_told_of_loop:
+            self._has_told_of_loop = True
+            warnings.warn(f"{trace.why_unrolled}. The op {self._name} will be slow to compile.", stacklevel=9)
         self._count += 1
         if self._count == _WARN_AFTER:
             warnings.warn(

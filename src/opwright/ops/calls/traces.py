@@ -172,7 +172,9 @@ def _fill_in(
     """Compute the tensors that a body has kept, as in a cache that it fills on its first run."""
     outputs = [(tensor, output) for tensor in kept if (output := tensor.final_definition()) is not None]
     if outputs and all(map(is_ordinary, inputs)):
-        instance = Instance(program(found.program.inputs, [output for _, output in outputs]), values)
+        context = outputs[0][0].cell.last_value.context
+        declared = map(context.resolved(context.inputs).__getitem__, context.inputs)
+        instance = Instance(program(declared, [output for _, output in outputs]), values)
         views = real_views(inputs)
         for (tensor, _), real in zip(outputs, apply(instance, tuple(map(float, floats)), views), strict=True):
             tensor.turn_into(tensor.copied_from(real))

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 
 from opwright.ir.definitions import Cotangent, Definition, GradientRule, RuleResult
+from opwright.ir.dtypes import DType
 from opwright.ir.expressions import FALSE, Primitive
-from opwright.ir.index import ONE
+from opwright.ir.index import ONE, Shape
 from opwright.ir.reductions import SUM
+from opwright.trace.context import TraceContext
 from opwright.trace.lowerings.reductions.aggregates import reduce
 from opwright.trace.lowerings.shapes.views import reshape
+from opwright.trace.recording import Fresh, record, recorded
 from opwright.trace.value import Value
 
 Gradients = Sequence[Value | None]
@@ -15,11 +18,15 @@ Gradients = Sequence[Value | None]
 
 def cotangent_for(result: Value) -> Value:
     """It stands for the result's gradient, in the gradients of one rule."""
-    context = result.context
+    return record(result.context, Fresh(_cotangent), result.shape, result.dtype)
+
+
+def _cotangent(context: TraceContext, shape: Shape, dtype: DType) -> Value:
     context.cotangents += 1
-    return Value(context, Cotangent(context.cotangents, result.shape, result.dtype.compute), result.dtype)
+    return Value(context, Cotangent(context.cotangents, shape, dtype.compute), dtype)
 
 
+@recorded
 def with_gradients(
     results: Sequence[Value], arguments: Sequence[Value], cotangents: Sequence[Value], gradients: Gradients
 ) -> list[Value]:
@@ -34,6 +41,7 @@ def with_gradients(
     return [Value(value.context, RuleResult(rule, n), value.dtype) for n, value in enumerate(results)]
 
 
+@recorded
 def failing(check: Primitive, argument: Value) -> Value | None:
     """A gradient that raises the check's error if it is ever computed."""
     return argument.map(lambda a: check(FALSE, a)) if argument.dtype.is_float else None

@@ -13,6 +13,8 @@ from opwright.trace.value import Value, normalise_dim, replaced
 
 _MOST_PIECES = 50_000
 
+Range = tuple[int, Index, Index]  # a dimension, a start and a length
+
 
 def strided_range(x: Value, dim: int, start: IndexLike, count: IndexLike, step: int = 1) -> Value:
     shape = replaced(x.shape, dim, x.context.extent(count))
@@ -79,14 +81,23 @@ def select(x: Value, dim: int, index: IndexLike) -> Value:
 
 @lowers("unbind", **VIEW)
 def unbind(x: Value, dim: int = 0) -> tuple[Value, ...]:
+    cuts = unbound(x, dim)
+    x.context.same(x.shape[dim], len(cuts))
+    return tuple(select(x, *cut) for cut in cuts)
+
+
+def unbound(x: Value, dim: int = 0) -> list[tuple[int, int]]:
+    """The dimension and the position of each piece."""
     dim = _indexed_dim(x, dim)
-    count = _pieces(x.context.hint(x.shape[dim]))
-    x.context.same(x.shape[dim], count)
-    return tuple(select(x, dim, position) for position in range(count))
+    return [(dim, position) for position in range(_pieces(x.context.fix(x.shape[dim])))]
 
 
 @lowers("split split_with_sizes unsafe_split", **VIEW)
 def split(x: Value, split_size: Any = None, dim: int = 0, *, split_sizes: Any = None) -> tuple[Value, ...]:
+    return tuple(narrow(x, *cut) for cut in split_ranges(x, split_size, dim, split_sizes=split_sizes))
+
+
+def split_ranges(x: Value, split_size: Any = None, dim: int = 0, *, split_sizes: Any = None) -> list[Range]:
     context, dim = x.context, _indexed_dim(x, dim, RuntimeError)
     lengths = split_size = split_size if split_sizes is None else split_sizes
     if not isinstance(split_size, Sequence):
@@ -100,19 +111,23 @@ def split(x: Value, split_size: Any = None, dim: int = 0, *, split_sizes: Any = 
     if not context.same(ix.total(map(index, lengths)), x.shape[dim]):
         raise RuntimeError(f"split sizes {context.hints(lengths)} must sum to {context.hint(x.shape[dim])}")
     starts = list(accumulate(map(index, lengths), initial=ZERO))[:-1]
-    return tuple(narrow(x, dim, start, length) for start, length in zip(starts, lengths, strict=True))
+    return [(dim, start, index(length)) for start, length in zip(starts, lengths, strict=True)]
 
 
 @lowers("chunk unsafe_chunk", **VIEW)
 def chunk(x: Value, chunks: IndexLike, dim: int = 0) -> tuple[Value, ...]:
+    return tuple(narrow(x, *cut) for cut in chunk_ranges(x, chunks, dim))
+
+
+def chunk_ranges(x: Value, chunks: IndexLike, dim: int = 0) -> list[Range]:
     context, dim = x.context, _indexed_dim(x, dim, RuntimeError)
     count = context.fix(chunks)
     if count <= 0:
         raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {count}")
     if x.shape[dim] is ZERO:
-        return (x,) * _pieces(count)
+        return [(dim, ZERO, ZERO)] * _pieces(count)
     context.floor_div(x.shape[dim], count)
-    return split(x, ceil_div(x.shape[dim], count), dim)
+    return split_ranges(x, ceil_div(x.shape[dim], count), dim)
 
 
 @lowers("tensor_split", **VIEW)

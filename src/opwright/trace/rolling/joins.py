@@ -1,0 +1,41 @@
+"""Calls of `stack` and `cat`, under any of their names."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from opwright.trace.operators import Operator
+from opwright.trace.recording import OnValues
+from opwright.trace.rolling.calls import Function
+from opwright.trace.table import OPERATORS
+
+CAT, STACK = (OnValues(OPERATORS[name].function) for name in ("cat", "stack"))
+_NAMES = {OPERATORS[name].function: name for name in "cat stack vstack hstack dstack column_stack".split()}
+# By name and the rank of the tensors: whether it stacks, and along which dimension. The last is for all higher ranks.
+_BY_RANK: dict[str, list[tuple[bool, int] | None]] = {
+    "vstack": [None, (True, 0), (False, 0)],
+    "hstack": [(True, 0), (False, 0), (False, 1)],
+    "dstack": [None, None, (True, 2), (False, 2)],
+    "column_stack": [None, (True, 1), (False, 1)],
+}
+
+
+class Join(NamedTuple):
+    items: Sequence[Any]
+    dim: int  # of the result
+    is_stack: bool
+
+
+def as_join(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Join | None:
+    """The tensors among `args` are calls. None for any other function, and for arguments that may be in error."""
+    lowering = function.lowering.function if isinstance(function, Operator) else getattr(function, "function", None)
+    name = _NAMES.get(lowering)  # type: ignore[arg-type]
+    if name is None or not args or not isinstance(args[0], list | tuple) or len(args) + len(kwargs) > 2:
+        return None
+    ranks = {len(item.kind.shape) if hasattr(item, "kind") else None for item in args[0]}
+    if len(ranks) != 1 or (rank := ranks.pop()) is None or not set(kwargs) <= {"dim"}:
+        return None
+    if name in _BY_RANK:
+        meaning = _BY_RANK[name][min(rank, len(_BY_RANK[name]) - 1)]
+        return meaning and Join(args[0], meaning[1], meaning[0])
+    dim, rank = args[1] if len(args) > 1 else kwargs.get("dim", 0), rank + (name == "stack")
+    return Join(args[0], dim % rank, name == "stack") if isinstance(dim, int) and -rank <= dim < rank else None

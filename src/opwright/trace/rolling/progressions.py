@@ -1,0 +1,158 @@
+"""Formulas for a number that changes from step to step. Each is guessed from a few steps, and compared with all."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opwright.ir.dtypes import FLOAT64
+from opwright.ir.elementary import power
+from opwright.ir.expressions import Const, Expr, Scalar, const
+from opwright.ir.index import Index, index
+from opwright.ir.node import postorder, rewrite
+from opwright.trace.context import TraceContext
+from opwright.trace.rolling.calls import Draws, Length, Numbers
+from opwright.trace.rolling.periods import runs_of
+from opwright.trace.value import Number, scalar
+
+Formula = Callable[..., Number]  # of how many steps came before, and then of its parameters
+
+
+class Progression(NamedTuple):
+    formula: Formula
+    parameters: tuple[Any, ...]
+    holds: np.ndarray  # at each step
+
+
+def constant(step: Index, value: Number) -> Number:
+    return value
+
+
+def affine(step: Index, first: Any, slope: Any) -> Index:
+    return step * slope + first
+
+
+def _product(step: Index, first: float, factor: float) -> Expr:
+    return (scalar(step, FLOAT64) + first) * factor
+
+
+def _quotient(step: Index, first: float, divisor: Any) -> Expr:
+    return (scalar(step, FLOAT64) + first) / scalar(divisor, FLOAT64)
+
+
+def _sum(step: Index, first: float, slope: float) -> Expr:
+    return scalar(step, FLOAT64) * slope + first
+
+
+def _geometric(step: Index, first: float, ratio: float) -> Expr:
+    return power(scalar(ratio, FLOAT64), scalar(step, FLOAT64)) * first
+
+
+@dataclass(frozen=True)
+class _Symbolic:
+    """An expression of sizes and float arguments, such as `t * dt`. Some of its constants count the steps."""
+
+    template: Expr
+    holes: tuple[Scalar, ...]
+
+    def __call__(self, step: Index, *parameters: Any) -> Expr:
+        pairs = zip(self.holes, parameters[::2], parameters[1::2], strict=True)
+        given = {hole: scalar(step * slope + first, FLOAT64) for hole, first, slope in pairs}
+        return rewrite([self.template], given=given)[self.template]
+
+
+def fit(context: TraceContext, column: Sequence[Any], is_rounded: bool) -> Progression:
+    """The formula that holds longest. Floats that `is_rounded` need only agree as float32."""
+    if isinstance(column[0], int | Index):
+        return _of_ints(context, column)
+    if any(isinstance(number, Expr) for number in column):
+        return _of_expressions(column)
+    values, best = np.array(column, np.float64), None
+    with np.errstate(all="ignore"):
+        for formula, parameters, predicted in _guesses(values):
+            bits = (np.float32, np.int32) if is_rounded and formula is not constant else (np.float64, np.int64)
+            ours, theirs = (np.asarray(each, bits[0]).view(bits[1]) for each in (predicted, values))
+            guess = Progression(formula, parameters, ours == theirs)
+            if guess.holds.all():
+                return guess
+            best = guess if best is None or _reach(guess) > _reach(best) else best
+    assert best is not None
+    return best
+
+
+def longest_run(holds: np.ndarray) -> tuple[int, int]:
+    return max(runs_of(holds, 1), key=lambda run: run[1] - run[0], default=(0, 0))
+
+
+def _reach(guess: Progression) -> int:
+    start, stop = longest_run(guess.holds)
+    return stop - start
+
+
+def _of_ints(context: TraceContext, column: Sequence[Any]) -> Progression:
+    middle = len(column) // 2
+    if column.count(column[middle]) == len(column):
+        return Progression(constant, (column[middle],), np.ones(len(column), bool))
+    kind = Draws if isinstance(column[middle], Draws) else Length
+    if not all(isinstance(number, int) for number in column):
+        column = list(map(context.canonical, column))
+    slope = column[middle + 1] - column[middle]
+    first = column[middle] - slope * middle
+    holds = np.array([number == first + slope * step for step, number in enumerate(column)])
+    first, slope = _plain(first), _plain(slope)
+    if isinstance(slope, int) and not slope:
+        return Progression(constant, (column[middle],), holds)
+    slope = Draws(slope) if kind is Draws else slope
+    return Progression(affine, (kind(first) if isinstance(first, int) else first, slope), holds)
+
+
+def _plain(number: Any) -> Any:
+    return number if index(number).constant is None else index(number).constant
+
+
+def _guesses(values: np.ndarray) -> Iterator[tuple[Formula, Numbers, Any]]:
+    steps, count = np.arange(len(values), dtype=np.float64), len(values)
+    for at in (count // 2, count // 4):
+        yield constant, (float(values[at]),), values[at]
+    for low, high in ((0, count - 1), (count // 2, count - 2)):
+        slope = (values[high] - values[low]) / (high - low)
+        if not (math.isfinite(slope) and slope):
+            continue
+        first = round((values[low] / slope - low) * 2, 0) / 2  # as in (t + 0.5) * dt
+        for divisor in _near(1 / slope):
+            whole = Length(divisor) if divisor.is_integer() and 0 < divisor < 2**31 else divisor
+            yield _quotient, (float(first), whole), (steps + first) / divisor
+        for factor in _near(slope):
+            yield _product, (float(first), factor), (steps + first) * factor
+            for start in _near(values[low] - low * factor):
+                yield _sum, (start, factor), steps * factor + start
+    if values[0] and values[1] / values[0] > 0:
+        for ratio in _near(values[1] / values[0]):
+            yield _geometric, (float(values[0]), ratio), ratio**steps * values[0]
+
+
+def _near(number: Any) -> list[float]:
+    """What it may have been, before it was recovered with a rounding error."""
+    number = float(number)
+    neighbours = (math.nextafter(number, side) for side in (-math.inf, math.inf))
+    return list(dict.fromkeys([float(f"{number:.12g}"), number, *neighbours]))
+
+
+def _of_expressions(column: Sequence[Any]) -> Progression:
+    column = [number if isinstance(number, Expr) else const(number, FLOAT64) for number in column]
+    at = len(column) - 3
+    same = Progression(constant, (column[at],), np.array([number is column[at] for number in column]))
+    ours, theirs = postorder([column[at]]), postorder([column[at + 1]])
+    if column[at] is column[at + 1] or len(ours) != len(theirs):
+        return same
+    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a is not b and isinstance(a, Const)]
+    if not all(isinstance(b, Const) and a.dtype is FLOAT64 and (a.value % 1, b.value % 1) == (0, 0) for a, b in pairs):
+        return same
+    holes = {a: Scalar(-1 - n) for n, (a, _) in enumerate(pairs)}
+    formula = _Symbolic(rewrite([column[at]], given=holes)[column[at]], tuple(holes.values()))
+    slopes = [(int(a.value), int(b.value - a.value)) for a, b in pairs]
+    parameters = tuple(number for value, slope in slopes for number in (Length(value - slope * at), slope))
+    holds = [formula(index(step), *parameters) is number for step, number in enumerate(column)]
+    return Progression(formula, parameters, np.array(holds))
