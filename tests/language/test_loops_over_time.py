@@ -4,9 +4,8 @@ from collections import namedtuple
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_conforms
+from language.loops import arguments, assert_scans, loop, nested, recurrent_layer
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves, tree_map
 
 import opwright as ow
 from opwright.ops import eager
@@ -15,31 +14,18 @@ Pair = namedtuple("Pair", "low high")
 GAIN = 2.0
 
 
-def loop(step, carry, xs, *, dim=0, reverse=False):
-    """What `ow.scan` must equal."""
-    length = tree_leaves(xs)[0].shape[dim]
-    ys = [None] * length
-    for t in reversed(range(length)) if reverse else range(length):
-        carry, ys[t] = step(carry, tree_map(lambda x, t=t: x.select(dim, t), xs))
-    return carry, tree_map(lambda *column: None if column[0] is None else torch.stack(column, dim), *ys)
-
-
-def assert_scans(body, *args, order=1):
-    """`body` takes the scan to use first."""
-
-    def results(scan, *given):
-        return [leaf for leaf in tree_leaves(body(scan, *given)) if leaf is not None]
-
-    assert_conforms(functools.partial(results, ow.scan), *args, order=order, reference=functools.partial(results, loop))
-
-
 def decaying(h, x):
     h = h * 0.5 + x.tanh()
     return h, h * x
 
 
-def recurrent_layer(scan, x, h, w):
-    return scan(lambda h, x: ((h @ w + x).tanh(), h.sum(-1)), h, x)
+def by_the_steps_number(scan, x, h, w):
+    def step(table, t):
+        new = table.clone()
+        new[t] = x[t - 1] + table[t - 1] * h
+        return new, x[t]
+
+    return scan(step, x.sin(), torch.arange(x.shape[0]))
 
 
 def nests(scan, x, h, w):
@@ -69,18 +55,6 @@ def gathers_and_shifts(scan, x, h, w):
         return h.log_softmax(-1), h.gather(1, x.argmax(1, keepdim=True))
 
     return scan(step, h, (x, torch.arange(x.shape[0])))
-
-
-def nested(scan, x, h, w):
-    def row(above, x):
-        def cell(left, inputs):
-            value = torch.logaddexp(left, inputs[0]) * w[0] + inputs[1]
-            return value, value
-
-        last, below = scan(cell, above[0].sin(), (above, x), reverse=True)
-        return below, last
-
-    return scan(row, h, x)
 
 
 def one_after_another(scan, x, h, w):
@@ -116,30 +90,16 @@ def with_a_registered_backward(scan, x, h, w):
     return scan(lambda h, x: (straight_through(h + x) * w[0], h), h, x)
 
 
-BODIES = [
-    recurrent_layer,
-    nests,
-    swapped_and_unused,
-    along_other_dimensions,
-    gathers_and_shifts,
-    nested,
-    one_after_another,
-    without_a_carry,
-    updating_its_own_tensors,
-    with_a_registered_backward,
-]
+USUAL = [recurrent_layer, by_the_steps_number, nests, nested, updating_its_own_tensors, with_a_registered_backward]
+RARER = [swapped_and_unused, along_other_dimensions, gathers_and_shifts, one_after_another, without_a_carry]
 
 
-def arguments(length=5, dtype=torch.float32):
-    return [torch.randn(shape).to(dtype) for shape in ((length, 3, 4), (3, 4), (4, 4))]
-
-
-@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("body", [*USUAL, *(pytest.param(body, marks=pytest.mark.thorough) for body in RARER)])
 def test_a_scan_and_its_gradients_are_those_of_the_loop(body):
     assert_scans(body, *arguments())
 
 
-@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("body", USUAL + RARER)
 def test_in_eager_mode_it_is_the_loop(body):
     given, before = arguments(), ow.cache_info().compiles
     with eager.forced():
@@ -175,7 +135,16 @@ def test_a_y_with_too_few_dimensions_is_stacked_along_its_first():
 
 
 def test_check_runs_it_as_a_loop():
-    ow.check(ow.op(functools.partial(recurrent_layer, ow.scan)), *arguments())
+    x, h, w = arguments()
+    ow.check(ow.op(lambda x: recurrent_layer(ow.scan, x, h, w)), x)
+    ow.check(ow.op(lambda x: ow.scan(decaying, torch.zeros(3, 4, dtype=torch.bfloat16), x)), x.bfloat16())
+
+
+def test_a_steps_number_is_checked_as_an_index():
+    body = ow.op(lambda x, like: ow.scan(lambda h, t: (h + x[t], None), x[0], torch.arange(like.shape[0]))[0])
+    assert body(torch.ones(5), torch.ones(5)) == 6
+    with pytest.raises(IndexError):
+        body(torch.ones(5), torch.ones(6))
 
 
 def test_on_its_own_fresh_closures_and_new_lengths_compile_nothing(recwarn):
@@ -239,7 +208,7 @@ def test_each_step_draws_its_own_numbers_and_backward_draws_the_same():
     assert_close(torch.autograd.grad(total.sum(), x)[0], ys)
 
 
-@pytest.mark.parametrize("mode", [eager.forced, torch.enable_grad])
+@pytest.mark.parametrize("is_eager", "01")
 @pytest.mark.parametrize("length", [0, 1, 5])
 @pytest.mark.parametrize(
     ("step", "error", "message"),
@@ -256,9 +225,10 @@ def test_each_step_draws_its_own_numbers_and_backward_draws_the_same():
         (lambda c, x: (c, [x, 1.0]), TypeError, r"`y\[1\]` is a Python float"),
     ],
 )
-def test_a_bad_step_is_named(step, error, message, length, mode):
+def test_a_bad_step_is_named(step, error, message, length, is_eager, monkeypatch):
     x, h, _ = arguments(length)
-    with mode(), pytest.raises(error, match=message):
+    monkeypatch.setenv("OPWRIGHT_EAGER", is_eager)
+    with pytest.raises(error, match=message):
         ow.scan(step, {"s": Pair(h, h)}, x)
 
 
@@ -297,25 +267,53 @@ def test_an_update_that_another_step_could_see_is_refused(update, length):
         body(*arguments(length))
 
 
-def test_a_side_effect_that_would_have_to_repeat_is_refused():
-    @ow.op
-    def collects(x, h, w):
-        seen = []
-        ow.scan(lambda h, x: (h + x, seen.append(h * 2)), h, x)
-        return torch.stack(seen)
+class Neuron(torch.nn.Module):
+    potential = None
 
-    count = 0
+    def forward(self, carry, x):
+        self.potential = x if self.potential is None else self.potential + x
+        return carry, self.potential
+
+
+def test_a_step_that_keeps_its_state_in_python_is_refused():
+    x, h, _ = arguments()
+    count, seen, table = 0, [], {"scale": 1.0}
 
     def counts(h, x):
         nonlocal count
         count += 1
         return h + count, None
 
-    x, h, w = arguments()
+    def anneals(h, x):
+        table["scale"] /= 2
+        return h + table["scale"], None
+
+    for step, message in [
+        (counts, "assigns to `count`"),
+        (anneals, "assigns to `scale`"),
+        (Neuron(), "assigns to `potential`"),
+        (lambda h, x: (h + x, seen.append(h * 2)), "keeps a value in a list"),
+    ]:
+        with pytest.raises(ow.TraceError, match=message):
+            ow.scan(step, h, x)
+
+
+def test_a_tensor_of_a_step_cannot_be_used_after_the_scan():
+    @ow.op
+    def body(x, h, w):
+        keep = set()
+        ow.scan(lambda h, x: (h + x, keep.add(h * 2)), h, x)
+        return keep.pop() + 1
+
     with pytest.raises(ow.TraceError, match="Return it from the step"):
-        collects(x, h, w)
-    with pytest.raises(ow.TraceError, match="assigns to `count`"):
-        ow.scan(counts, h, x)
+        body(*arguments())
+
+
+def test_on_its_own_it_refuses_what_no_guard_can_follow():
+    import random
+
+    with pytest.raises(ow.TraceError, match="a new value each time"):
+        ow.scan(lambda h, x: (h + random.random(), None), torch.zeros(()), torch.ones(3))
 
 
 def test_a_step_may_fill_a_cache_with_a_constant():

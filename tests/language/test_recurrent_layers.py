@@ -32,16 +32,16 @@ def assert_same_in_a_body(module, *args, call=lambda module, *args: module(*args
     ("kind", "options", "shape", "state"),
     [
         (nn.RNN, {"nonlinearity": "relu", "bias": False}, (5, 2, 3), None),
-        (nn.GRU, {"batch_first": True}, (2, 5, 3), [(1, 2, 4)]),
+        pytest.param(nn.GRU, {"batch_first": True}, (2, 5, 3), [(1, 2, 4)], marks=thorough),
         (nn.LSTM, {"proj_size": 2}, (5, 3), [(1, 2), (1, 4)]),
-        (nn.RNN, {"num_layers": 2, "bidirectional": True}, (5, 2, 3), [(4, 2, 4)]),
+        pytest.param(nn.RNN, {"num_layers": 2, "bidirectional": True}, (5, 2, 3), [(4, 2, 4)], marks=thorough),
         pytest.param(nn.GRU, {"num_layers": 2, "bias": False}, (1, 2, 3), None, marks=thorough),
         pytest.param(nn.LSTM, {"num_layers": 2, "bidirectional": True}, (4, 3, 3), None, marks=thorough),
         pytest.param(nn.LSTM, {"bidirectional": True, "proj_size": 3, "bias": False}, (4, 1, 3), None, marks=thorough),
-        (nn.RNNCell, {}, (2, 3), [(2, 4)]),
+        pytest.param(nn.RNNCell, {}, (2, 3), [(2, 4)], marks=thorough),
         (nn.RNNCell, {"nonlinearity": "relu", "bias": False}, (3,), None),
         (nn.GRUCell, {}, (2, 3), [(2, 4)]),
-        (nn.LSTMCell, {}, (2, 3), [(2, 4), (2, 4)]),
+        pytest.param(nn.LSTMCell, {}, (2, 3), [(2, 4), (2, 4)], marks=thorough),
     ],
 )
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -50,6 +50,7 @@ def test_a_recurrent_layer_is_pytorchs(kind, options, shape, state):
     assert_same_in_a_body(kind(3, 4, **options), torch.randn(shape), *[state] * (state is not None))
 
 
+@thorough
 def test_a_layer_follows_its_parameters_and_serves_any_length():
     layer = nn.GRU(3, 4)
     body = ow.op(lambda x: layer(x)[0])
@@ -63,6 +64,7 @@ def test_a_layer_follows_its_parameters_and_serves_any_length():
     assert ow.cache_info().compiles == before
 
 
+@thorough
 def test_dropout_comes_between_layers_and_only_in_training():
     layer = nn.RNN(8, 8, 2, nonlinearity="relu", bias=False, dropout=0.25)
     for name, weight in layer.named_parameters():
@@ -75,6 +77,12 @@ def test_dropout_comes_between_layers_and_only_in_training():
         assert torch.equal(body(x), x)
 
 
+@thorough
+def test_check_widens_a_layers_weights():
+    ow.check(ow.op(nn.RNN(3, 4, nonlinearity="relu", bias=False)), torch.randn(5, 2, 3))
+
+
+@thorough
 def test_a_layer_runs_under_autocast():
     layer, x = nn.GRU(3, 4), torch.randn(5, 2, 3)
     with torch.no_grad():
@@ -83,6 +91,7 @@ def test_a_layer_runs_under_autocast():
             assert_close(ow.op(layer)(x), expected, rtol=0.03, atol=0.01)
 
 
+@thorough
 def test_packed_rows_are_taken_by_atens_function():
     packed = pack_sequence([torch.randn(length, 3) for length in (5, 3, 3, 1)])
 
@@ -113,8 +122,14 @@ FRAMES, SIZES = (8, 5, 3, 7), (4, 2, 0, 4)
     ("targets", "frames", "sizes", "options"),
     [
         (TARGETS, torch.tensor(FRAMES), torch.tensor(SIZES), {}),
-        (JOINED, FRAMES, SIZES, {"reduction": "sum"}),
-        (JOINED, torch.tensor([8, 1, 0, 6]), torch.tensor(SIZES).int(), {"reduction": "none", "zero_infinity": True}),
+        pytest.param(JOINED, FRAMES, SIZES, {"reduction": "sum"}, marks=thorough),
+        pytest.param(
+            JOINED,
+            torch.tensor([8, 1, 0, 6]),
+            torch.tensor(SIZES).int(),
+            {"reduction": "none", "zero_infinity": True},
+            marks=thorough,
+        ),
         pytest.param(TARGETS[:, :2] % 4, [8, 8, 2, 3], [2, 2, 1, 2], {"blank": 4}, marks=thorough),
         pytest.param(TARGETS[:, :0], FRAMES, [0] * 4, {}, marks=thorough),
     ],
@@ -131,6 +146,7 @@ def test_ctc_loss_of_one_sequence():
     )
 
 
+@thorough
 def test_ctc_loss_is_infinite_without_a_path_and_ignores_what_follows_the_input():
     x = torch.randn(8, 4, 5).log_softmax(-1)
     x[5:, 1] = torch.nan
@@ -149,10 +165,10 @@ def test_ctc_loss_is_infinite_without_a_path_and_ignores_what_follows_the_input(
         (TARGETS, FRAMES[:3], SIZES, RuntimeError),
         (JOINED[1:], FRAMES, SIZES, RuntimeError),
         (TARGETS, torch.tensor(FRAMES).float(), torch.tensor(SIZES), RuntimeError),
-        (TARGETS, torch.tensor([9, 5, 3, 7]), torch.tensor(SIZES), IndexError),
+        pytest.param(TARGETS, torch.tensor([9, 5, 3, 7]), torch.tensor(SIZES), IndexError, marks=thorough),
         (TARGETS, torch.tensor(FRAMES), torch.tensor([4, 2, -1, 4]), IndexError),
         (TARGETS, torch.tensor(FRAMES), torch.tensor([4, 4, 0, 4]), IndexError),
-        (JOINED, torch.tensor(FRAMES), torch.tensor([4, 2, 0, 3]), IndexError),
+        pytest.param(JOINED, torch.tensor(FRAMES), torch.tensor([4, 2, 0, 3]), IndexError, marks=thorough),
     ],
 )
 def test_ctc_loss_refuses_lengths_that_do_not_fit(targets, frames, sizes, error):
@@ -177,7 +193,9 @@ def test_pytorchs_scan_is_a_loop():
     assert_conforms(body, torch.randn(5, 2, 3), torch.randn(2, 3), torch.randn(3, 3), reference=by_hand)
 
 
-@pytest.mark.parametrize(("length", "reverse"), [(1, False), (2, True), (6, False), (6, True)])
+@pytest.mark.parametrize(
+    ("length", "reverse"), [(1, False), (2, True), (6, False), pytest.param(6, True, marks=thorough)]
+)
 def test_pytorchs_associative_scan_combines_in_order(length, reverse):
     def compose(first, second):
         return first[0] * second[0], first[1] * second[0] + second[1]

@@ -5,7 +5,7 @@ A nested `def` or a lambda is a new object each time that its line runs, and an 
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opwright.runtime.bounded_cache import BoundedCache
@@ -13,7 +13,6 @@ from opwright.trace.guards.unguardable import is_library
 from opwright.trace.trees import is_container, rebuild
 
 _MOST_FACTORIES = 1024
-_DEEPEST = 8  # of functions and containers inside each other, which also ends a function that refers to itself
 
 
 class Closure(NamedTuple):
@@ -29,25 +28,32 @@ class Partial(NamedTuple):
     keywords: dict[str, Any]
 
 
-_FACTORIES: BoundedCache[tuple[types.CodeType, int], Callable[..., Any]] = BoundedCache(_MOST_FACTORIES)
+_FACTORIES: BoundedCache[tuple[Any, ...], Callable[..., Any]] = BoundedCache(_MOST_FACTORIES)
 
 
-def taken_apart(value: Any, outer: tuple[Any, ...] = ()) -> Any:
-    """With each of the user's functions in it as a `Closure`. `outer` are the things that it was found in."""
-    if len(outer) > _DEEPEST or any(value is each for each in outer):
-        return value
-    inner = functools.partial(taken_apart, outer=(*outer, value))
-    if type(value) is functools.partial:
-        return Partial(*map(inner, (value.func, value.args, value.keywords)))
-    if type(value) is not types.FunctionType:
-        return _each(inner, value)
-    if is_library(value) or vars(value):
-        return value
+def closure_of(function: Any) -> Closure | None:
+    """None if it is better left whole."""
+    if is_library(function) or vars(function):
+        return None
     try:
-        variables = tuple(cell.cell_contents for cell in value.__closure__ or ())
+        variables = tuple(cell.cell_contents for cell in function.__closure__ or ())
     except ValueError:  # a variable that has no value yet
+        return None
+    factory = factory_for(function.__code__, function.__globals__, variables)
+    return Closure(factory, variables, function.__defaults__, function.__kwdefaults__)
+
+
+def taken_apart(value: Any, read: Callable[[Any], Closure | None] = closure_of, outer: tuple[Any, ...] = ()) -> Any:
+    """With each of the user's functions in it as a `Closure`. `outer` are the factories of those around it."""
+    if type(value) is functools.partial:
+        return Partial(*taken_apart((value.func, value.args, value.keywords), read, outer))
+    if isinstance(value, types.MethodType):
+        return Partial(taken_apart(value.__func__, read, outer), (value.__self__,), {})
+    if not isinstance(value, types.FunctionType):
+        return _each(lambda item: taken_apart(item, read, outer), value)
+    if (closure := read(value)) is None or any(closure.factory is each for each in outer):  # it is recursive
         return value
-    return Closure(_factory(value), *map(inner, (variables, value.__defaults__, value.__kwdefaults__)))
+    return Closure(closure.factory, *taken_apart(closure[1:], read, (*outer, closure.factory)))
 
 
 def put_together(value: Any) -> Any:
@@ -67,13 +73,19 @@ def _each(function: Callable[[Any], Any], value: Any) -> Any:
     return rebuild(type(value), list(map(function, value))) if is_container(value) else value
 
 
-def _factory(function: types.FunctionType) -> Callable[..., Any]:
-    """An ordinary function of the same module with this one nested in it, so that the guards find what it reads."""
-    code, key = function.__code__, (function.__code__, id(function.__globals__))
+def factory_for(code: types.CodeType, namespace: dict[str, Any], variables: Sequence[Any]) -> Callable[..., Any]:
+    """An ordinary function of a module with this code nested in it, so that the guards find what the code reads.
+
+    It closes over those of the `variables` that are modules, since the guards follow `random.random` only from a cell.
+    """
+    pairs = zip(code.co_freevars, variables, strict=True)
+    modules = {name: value for name, value in pairs if isinstance(value, types.ModuleType)}
+    key = code, id(namespace), *modules.items()
     if factory := _FACTORIES.get(key):
         return factory
-    names = ", ".join(code.co_freevars)
-    outline: types.CodeType = eval(compile(f"lambda {names}: lambda: [{names}]", code.co_filename, "eval")).__code__
-    constants = tuple(code if isinstance(each, types.CodeType) else each for each in outline.co_consts)
-    own = outline.replace(co_consts=constants, co_firstlineno=code.co_firstlineno)
-    return _FACTORIES.remember(key, types.FunctionType(own, function.__globals__))
+    parameters = [f"{name}_unused" if name in modules else name for name in code.co_freevars]
+    source = f"lambda {', '.join(modules)}: lambda {', '.join(parameters)}: lambda: [{', '.join(code.co_freevars)}]"
+    factory = eval(compile(source, code.co_filename, "eval"), namespace)(*modules.values())
+    constants = tuple(code if isinstance(each, types.CodeType) else each for each in factory.__code__.co_consts)
+    factory.__code__ = factory.__code__.replace(co_consts=constants, co_firstlineno=code.co_firstlineno)
+    return _FACTORIES.remember(key, factory)

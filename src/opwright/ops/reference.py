@@ -23,6 +23,8 @@ class OnCpu(TorchFunctionMode):
             return widened(item) if self._is_wide and item.dtype in (torch.float32, torch.complex64) else item.cpu()
 
         name = getattr(func, "__name__", "")
+        if self._is_wide and func == torch.Tensor.dtype.__get__:  # type: ignore[attr-defined]
+            return torch.float64 if args[0].dtype is torch.float32 else args[0].dtype
         if name in ("view", "__get__", "__setitem__") or (name.endswith("_") and not name.endswith("__")):
             return func(*args, **(kwargs or {}))
         args, kwargs = tree_map(widen, (tuple(args), kwargs or {}))

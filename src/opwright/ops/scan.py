@@ -1,10 +1,10 @@
 """`scan`: a loop over time. On its own it is an op, which is kept for the next call with the same code."""
 
-import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from opwright.ops import eager
 from opwright.ops.closures import Closure, Partial, put_together, taken_apart
@@ -34,14 +34,17 @@ def scan(
         raise TypeError(f"scan() takes a function `step(carry, x)` first, but got {type(step).__name__}.")
     if isinstance(dim, bool) or not isinstance(dim, int) or not isinstance(reverse, bool):
         raise TypeError(f"scan() takes an int for `dim` and a bool for `reverse`, but got {dim!r} and {reverse!r}.")
+    if is_dynamo_compiling():
+        from opwright.ops.closures_under_compile import closure_in_graph
+
+        return _IN_GRAPHS(taken_apart(step, closure_in_graph), init, xs, dim, reverse)
     if ACTIVE.tracer is not None or eager.is_requested():
-        return scanning.scan(step, init, xs, int(dim), reverse)
+        return scanning.scan(step, init, xs, int(dim), reverse, may_widen=eager.FORCED.is_on)
     parts = taken_apart(step)
     key = _code_of(parts)
     op = _OPS.get(key) or _OPS.remember(key, _new_op())
     # An op remembers few objects, and a model has many layers. So each layer keeps its own traces, as for a method.
-    owners = (leaf.__self__ if isinstance(leaf, types.MethodType) else leaf for leaf in leaves_of(parts))
-    module = next((owner for owner in owners if isinstance(owner, torch.nn.Module)), None)
+    module = next((leaf for leaf in leaves_of(parts) if isinstance(leaf, torch.nn.Module)), None)
     return (op if module is None else BoundOp(op, module).__func__)(parts, init, xs, dim, reverse)
 
 
@@ -56,3 +59,6 @@ def _new_op() -> Op[..., Any]:
         return scanning.scan(put_together(step), init, xs, dim, reverse)
 
     return Op(scan)
+
+
+_IN_GRAPHS = _new_op()  # each call in a graph keeps its own traces

@@ -12,7 +12,7 @@ import numpy as np
 from opwright.ir.definitions import Definition, Input, Scatter
 from opwright.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from opwright.ir.expressions import Const, Expr, Scalar
-from opwright.ir.index import ONE, ZERO, Index, IndexLike, Shape, Size, index, never_negative
+from opwright.ir.index import ONE, ZERO, Axis, Index, IndexLike, Shape, Size, index, never_negative
 from opwright.ir.interpreter import evaluate
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import bitcast, eq
@@ -77,6 +77,11 @@ class TraceContext(Sizes):
             yield
         finally:
             self.is_in_backward = outer
+
+    def with_steps_as_axes(self, position: Index) -> Index:
+        """No guard may ask about a step's position, but one may ask about the ends of its range."""
+        axes = [(step.position + 1, index(Axis(f"step{n}", step.length)) + 1) for n, step in enumerate(self.steps)]
+        return rewrite([position], given={number.atom: axis for number, axis in axes if number.atom})[position]
 
     def precise(self, dtype: DType) -> DType:
         """The float type for a result that needs spare digits. On an accelerator float64 is slow, or missing."""

@@ -222,7 +222,6 @@ class Dispatcher(TorchFunctionMode):
         if isinstance(result, WithStatistics):
             tensors = {id(tensor.cell.read()): tensor for tensor in tensors_of((args, kwargs))}
             for old, new in result.updates:
-                tensors[id(old)].cell.check_step_may_write()
                 tensors[id(old)].cell.write(new, visibility=Visibility.UNSEEN)
             result = result.result
 
@@ -302,7 +301,6 @@ class Dispatcher(TorchFunctionMode):
         result = result if result.dtype is old.dtype else recorded(labelled)(result, old.dtype)
         if not torch.is_grad_enabled() and old.dtype.is_float:
             result = self._without_gradient(result)
-        target.cell.check_step_may_write()
         target.cell.write(result, patch, Visibility.RECORDED if torch.is_grad_enabled() else Visibility.COUNTED)
         return target
 

@@ -1,6 +1,6 @@
 """The carries, inputs and outputs of a scan: nests of tensors, whose leaves are named in errors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,17 +9,17 @@ from opwright.errors import TraceError
 from opwright.trace.trees import is_container, tree_map
 
 
-def named_tensors(nest: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+def named_tensors(nest: Any, name: str) -> list[tuple[str, torch.Tensor]]:
     if isinstance(nest, torch.Tensor):
-        yield name, nest
-    elif is_container(nest):
-        for key, spelling in _keys(nest).items():
-            yield from named_tensors(nest[key], name + spelling)
-    elif nest is not None:
+        return [(name, nest)]
+    if is_container(nest):
+        return [pair for key, spelling in _keys(nest).items() for pair in named_tensors(nest[key], name + spelling)]
+    if nest is not None:
         raise TypeError(
             f"scan: `{name}` is {_described(nest)}, but must be a tensor, None, or a tuple, list or dict of them. "
             "Make a number a tensor, and let the step close over anything else."
         )
+    return []
 
 
 def with_tensors(nest: Any, tensors: Iterable[torch.Tensor]) -> Any:
@@ -27,14 +27,17 @@ def with_tensors(nest: Any, tensors: Iterable[torch.Tensor]) -> Any:
     return tree_map(lambda leaf: None if leaf is None else next(remaining), nest)
 
 
-def tensors_like(nest: Any, model: Any, name: str) -> list[torch.Tensor]:
+def tensors_like(nest: Any, model: Any, name: str, may_widen: bool) -> list[torch.Tensor]:
     """In the model's order, and with its shapes and dtypes. A list may stand for a tuple."""
     if isinstance(nest, torch.Tensor) and isinstance(model, torch.Tensor):
-        if nest.dtype is model.dtype and nest.ndim == model.ndim and nest.shape == model.shape:
+        is_widened = may_widen and not {torch.float64, torch.complex128}.isdisjoint([nest.dtype, model.dtype])
+        if (nest.dtype is model.dtype or is_widened) and nest.ndim == model.ndim and nest.shape == model.shape:
             return [nest]
     elif is_container(nest) and is_container(model):
         if (type(nest) is dict) == (type(model) is dict) and _keys(nest).keys() == _keys(model).keys():
-            parts = [tensors_like(nest[key], model[key], name + spelling) for key, spelling in _keys(model).items()]
+            parts = [
+                tensors_like(nest[k], model[k], name + spelling, may_widen) for k, spelling in _keys(model).items()
+            ]
             return [tensor for part in parts for tensor in part]
     elif nest is None and model is None:
         return []

@@ -1,7 +1,5 @@
 """What `scan` means: a plain loop on real tensors, and one traced step on symbolic ones."""
 
-import gc
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +7,8 @@ import torch
 
 from opwright.ir.index import Index
 from opwright.trace.complex import Complex, form_of, memory_of
-from opwright.trace.context import Unsupported
 from opwright.trace.nests import named_tensors, tensors_like, with_tensors
+from opwright.trace.side_effects import held_by, refuse_side_effects
 from opwright.trace.steps import Values, at_step, over_time
 from opwright.trace.symbolic import Cell, Symbolic
 from opwright.trace.trees import is_container
@@ -20,7 +18,8 @@ StepFunction = Callable[[Any, Any], tuple[Any, Any]]
 Tensors = Sequence[Any]
 
 
-def scan(step: StepFunction, init: Any, xs: Any, dim: int, reverse: bool) -> tuple[Any, Any]:
+def scan(step: StepFunction, init: Any, xs: Any, dim: int, reverse: bool, may_widen: bool = False) -> tuple[Any, Any]:
+    """With `may_widen` a carry may turn into float64, as any tensor may in the reference that `check` runs."""
     initials = [tensor for _, tensor in named_tensors(init, "init")]
     sequences = _time_first(xs, dim)
     first_y: list[Any] = []
@@ -31,13 +30,13 @@ def scan(step: StepFunction, init: Any, xs: Any, dim: int, reverse: bool) -> tup
             raise TypeError("scan: the step must return a pair `(carry, y)`. Give None for a y that it does not have.")
         if not first_y:
             first_y.append(result[1])
-            return tensors_like(result[0], init, "carry"), [y for _, y in named_tensors(result[1], "y")]
-        return tensors_like(result[0], init, "carry"), tensors_like(result[1], first_y[0], "y")
+            named_tensors(result[1], "y")  # which refuses any other leaf
+        return tensors_like(result[0], init, "carry", may_widen), tensors_like(result[1], first_y[0], "y", may_widen)
 
     if isinstance(sequences[0], Symbolic):
-        before = _variables_of(step)
+        before = held_by(step)
         finals, ys = _traced(flat_step, initials, sequences, reverse)
-        _refuse_rebinding(before, _variables_of(step))
+        refuse_side_effects(before, held_by(step))
     else:
         finals, ys = _looped(flat_step, initials, sequences, reverse)
     if sequences[0].shape[0] == 0:  # no step was taken, but autograd must still find its way from the ys to `xs`
@@ -48,7 +47,7 @@ def scan(step: StepFunction, init: Any, xs: Any, dim: int, reverse: bool) -> tup
 
 
 def _time_first(xs: Any, dim: int) -> list[torch.Tensor]:
-    named = list(named_tensors(xs, "xs"))
+    named = named_tensors(xs, "xs")
     if not named:
         raise ValueError("scan: `xs` holds no tensor, so there is no length. Give torch.arange(n) for n steps.")
     for name, x in named:
@@ -95,17 +94,3 @@ def _values(tensors: Tensors) -> Values:
     """A complex tensor gives its two parts. A captured tensor becomes symbolic when it is first used."""
     whole = [(tensor if isinstance(tensor, Symbolic) else tensor.clone()).read() for tensor in tensors]
     return [part for value in whole for part in ((value.real, value.imag) if isinstance(value, Complex) else [value])]
-
-
-def _variables_of(step: Any) -> dict[str, list[Any]]:
-    """Each variable that it closes over has one value, or none yet."""
-    cells = getattr(step, "__closure__", None)
-    return dict(zip(step.__code__.co_freevars, map(gc.get_referents, cells), strict=True)) if cells else {}
-
-
-def _refuse_rebinding(before: dict[str, list[Any]], after: dict[str, list[Any]]) -> None:
-    for name, held in before.items():
-        if not all(map(operator.is_, held, after[name])):
-            raise Unsupported(
-                f"the step of a scan assigns to `{name}`, but it runs only once, to be compiled. Make that a carry."
-            )

@@ -89,14 +89,14 @@ class Cell:
         if self._memory.steps != self._value.context.steps:
             raise Unsupported(_NOT_THE_STEPS)
 
-    def _check_step_is_open(self) -> None:
-        """A tensor may outlive its step only if it is the same at every step, as a cached constant is."""
-        current = self._value.context.steps
-        if ended := [step for step in self._steps if step not in current]:
+    def outlives_step(self) -> bool:
+        """Whether its step has ended, and it was not the same at every step, as a cached constant is."""
+        if ended := [step for step in self._steps if step not in self._value.context.steps]:
             nodes = postorder([self._value.definition])
             if not all(step.variables.isdisjoint(nodes) for step in ended):
-                raise Unsupported(_OUTLIVES_STEP)
+                return True
             self._steps = self._steps[: -len(ended)]
+        return False
 
     @property
     def is_argument(self) -> bool:
@@ -126,8 +126,8 @@ class Cell:
         return self._value
 
     def read(self) -> Value:
-        if self._steps:
-            self._check_step_is_open()
+        if self._steps and self.outlives_step():
+            raise Unsupported(_OUTLIVES_STEP)
         if self._memory.is_unknown:
             raise Unsupported(_AMBIGUOUS)
         cell, stale = self, []
@@ -146,6 +146,7 @@ class Cell:
         """`patch` is what turns the present value into `value`, if that is known."""
         if self._memory.is_argument and self._memory.log is None:
             raise Unsupported(_READ_ONLY)
+        self.check_step_may_write()
         base, old, written = self, self.read(), []
         while True:
             value = value if visibility is Visibility.RECORDED else _with_history(old, value)

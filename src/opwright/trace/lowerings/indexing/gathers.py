@@ -52,6 +52,7 @@ def checked(indices: Value, extent: Index, wraps: bool = False) -> Value:
     if extent is ZERO:
         raise IndexError("an index is out of range for a dimension of size 0")
     known = _arithmetic(indices, indices_of(indices.shape))
+    known = known and indices.context.with_steps_as_axes(known)
     if known is not None and all(never_negative(known.stride(axis) or -ONE) for axis in known.axes):
         first, last = (substitute(known, {a: (a.extent - 1) * end for a in known.axes}) for end in (0, 1))
         if indices.context.at_least(first, 0) and indices.context.at_least(extent - 1, last):
