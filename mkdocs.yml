@@ -18,6 +18,7 @@ nav:
   - Ops:
       - tutorial.md
       - language.md
+      - recurrences.md
       - state.md
       - updates.md
       - pytorch.md

@@ -221,3 +221,11 @@ def test_only_the_straight_through_estimator_learns(example, tmp_path, capsys):
     plain, through = re.findall(r"loss ([\d.]+) -> ([\d.]+)", capsys.readouterr().out)
     assert plain[0] == plain[1] and float(through[1]) < float(through[0]) / 5
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.thorough
+def test_a_small_mamba_learns_as_it_does_in_eager_pytorch(example, tmp_path, capsys):
+    example("mamba").main(["--quick", "--output", str(tmp_path / "plot.png")])
+    ours, eager = ([*map(float, pair)] for pair in re.findall(r"loss ([\d.]+) -> ([\d.]+)", capsys.readouterr().out))
+    assert ours == pytest.approx(eager, abs=0.02) and ours[1] < 0.7 * ours[0]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

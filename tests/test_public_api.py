@@ -17,6 +17,7 @@ LIBRARY = {
     "cross_entropy": "(logits, target, *, ignore_index=-100, reduction='mean')",
     "cube": "(x)",
     "distance_matrix": "(tensor1, tensor2, p)",
+    "gated_delta_rule": "(q, k, v, decay, rate, state=None, *, return_state=False)",
     "gaussian_kernel_product": "(x, y, v, sigma)",
     "leaky_relu": "(x, alpha=0.02)",
     "knn": "(a, b, k)",
@@ -25,6 +26,7 @@ LIBRARY = {
     "quantise_fpx_grad": "(x, exponent_bits, mantissa_bits, rounding='stochastic')",
     "quantise_fpx_ste": "(x, exponent_bits, mantissa_bits, rounding='stochastic')",
     "rms_norm": "(x, weight=None, eps=1e-06)",
+    "selective_scan": "(u, dt, a, b, c, state=None, *, return_state=False)",
     "swiglu": "(a, b)",
 }
 FUNCTIONS = {

@@ -10,6 +10,7 @@ from opwright.library.normalisation import rms_norm
 from opwright.library.pairwise import chamfer_distance, distance_matrix, gaussian_kernel_product, knn, nearest_neighbour
 from opwright.library.proxy import autograd_proxy
 from opwright.library.quantisation import quantise_fpx, quantise_fpx_grad, quantise_fpx_ste
+from opwright.library.recurrences import gated_delta_rule, selective_scan
 from opwright.ops.check import check
 from opwright.ops.kernel_pair import Saved
 from opwright.ops.op import op
@@ -34,6 +35,7 @@ __all__ = [
     "cube",
     "distance_matrix",
     "element_wise_op",
+    "gated_delta_rule",
     "gaussian_kernel_product",
     "knn",
     "leaky_relu",
@@ -44,6 +46,7 @@ __all__ = [
     "quantise_fpx_ste",
     "rms_norm",
     "scan",
+    "selective_scan",
     "swiglu",
 ]
 
