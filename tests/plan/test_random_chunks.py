@@ -9,7 +9,7 @@ from fuzz.generator import case_of
 
 import opwright as ow
 from opwright.autodiff.transforms import gradient_definitions, with_outputs
-from opwright.ir.definitions import Define, Input, RuleResult
+from opwright.ir.definitions import Define, Input
 from opwright.ir.expressions import const
 from opwright.ir.index import ONE, product
 from opwright.ir.interpreter import interpret
@@ -38,7 +38,7 @@ def agrees_in_a_loop(seed):
     both = with_outputs(forward, gradient_definitions(forward, [x.dtype.is_float for x in forward.inputs])).rewritten(
         given=ones
     )
-    both = both.rewritten(lambda original, node: node.sources[0] if isinstance(node, RuleResult) else node)
+    both = both.without_rules()
     pivots = [t for t in both.definitions if not isinstance(t, Input) and sizes.hint(t.numel) > 1]
     for pivot in draw.sample(pivots, min(len(pivots), 20)):
         long, least = (

@@ -8,6 +8,7 @@ from opwright.compiler.tuning.policy import Policy
 from opwright.errors import OpwrightError
 from opwright.ir.definitions import Program
 from opwright.ir.index import Index, Size, product
+from opwright.ir.kernel.nodes import Kernel
 from opwright.ir.kernel.steps import KernelNest, OpaqueStep, Strided
 from opwright.ir.loops import Counter, Trips, leaves
 from opwright.ir.node import replaced
@@ -21,6 +22,7 @@ from opwright.plan.record import Plan, Step
 from opwright.runtime.launch_plan import LaunchPlan
 from opwright.runtime.launch_plan import Step as LaunchStep
 from opwright.schedule.context import ScheduleContext
+from opwright.schedule.cpu.prefetching import lines_ahead
 from opwright.schedule.passes.normalise import normalise
 from opwright.schedule.pipeline import schedule_kernel
 from opwright.target import Target
@@ -82,7 +84,9 @@ def compile_program(program: Program, layout: CallLayout, sizes: Sizes, target: 
             return step
         if isinstance(step, Trips):
             inner = counters if target.is_inside_kernel else (*counters, step.counter)
-            return replace(step, body=tuple(compiled(part, target.without_libraries, inner) for part in step.body))
+            parts = tuple(compiled(part, target.without_libraries, inner) for part in step.body)
+            own = [part for part in step.body if isinstance(part, Kernel) and target.is_inside_kernel]
+            return replace(step, body=(*lines_ahead((k.rewritten(splits) for k in own), step.counter, sizes), *parts))
         if isinstance(step, KernelNest):
             body = tuple(compiled(part, target.inside_kernel, counters) for part in step.body)
             return CompiledNest(KernelNest(step.grid, body, tuple(map(with_splits, step.own))), target.inside_kernel)

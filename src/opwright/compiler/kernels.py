@@ -22,6 +22,7 @@ from opwright.ir.node import replaced, rewrite
 from opwright.ir.primitives import cast
 from opwright.runtime.launch_plan import BufferUse, KernelLaunch
 from opwright.schedule.context import Scheduled
+from opwright.schedule.cpu.prefetching import Lines
 from opwright.schedule.record import Schedule
 from opwright.target import Language, Target
 
@@ -59,24 +60,25 @@ class CompiledNest:
 
     @property
     def slots(self) -> list[int]:
-        return self.nest.slots
+        return [slot for slot in dict.fromkeys(slot for part in self.parts for slot in part.slots) if slot >= 0]
 
     @property
     def parts(self) -> list[CompiledKernel]:
-        return list(leaves(self.nest.body))
+        return [part for part in leaves(self.nest.body) if isinstance(part, CompiledKernel)]
 
     @cached_property
     def function(self) -> Function:
-        def scheduled(step: CompiledKernel | Trips[Any]) -> Scheduled | Trips[Any]:
+        def scheduled(step: CompiledKernel | Lines | Trips[Any]) -> Scheduled | Lines | Trips[Any]:
             if isinstance(step, Trips):
                 return replace(step, body=tuple(map(scheduled, step.body)))
-            return step.kernel, step.schedule
+            return step if isinstance(step, Lines) else (step.kernel, step.schedule)
 
         return lower_nest(self.nest.grid, map(scheduled, self.nest.body), self.nest.own, self.target)
 
     @cached_property
     def launch(self) -> KernelLaunch:
-        work = total(work_of(part.kernel) * times for part, times in repeated_leaves(self.nest.body))
+        parts = repeated_leaves(self.nest.body)
+        work = total(work_of(part.kernel) * times for part, times in parts if isinstance(part, CompiledKernel))
         return _launch(self.function, self.parts, work * self.function.tasks)
 
 

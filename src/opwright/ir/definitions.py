@@ -230,6 +230,10 @@ class Program(Node):
     def with_memory(self, rule: MemoryRule) -> "Program":
         return Program(self.inputs, self.outputs, rule, self.layouts)
 
+    def without_rules(self) -> "Program":
+        """For a program that will not be differentiated again."""
+        return self.rewritten(lambda original, node: node.sources[0] if isinstance(node, RuleResult) else node)
+
     def rewritten(self, rule: Callable[[Any, Any], Any] | None = None, given: Any = None) -> "Program":
         """The body of a loop is left as it is."""
         new = rewrite(self.outputs, rule, given, lambda node: not isinstance(node, Program))

@@ -20,7 +20,7 @@ def interpret(
     program: Program, inputs: Sequence[np.ndarray], sizes: SizeValues, scalars: Sequence[float] = ()
 ) -> list[np.ndarray]:
     known: dict[Any, Any] = {**sizes, **{Scalar(slot): np.float64(value) for slot, value in enumerate(scalars)}}
-    program = expanded(program)
+    program = expanded(program).without_rules()
     for definition in program.definitions:
         if isinstance(definition, LoopResult) and definition not in known:
             assert isinstance(definition.loop, Loop)

@@ -26,6 +26,7 @@ from opwright.ops.reports.accounts import memory_of, repeats
 from opwright.ops.reports.columns import format_bytes, format_count
 from opwright.ops.reports.naming import Label, variables
 from opwright.ops.reports.passes import Pass, Report
+from opwright.schedule.cpu.prefetching import Lines
 from opwright.target import ANY_CUDA_GPU, ANY_OPENCL_GPU, Language
 from opwright.trace.body import Body
 
@@ -158,7 +159,7 @@ def _sweep(step: CompiledKernel | CompiledNest | Trips[Any], values: SizeValues)
         head = f"{tasks} block{'s' * (tasks != 1)} of lanes, shared between threads, each with {own} of states:"
     else:
         head, body = f"loop of {step.most.evaluate(values)}:", step.body
-    lines = [line for part in body for line in _sweep(part, values)]
+    lines = [line for part in body if not isinstance(part, Lines) for line in _sweep(part, values)]
     return lines if isinstance(step, Trips) and step.count is ONE else [head, *(f"  {line}" for line in lines)]
 
 

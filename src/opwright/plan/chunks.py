@@ -21,7 +21,6 @@ from opwright.ir.definitions import (
     Input,
     Load,
     Program,
-    RuleResult,
     Scan,
     Scatter,
     define,
@@ -60,7 +59,7 @@ def in_chunks(program: Program, chunk_bytes: int, sizes: Sizes, target: Target) 
     def is_large(tensor: Definition) -> bool:
         return not isinstance(tensor, Input | LoopResult) and not sizes.at_least(rule.allowance, tensor.numel)
 
-    plain = program.rewritten(lambda original, node: node.sources[0] if isinstance(node, RuleResult) else node)
+    plain = program.without_rules()
     chunked, refused = Chunked(plain.with_memory(STORE_ANYTHING)), set[Definition]()
     while True:
         program = chunked.program

@@ -70,6 +70,8 @@ def stored_definitions(program: Program, never_read: set[Definition], sizes: Siz
             is_long = tensor.is_reduction and not is_tiny_reduction(tensor, sizes)
             cost = COSTLY if tensor in wanted_in_memory and 0 < costs[tensor] < COSTLY else costs[tensor]
             useful = is_long or tensor in cuts or _saves_work(tensor, cost, uses[tensor], evaluations, much_work, sizes)
+            # A store and a load in the first cache cost no more than two operations, and nothing if the readers fuse.
+            useful |= target.is_inside_kernel and cost > 1 and len(uses[tensor]) > 1 and tensor.numel is not ONE
             is_spared = tensor in for_blas and spares and sizes.at_least(_MOST_FOR_BLAS, tensor.numel)
             is_spared |= isinstance(tensor, Workspace)
             store = useful and (is_spared or sizes.at_least(program.memory.allowance, tensor.numel))

@@ -17,13 +17,12 @@ from opwright.codegen.lowering.shuffles import (
 from opwright.ir.definitions import Load
 from opwright.ir.expressions import TRUE, Expr
 from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, capacity, ceil_div, flatten, product
+from opwright.ir.kernel.buckets import CACHE_LINE
 from opwright.ir.kernel.nodes import Buffer, SharedTile, Stage
 from opwright.ir.kernel.traits import is_gathered
 from opwright.ir.primitives import add, mul
 from opwright.schedule.record import Schedule
 from opwright.target import Target
-
-CACHE_LINE = 64
 
 
 class Access:

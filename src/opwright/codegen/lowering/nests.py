@@ -1,23 +1,25 @@
 """Lowering a nest of loops around kernels to one function, in which a thread runs each kernel whole."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from opwright.codegen.loop_ir.builder import Builder, literal
-from opwright.codegen.loop_ir.nodes import Function, Memory, Register
-from opwright.codegen.lowering.access import CACHE_LINE
+from opwright.codegen.loop_ir.nodes import Address, Function, Memory, Prefetch, Register
 from opwright.codegen.lowering.indices import Indices
 from opwright.codegen.lowering.loops import Lowering
 from opwright.codegen.lowering.scopes import Scope, Scopes
 from opwright.ir.dtypes import INT64
 from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product
+from opwright.ir.kernel.buckets import CACHE_LINE
 from opwright.ir.kernel.steps import Strided
 from opwright.ir.loops import Counter, Trips
 from opwright.ir.node import Node, replaced
 from opwright.ir.primitives import quotient, remainder
 from opwright.schedule.context import Scheduled
+from opwright.schedule.cpu.prefetching import Lines
 from opwright.target import Target
 
-Body = Iterable[Scheduled | Trips[Scheduled]]
+Body = Iterable[Scheduled | Lines | Trips[Any]]
 
 
 def lower_nest(grid: Sequence[tuple[Counter, Index]], body: Body, own: Sequence[Strided], target: Target) -> Function:
@@ -50,13 +52,25 @@ class _NestLowering:
         for step in body:
             if isinstance(step, Trips):
                 axis = Axis(step.counter.name, replaced([step.count], axes)[0])
-                with (scopes := Scopes(build)).enter_all(Scope(build, *pair) for pair in counters.items()):
-                    stop = Indices(self._function, scopes, lambda expr, copy: ()).uniform(
-                        axis.extent
-                    )  # it reads no data
+                stop = self._value(axis.extent, build, counters)
                 with build.loop(literal(0), stop, literal(1)) as (inner, counter):
                     self.lower(step.body, inner, {**counters, axis: counter}, {**axes, step.counter: index(axis) + 1})
+            elif isinstance(step, Lines):
+                self._prefetch(step, replaced([step.offset], axes)[0], build, counters)
             else:
                 kernel, schedule = step
                 lowering = Lowering(kernel.rewritten(axes), schedule, self._target, self._function, build)
                 self.scratch_bytes = lowering.lower_within(counters, self._memories, self.scratch_bytes)
+
+    def _prefetch(self, lines: Lines, offset: Index, build: Builder, counters: Mapping[Axis, Register]) -> None:
+        if (axis := next((axis for axis in lines.axes if axis not in counters), None)) is None:
+            memory = self._function.buffers.setdefault(lines.buffer.slot, Memory(lines.buffer.dtype))
+            build.block.append(Prefetch(Address(memory, self._value(offset, build, counters)), 1))
+            return
+        with build.loop(literal(0), self._value(axis.extent, build, counters), literal(1)) as (inner, counter):
+            self._prefetch(lines, offset, inner, {**counters, axis: counter})
+
+    def _value(self, position: Index, build: Builder, counters: Mapping[Axis, Register]) -> Register:
+        """Of an index that reads no data."""
+        with (scopes := Scopes(build)).enter_all(Scope(build, *pair) for pair in counters.items()):
+            return Indices(self._function, scopes, lambda expr, copy: ()).uniform(position)

@@ -8,3 +8,4 @@ REUSE = 8  # a reduction that reads each operand this many times over is tiled
 COSTLY = 12  # operations that outweigh a store and a load
 LONGEST_KERNEL = 800  # operations
 TASKS_PER_CORE = 4
+CACHE_LINE = 64  # bytes

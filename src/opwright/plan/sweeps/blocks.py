@@ -6,10 +6,12 @@ that the threads share. The first has no cost for each step and keeps the states
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from opwright.ir.definitions import Define, Definition, domain_of
-from opwright.ir.index import volume
+from opwright.ir.index import Axis, volume
 from opwright.ir.kernel.buckets import TINY
+from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import Sizes
 from opwright.plan.cost import BYTE, LANES, cost_of_element
 from opwright.plan.sweeps.labels import Label
@@ -19,7 +21,9 @@ from opwright.target import Target
 Blocks = Mapping[Label, int]  # those that are left out are taken whole
 
 _LAUNCH = 200_000  # in the time of an operation on one lane, with waking the threads
-_LOOP = 16 * LANES  # to enter a loop, and wait for its last result
+_STEP = 64 * LANES  # to find a step's places in memory, and enter its loops
+_IN_FLIGHT = 4  # vectors that hide the latency of a chain of operations
+_ACROSS_LANES = 8 * LANES  # to combine the lanes of a vector
 
 
 def choose_blocks(region: Region, labels: Sequence[Label], stretch: int, sizes: Sizes, target: Target) -> Blocks | None:
@@ -29,37 +33,50 @@ def choose_blocks(region: Region, labels: Sequence[Label], stretch: int, sizes: 
     if not target.has_simd_registers:
         return None
     estimate = _Estimate(region, labels, stretch, sizes, target)
-    blocks: Blocks = {}
-    while True:
-        options = [blocks]
-        for label in labels:
-            others = {other: size for other, size in blocks.items() if other is not label}
-            options += [others, *({**others, label: 1 << n} for n in range((estimate.extents[label] - 1).bit_length()))]
-        if (best := min(options, key=estimate.in_kernel)) is blocks:
-            return blocks if estimate.in_kernel(blocks) <= estimate.in_launches else None
-        blocks = best
+
+    def improved(blocks: Blocks) -> Blocks:
+        while True:
+            options = [blocks]
+            for label in labels:
+                others = {other: size for other, size in blocks.items() if other is not label}
+                powers = range((estimate.extents[label] - 1).bit_length())
+                options += [others, *({**others, label: 1 << n} for n in powers)]
+            if (best := min(options, key=estimate.in_kernel)) is blocks:
+                return blocks
+            blocks = best
+
+    best = min(improved(dict.fromkeys(labels[:-1], 1)), improved({}), key=estimate.in_kernel)
+    return best if estimate.in_kernel(best) <= estimate.in_launches else None
+
+
+@dataclass(frozen=True)
+class _Work:
+    """That of one definition at one step."""
+
+    cost: int  # of a point
+    loops: tuple[Label | int, ...]  # in the order of its states in memory
+    reduced: frozenset[int]  # of the loops
 
 
 class _Estimate:
-    """Of the time of one step. It holds for all lanes of the same power of two, and leaves guards that say so."""
+    """Of the time of one step. It holds while each label stays under the same power of two, and leaves such guards."""
 
     def __init__(self, region: Region, labels: Sequence[Label], stretch: int, sizes: Sizes, target: Target) -> None:
         self._region, self._labels, self._stretch, self._sizes, self._target = region, labels, stretch, sizes, target
-        self._tensors = region.time.tensors
         self.extents = {label: sizes.hint(label.extent) for label in labels}
         for label, extent in self.extents.items():
-            sizes.at_least(label.extent, (1 << (extent - 1).bit_length() - 1) + 1)
-            sizes.at_least(1 << (extent - 1).bit_length(), label.extent)
-        self._nests = [nest for tensor in self._tensors if (nest := self._loops(tensor))[0]]
-        products = [t for t in self._tensors if isinstance(t, Define) and t.is_reduction]
-        self._weights = {
+            power = 1 << (extent - 1).bit_length()
+            sizes.at_least(power, label.extent)
+            sizes.at_least(power // 2, label.extent)
+        self._works = [self._work(tensor) for tensor in region.time.tensors if cost_of_element(tensor)]
+        products = [tensor for tensor in region.time.tensors if isinstance(tensor, Define) and tensor.is_reduction]
+        weights = {
             load.source: sizes.hint(volume(load.axes)) * load.dtype.size
             for tensor in products
             for load in tensor.loads
-            if region.time.axes[tensor] not in load.axes
-            and not load.axes <= set(domain_of(tensor)[: len(tensor.shape)])
-            if all(label.axes.get(tensor) not in load.axes for label in labels)
+            if load.axes.isdisjoint(label.axes.get(tensor) for label in (region.time, *labels))
         }
+        self._weight_bytes = sum(weights.values())  # every task reads them at every step
         self._launches = 1 + len(products) // 2 + len(region.replays)
 
     def in_kernel(self, blocks: Blocks) -> float:
@@ -67,10 +84,10 @@ class _Estimate:
         tasks = math.prod(-(-self.extents[label] // size) for label, size in blocks.items())
         own = sum(self._bytes(history, blocks) for history in region.recurrence.histories)
         replayed = sum(self._bytes(history, blocks) for history in region.histories) - own
-        time = self._arithmetic(blocks) + sum(self._weights.values())
+        time = self._arithmetic(blocks) + self._weight_bytes
         # Each cache that the states outgrow costs more, from the first bytes that do not fit.
-        time += max(0, 4 * (own + replayed) - caches.first) * BYTE / 8
-        time += max(0, 2 * (own + replayed * self._stretch) - caches.second) * BYTE / self._stretch / 2
+        time += max(0, 2 * own + 3 * replayed - caches.first) * BYTE / 8
+        time += max(0, 2 * (own + replayed * self._stretch) - caches.second) * BYTE / self._stretch / 8
         for result in region.results:
             if result in region.time.dims and any(label.is_reduced_by(result) for label in blocks):
                 time += 2 * BYTE * self._bytes(result, blocks)
@@ -78,31 +95,35 @@ class _Estimate:
 
     @property
     def in_launches(self) -> float:
-        shared = (self._arithmetic({}) + sum(self._weights.values())) / self._target.cores
-        return shared + self._launches * _LAUNCH
+        return (self._arithmetic({}) + self._weight_bytes) / self._target.cores + self._launches * _LAUNCH
 
-    def _loops(self, tensor: Definition) -> tuple[int, list[Label | int]]:
-        """The cost of a point of its domain, and the extents for one step: those of its result last."""
-        if not hasattr(tensor, "body") and not hasattr(tensor, "value"):
-            return 0, []
+    def _work(self, tensor: Definition) -> _Work:
+        time = self._region.time
         labels = {label.axes[tensor]: label for label in self._labels if tensor in label.axes}
-        domain = [axis for axis in domain_of(tensor) if axis is not self._region.time.axes.get(tensor)]
-        widest = max(
-            (load.indices for load in tensor.loads if load.source in self._region.time.dims), key=len, default=()
-        )
-        inner = [axis for position in widest for axis in domain if axis in position.axes]
-        domain.sort(key=lambda axis: inner.index(axis) if axis in inner else -1)
-        return cost_of_element(tensor), [labels.get(axis) or self._sizes.hint(axis.extent) for axis in domain]
+        domain = [axis for axis in domain_of(tensor) if axis is not time.axes.get(tensor)]
+        over: tuple[Axis, ...] = ()
+        if isinstance(tensor, Define) and isinstance(tensor.body, Reduce):
+            widest = max((load for load in tensor.loads if load.source in time.dims), key=lambda load: len(load.axes))
+            order = {axis: dim for dim, position in enumerate(widest.indices) for axis in position.axes}
+            domain, over = sorted(domain, key=lambda axis: order.get(axis, -1)), tensor.body.over
+        loops = tuple(labels.get(axis) or self._sizes.hint(axis.extent) for axis in domain)
+        return _Work(cost_of_element(tensor), loops, frozenset(n for n, axis in enumerate(domain) if axis in over))
 
     def _arithmetic(self, blocks: Blocks) -> float:
-        time = 0.0
-        for cost, loops in self._nests:
-            extents = [blocks.get(loop, self.extents[loop]) if isinstance(loop, Label) else loop for loop in loops]
-            whole = [self.extents[loop] if isinstance(loop, Label) else loop for loop in loops]
+        time = float(_STEP)
+        for work in self._works:
+            whole = [self.extents[loop] if isinstance(loop, Label) else loop for loop in work.loops]
+            extents = [
+                blocks.get(loop, n) if isinstance(loop, Label) else n for loop, n in zip(work.loops, whole, strict=True)
+            ]
             vector = max((place for place, extent in enumerate(whole) if extent > TINY), default=None)
-            if vector is not None:
-                extents[vector] = -(-extents[vector] // LANES) * LANES + LANES // 2
-            time += cost * (math.prod(extents) + 2 * LANES) + _LOOP / len(self._nests)
+            vectors = 1 if vector is None else -(-extents.pop(vector) // LANES)
+            rows = math.prod(extents)
+            if vector in work.reduced:
+                time += rows * _ACROSS_LANES
+            elif work.reduced:
+                vectors = max(vectors, _IN_FLIGHT)
+            time += work.cost * LANES * max(rows * vectors, _IN_FLIGHT)
         return time
 
     def _bytes(self, tensor: Definition, blocks: Blocks) -> float:

@@ -1,6 +1,6 @@
 """Turning each recurrence into a sweep, from the last to the first."""
 
-from opwright.ir.definitions import Definition, Program, RuleResult, definitions_under
+from opwright.ir.definitions import Definition, Program, definitions_under
 from opwright.ir.recurrences import Recurrence, RecurrenceResult, dependents, outermost, recurrences_in, resuming
 from opwright.ir.sizes import Sizes
 from opwright.plan.draft import Draft
@@ -16,7 +16,7 @@ def form_sweeps(draft: Draft) -> None:
 
 def with_sweeps(program: Program, sizes: Sizes, target: Target) -> Program:
     if recurrences_in(program.definitions):
-        program = program.rewritten(lambda original, node: node.sources[0] if isinstance(node, RuleResult) else node)
+        program = program.without_rules()
     while recurrences_in(program.definitions):
         footprint = Footprint(_with_checkpoints(Footprint(program, sizes, target)), sizes, target)
         region = region_of(_last(footprint.program), footprint)
