@@ -44,9 +44,9 @@ class Small:
         return [[self.sizes.hint(extent) for extent in temporary.shape] for temporary in self.plan().temporaries]
 
 
-def small(body, *args, target=AVX2, into=()):
+def small(body, *args, target=AVX2, into=(), device="meta"):
     """An argument that is a tuple stands for a float32 tensor of that shape."""
-    tensors = [torch.empty(arg, device="meta") if isinstance(arg, tuple) else arg.to("meta") for arg in args]
+    tensors = [torch.empty(arg, device=device) if isinstance(arg, tuple) else arg.to(device) for arg in args]
     instance = ow.op(body)._resolve(tensors, {}).instance
     request, values = Request.of(instance.program, instance.values, tensors, target, into)
     return Small(instance.program, request.layout, Sizes(values), target)

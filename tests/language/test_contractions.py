@@ -4,6 +4,9 @@ import pytest
 import torch
 from oracle import assert_all_conform, batches, table
 
+import opwright as ow
+from opwright.ir.definitions import domain_of
+
 PRODUCTS = table("""
     x @ y.mT ~ x[0] @ y[0, 0] ~ x[0, 0] @ y[0, 0] ~ x @ y[0].T ~ F.linear(x, y[0], y[1, :, 0]) ~ x[0].mv(vec=y[0, 0])
     torch.einsum("bik,bjk->bij", x, y) ~ torch.einsum("...ik,...jk,...jl", x, y, x) ~ torch.einsum("bii->b", x[..., :4])
@@ -43,3 +46,13 @@ def test_an_einsum_without_an_inner_product_promotes():
     formulas = table("torch.einsum('ij,ik->ijk', x, y) ~ torch.einsum('ij,kj->k', x, y[:, :1])")
     assert_all_conform(formulas, torch.randn(3, 5), torch.randn(3, 4, dtype=torch.float64))
     assert_all_conform(formulas, *torch.randint(-99, 99, (2, 3, 5), dtype=torch.int8))
+
+
+def test_an_einsum_of_several_operands_takes_the_cheap_pair_first_and_is_traced_once(device):
+    chain = ow.op(lambda a, b, v: torch.einsum("ij,jk,k->i", a, b, v))
+    for n in (30, 41):
+        args = torch.randn(n, n + 1), torch.randn(n + 1, n + 2), torch.randn(n + 2)
+        expected = args[0].double() @ (args[1].double() @ args[2].double())
+        torch.testing.assert_close(chain(*(x.to(device) for x in args)).cpu(), expected.float(), atol=1e-4, rtol=1e-4)
+        call = chain._resolve([x.to(device) for x in args], {})
+        assert call.is_reusable and max(len(domain_of(tensor)) for tensor in call.instance.program.definitions) == 2

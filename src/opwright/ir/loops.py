@@ -59,9 +59,10 @@ class Trips(Generic[S]):
 
     @property
     def most(self) -> Index:
-        """The count, wherever it is greatest."""
-        shortened = {node: node.limit for node in local_nodes([self.count]) if isinstance(node, Least)}
-        return replaced([self.count], shortened)[0] if varies_by_trip(self.count) else self.count
+        """The count, in a whole stretch."""
+        nodes = local_nodes([self.count]) if varies_by_trip(self.count) else []
+        whole: dict[Node, Index] = {node: node.limit for node in nodes if isinstance(node, Least)}
+        return replaced([self.count], whole | {node: ONE for node in nodes if isinstance(node, Counter)})[0]
 
     @property
     def slots(self) -> list[int]:

@@ -79,8 +79,8 @@ class Orders:
     def __init__(self, program: Program, classes: Sequence[StrideClass]) -> None:
         self._program = program
         self._known: dict[Definition, Order] = {}
-        for tensor in program.inputs:
-            moving = tuple(dim for dim, _ in reversed(classes[tensor.slot]))
+        for tensor, own in zip(program.inputs, classes, strict=False):
+            moving = tuple(dim for dim, _ in reversed(own))
             if len(moving) == sum(extent is not ONE for extent in tensor.shape):
                 self._known[tensor] = moving
         for definition in program.definitions:

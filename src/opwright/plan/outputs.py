@@ -8,7 +8,7 @@ from opwright.ir.convolutions import Convolution
 from opwright.ir.definitions import Define, Definition, Input, Load, Opaque, Program, Scatter, definitions_under
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import TRUE
-from opwright.ir.index import ZERO, Shape, axes_of, indices_of, volume
+from opwright.ir.index import ONE, ZERO, Shape, axes_of, indices_of, volume
 from opwright.ir.loops import START, Loop, LoopResult, Sweep
 from opwright.ir.reductions import bound_axes
 from opwright.plan.draft import Draft
@@ -79,6 +79,7 @@ def _place_outputs(draft: Draft, inliner: Inliner, in_place: Mapping[Definition,
             continue
         is_copied = output in buffers or position in draft.postponed
         is_copied |= isinstance(output, Opaque) and slot is not None  # it cannot be shown to read in step
+        is_copied |= _is_across_sweep(output, strides)
         result = _Copy(position, output.shape, output.dtype) if is_copied else output
         if position in draft.postponed:
             aside, indices = _Copy(-1 - position, output.shape, output.dtype), indices_of(output.shape)
@@ -93,11 +94,23 @@ def _place_outputs(draft: Draft, inliner: Inliner, in_place: Mapping[Definition,
         if (dim := stacked.get(position)) is not None:
             start = START * strides[dim]
         buffers.allocate(result, shape, strides, start)
-        if slot is None and not is_copied and (found := _permuted_source(output, program)) and found[0] not in buffers:
+        if (
+            slot is None
+            and not is_copied
+            and (found := _permuted_source(output, program))
+            and found[0] not in buffers
+            and not _is_across_sweep(found[0], tuple(strides[dim] for dim in found[1]))
+        ):
             result, dims = found  # it is made in the output's buffer, and the statement that would copy it goes
             permuted = tuple(strides[dim] for dim in dims)
             buffers.places[result] = replace(buffers.places[output], shape=result.shape, strides=permuted)
         draft.results.append(result)
+
+
+def _is_across_sweep(tensor: Definition, strides: Shape) -> bool:
+    """Whether it is a sweep's result, and these strides would scatter the vectors of each step."""
+    moving = [stride for extent, stride in zip(tensor.shape, strides, strict=True) if extent is not ONE]
+    return isinstance(tensor, LoopResult) and isinstance(tensor.loop, Sweep) and moving[-1:] not in ([], [ONE])
 
 
 def _permuted_source(output: Definition, program: Program) -> tuple[Definition, list[int]] | None:

@@ -87,6 +87,11 @@ class TraceContext(Sizes):
         """The float type for a result that needs spare digits. On an accelerator float64 is slow, or missing."""
         return FLOAT64 if self.device_type == "cpu" or dtype.size == 8 else FLOAT32
 
+    @property
+    def runs_steps_in_kernels(self) -> bool:
+        """Whether a recurrence is sure to need no launch for each step."""
+        return self.device_type == "cpu"
+
     def canonical(self, size: IndexLike) -> Index:
         if (found := self._canonical.get(size)) is None:
             given = index(size)

@@ -162,7 +162,8 @@ class Dispatcher(TorchFunctionMode):
             with self:
                 return foreach.for_each(name, args, kwargs)
         # Functions written in Python call the operators in the table. `Tensor.unflatten` reports itself as its callee.
-        if isinstance(func, types.FunctionType) and name != "unflatten":
+        # `einsum` would ask opt_einsum, if that is installed, for an order that holds for these sizes alone.
+        if isinstance(func, types.FunctionType) and name != "unflatten" and func is not torch.einsum:
             if self._watch is not None:
                 self._watch.resume()
             with self:

@@ -19,6 +19,7 @@ from opwright.ir.definitions import Definition, MemoryRule, Program, program
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import Expr, Scalar
 from opwright.ir.index import Index, Size
+from opwright.ir.pairwise_scans import with_recurrences_for_scans
 from opwright.ir.primitives import check_gradient
 from opwright.ir.sizes import Sizes, SizeValues
 from opwright.torch_internals import ThreadModes, private, size_hint
@@ -263,6 +264,8 @@ class Tracer:
         traced = program((resolved[tensor] for tensor in context.inputs), (resolved[output] for output in outputs))
         if body.memory_limit is not None:
             traced = traced.with_memory(MemoryRule(traced.memory.allowance, body.memory_limit, False, False))
+        if context.runs_steps_in_kernels:
+            traced = with_recurrences_for_scans(traced, context)
         is_complex = any(tensor.form is not Form.REAL for tensor in (*self._shown.values(), *results))
         return Trace(
             traced,

@@ -26,8 +26,9 @@ class Footprint:
 
     @cached_property
     def stored(self) -> set[Definition]:
-        """What would be worth storing if memory were free."""
-        return set(stored_definitions(self.program.with_memory(STORE_ANYTHING), set(), self.sizes, self.target))
+        """What would be worth storing if memory were free. Any answer gives a correct sweep, so it leaves no guards."""
+        unguarded = Sizes(self.sizes.values)
+        return set(stored_definitions(self.program.with_memory(STORE_ANYTHING), set(), unguarded, self.target))
 
     def fits(self, tensor: Definition, length: Index) -> bool:
         """Whether it is within the allowance."""
@@ -41,10 +42,9 @@ class Footprint:
         if all(self.fits(history, recurrence.length) for history in recurrence.histories):
             return True
         stored_bytes = total(map(bytes_of, recurrence.histories))
-        if self._rule.limit is not None or not self.sizes.at_least(TOLERABLE_BYTES, stored_bytes):
-            return False
         repeated = total(map(operations, self._replayed(recurrence)))
-        return self.sizes.at_least(repeated, stored_bytes * BYTE_PRICE)
+        is_cheaper = self._rule.limit is None and self.sizes.at_least(repeated, stored_bytes * BYTE_PRICE)
+        return is_cheaper and self.sizes.at_least(TOLERABLE_BYTES, stored_bytes)
 
     def kept_inside(self, recurrence: Recurrence) -> list[Definition]:
         """The reductions of the opened body that are stored, so that taking the steps again need not repeat them."""
@@ -60,11 +60,14 @@ class Footprint:
         return set(recurrence.histories).isdisjoint(terms)
 
     def interval(self, recurrence: Recurrence) -> Index:
-        """The steps between checkpoints. It grows only once they outweigh the working memory and one stretch."""
+        """The steps between checkpoints. More if those would outweigh the op, the working memory and a stretch."""
         steps, state_bytes = _SHORTEST_STRETCH, total(map(bytes_of, recurrence.finals))
-        most = WORKING_BYTES // 2 if self._rule.limit is None else self._rule.limit // 4
-        length, at_least = recurrence.length, self.sizes.at_least
-        while not at_least(most * steps, length * state_bytes) and at_least(length, 4 * steps * steps):
+        length, limit, at_least = recurrence.length, self._rule.limit, self.sizes.at_least
+        allowed = self._rule.allowance.divided(length)[0] if limit is None else ZERO
+        most = WORKING_BYTES // 2 if limit is None else limit // 4
+        while not (at_least(allowed * steps, state_bytes) or at_least(most * steps, length * state_bytes)):
+            if not at_least(length, 4 * steps * steps):
+                break
             steps *= 2
         return index(steps)
 

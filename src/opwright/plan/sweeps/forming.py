@@ -1,9 +1,12 @@
 """Turning each recurrence into a sweep, from the last to the first."""
 
+from collections.abc import Sequence
+
 from opwright.ir.definitions import Definition, Program, definitions_under
 from opwright.ir.recurrences import Recurrence, RecurrenceResult, dependents, outermost, recurrences_in, resuming
 from opwright.ir.sizes import Sizes
 from opwright.plan.draft import Draft
+from opwright.plan.layout import Orders, StrideClass
 from opwright.plan.sweeps.footprint import Footprint
 from opwright.plan.sweeps.nests import swept
 from opwright.plan.sweeps.region import histories_in_reach, region_of
@@ -11,16 +14,17 @@ from opwright.target import Target
 
 
 def form_sweeps(draft: Draft) -> None:
-    draft.program = with_sweeps(draft.program, draft.sizes, draft.target)
+    draft.program = with_sweeps(draft.program, draft.sizes, draft.target, draft.layout.classes)
 
 
-def with_sweeps(program: Program, sizes: Sizes, target: Target) -> Program:
+def with_sweeps(program: Program, sizes: Sizes, target: Target, classes: Sequence[StrideClass] = ()) -> Program:
+    """`classes` are those of the inputs' strides, if they are known."""
     if recurrences_in(program.definitions):
         program = program.without_rules()
     while recurrences_in(program.definitions):
         footprint = Footprint(_with_checkpoints(Footprint(program, sizes, target)), sizes, target)
         region = region_of(_last(footprint.program), footprint)
-        program = footprint.program.rewritten(given=swept(region, footprint))
+        program = footprint.program.rewritten(given=swept(region, footprint, Orders(footprint.program, classes)))
     return program
 
 

@@ -28,9 +28,11 @@ from opwright.ir.node import Node, postorder, replaced
 from opwright.ir.recurrences import Checkpoints, Final, History, Recurrence, RecurrenceResult, with_extent
 from opwright.ir.reductions import Reduce, Reducer
 from opwright.plan.cost import LANES, cost_of_element, maximum_of
+from opwright.plan.layout import Orders
 from opwright.plan.sweeps.blocks import choose_blocks
 from opwright.plan.sweeps.footprint import Footprint
 from opwright.plan.sweeps.labels import Label, lane_labels
+from opwright.plan.sweeps.operands import Arrangement, Reading, arrangement_for, as_it_is
 from opwright.plan.sweeps.pieces import Slicer, Span, Window, origin_of, shape_in
 from opwright.plan.sweeps.region import Region
 
@@ -48,9 +50,12 @@ class _Array(Definition):
     dtype: DType
 
 
+_Write = tuple[Definition, _Array, Shape]  # a piece, and where it goes in an array
+
+
 @dataclass
 class _Writes:
-    pieces: list[tuple[Definition, _Array, Shape]] = field(default_factory=list)  # with where each goes in its array
+    pieces: list[_Write] = field(default_factory=list)
     slicer: Slicer | None = None
 
 
@@ -70,17 +75,17 @@ class _Turns:
         shape, origin = with_extent(self.array.shape, self.dim, ONE), self.origin(step)
         return define(shape, lambda i: self.array.at(map(Index.__add__, origin, i)))
 
-    def set(self, step: Index, piece: Definition) -> tuple[Definition, _Array, Shape]:
+    def set(self, step: Index, piece: Definition) -> _Write:
         return piece, self.array, self.origin(step)
 
 
-def swept(region: Region, footprint: Footprint) -> dict[Definition, Definition]:
+def swept(region: Region, footprint: Footprint, orders: Orders) -> dict[Definition, Definition]:
     """For each of the region's results, the definition that takes it from a sweep."""
-    return _NestBuilder(region, footprint).build()
+    return _NestBuilder(region, footprint, orders).build()
 
 
 class _NestBuilder:
-    def __init__(self, region: Region, footprint: Footprint) -> None:
+    def __init__(self, region: Region, footprint: Footprint, orders: Orders) -> None:
         self._region, self._footprint, self._sizes = region, footprint, footprint.sizes
         self._main = main = region.recurrence
         checkpoints = [result.interval for result in self._own(Checkpoints)]
@@ -93,6 +98,8 @@ class _NestBuilder:
         self._counters = {label: Counter(f"block{main.along}_{n}") for n, label in enumerate(self._blocks or ())}
         self._lanes = {label: self._span(label, size) for label, size in (self._blocks or {}).items()}
         self._counts = {label: ceil_div(label.extent, span.extent) for label, span in self._lanes.items()}
+        self._orders = orders
+        self._in_panels: set[Index] = set()  # the widths of the weights that are packed
         self._operands: dict[Definition, _Array] = {}
         self._whole = Slicer(region.time, self._lanes, {}, self._array_for)  # it computes nothing from the states
         self._results = {tensor: self._result_array(tensor) for tensor in region.results}
@@ -173,9 +180,7 @@ class _NestBuilder:
         pairs = zip(recurrence.histories, recurrence.opened, strict=True)
         return _Writes([states[h].set(following, slicer.piece(new, slicer.window(h))) for h, new in pairs], slicer)
 
-    def _started(
-        self, recurrence: Recurrence, states: Sequence[_Turns], step: Index, stretch: Index
-    ) -> list[tuple[Definition, _Array, Shape]]:
+    def _started(self, recurrence: Recurrence, states: Sequence[_Turns], step: Index, stretch: Index) -> list[_Write]:
         windows = (self._window(history, stretch) for history in recurrence.histories)
         pieces = map(self._whole.piece, recurrence.starts, windows)
         return [turns.set(step, piece) for turns, piece in zip(states, pieces, strict=True)]
@@ -213,23 +218,46 @@ class _NestBuilder:
         """A reduction over lanes leaves a partial result for each block."""
         return [label for label in self._lanes if label.is_reduced_by(tensor)]
 
+    def _arrangement(self, result: Definition) -> Arrangement:
+        """Time is never its innermost dimension."""
+        reading = Reading(time=self._region.time.dims.get(result))
+        found = arrangement_for(
+            result.shape, tuple(range(len(result.shape))), reading, self._sizes, self._footprint.target
+        )
+        return found or as_it_is(result.shape)
+
     def _result_array(self, tensor: Definition) -> _Array:
         counts = [self._counts[label] for label in self._split_by(tensor)]
-        return _Array(tensor, False, (*counts, *tensor.shape), tensor.dtype)
+        return _Array(tensor, False, (*counts, *self._arrangement(tensor).shape), tensor.dtype)
 
-    def _result(
-        self, tensor: Definition, piece: Definition, step: Index | None = None
-    ) -> tuple[Definition, _Array, Shape]:
-        blocks = [index(self._counters[label]) - 1 for label in self._split_by(tensor)]
-        lifted = define((*[ONE] * len(blocks), *piece.shape), lambda i: piece.at(i[len(blocks) :]))
-        return lifted, self._results[tensor], (*blocks, *origin_of(self._window(tensor, step)))
+    def _result(self, tensor: Definition, piece: Definition, step: Index | None = None) -> _Write:
+        blocks, arrangement = (
+            [index(self._counters[label]) - 1 for label in self._split_by(tensor)],
+            self._arrangement(tensor),
+        )
+        shape = (*[ONE] * len(blocks), *arrangement.place(piece.shape))
+        arranged = define(shape, lambda i: piece.at(arrangement.original(i[len(blocks) :])))
+        return arranged, self._results[tensor], (*blocks, *arrangement.place(origin_of(self._window(tensor, step))))
 
-    def _array_for(self, tensor: Definition, is_invariant: bool) -> Definition | None:
+    def _array_for(self, tensor: Definition, reading: Reading) -> Definition | None:
         footprint = self._footprint
+        fits = footprint.fits(tensor, self._main.length)
         if isinstance(tensor, Define) and tensor not in self._region.earlier:
-            is_hoisted = is_invariant and cost_of_element(tensor) > 0 and bool(tensor.loads)
-            if not (is_hoisted or tensor in footprint.stored) or not footprint.fits(tensor, self._main.length):
+            is_hoisted = reading.is_invariant and cost_of_element(tensor) > 0 and bool(tensor.loads)
+            if not fits or not (is_hoisted or tensor in footprint.stored or reading.columns is not None):
                 return None
+        order = self._orders.of(tensor)
+        if (
+            not fits
+            or footprint.target.is_inside_kernel
+            or (arrangement := arrangement_for(tensor.shape, order, reading, self._sizes, footprint.target)) is None
+        ):
+            return self._operand(tensor)
+        if reading.columns is not None and arrangement.shape[0] is not ONE:
+            self._in_panels.add(tensor.shape[reading.columns])
+        return arrangement.view_of(self._operand(arrangement.copy_of(tensor)), tensor.shape)
+
+    def _operand(self, tensor: Definition) -> _Array:
         return self._operands.setdefault(tensor, _Array(tensor, False, tensor.shape, tensor.dtype))
 
     def _results_of(self, body: Sequence[_Writes | Trips[_Writes]]) -> dict[Definition, Definition]:
@@ -260,7 +288,15 @@ class _NestBuilder:
         sweep = Sweep(
             nest, tuple((array.shape, array.dtype) for array in self._results.values()), tuple(self._operands)
         )
-        return {t: _combined(t, result) for t, result in zip(self._results, sweep.results, strict=True)}
+        return {t: self._combined(t, result) for t, result in zip(self._results, sweep.results, strict=True)}
+
+    def _combined(self, tensor: Definition, result: LoopResult) -> Definition:
+        counts, arrangement = result.shape[: len(self._split_by(tensor))], self._arrangement(tensor)
+        if not counts:
+            return arrangement.view_of(result, tensor.shape)
+        shape = arrangement.shape
+        total = define_reduction(_reducer(tensor), shape, counts, lambda i, blocks: result.at((*blocks, *i)))
+        return arrangement.view_of(total, tensor.shape)
 
     def _fixed_sizes(self) -> dict[Node, Index]:
         """A step's loops are short, and cost less if their lengths are known. Such dimensions seldom change."""
@@ -269,9 +305,9 @@ class _NestBuilder:
         extents = dict.fromkeys(n for history in self._region.histories for n in history.shape if n not in split)
         return {
             atom: index(sizes.fix(atom))
-            for extent in extents
+            for extent in [*extents, *sorted(self._in_panels, key=lambda extent: extent.digest)]
             if extent.constant is None and steps.isdisjoint(extent.children)
-            if sizes.at_least(_LONGEST_FIXED, extent) and sizes.equal(extent % LANES, 0)
+            if extent in self._in_panels or (sizes.at_least(_LONGEST_FIXED, extent) and sizes.equal(extent % LANES, 0))
             for atom in extent.children
             if isinstance(atom, Size)
         }
@@ -280,10 +316,3 @@ class _NestBuilder:
 def _reducer(tensor: Definition) -> Reducer:
     assert isinstance(tensor, Define) and isinstance(tensor.body, Reduce)
     return tensor.body.reducer
-
-
-def _combined(tensor: Definition, result: LoopResult) -> Definition:
-    counts = result.shape[: len(result.shape) - len(tensor.shape)]
-    if not counts:
-        return result
-    return define_reduction(_reducer(tensor), tensor.shape, counts, lambda i, blocks: result.at((*blocks, *i)))

@@ -22,6 +22,7 @@ from opwright.ir.primitives import select
 from opwright.ir.recurrences import Recurrence, RecurrenceResult, State
 from opwright.ir.reductions import Reduce
 from opwright.plan.sweeps.labels import Label
+from opwright.plan.sweeps.operands import Reading
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,7 @@ def origin_of(window: Window) -> Shape:
 class Slicer:
     """What is computed from the states takes the `spans` of its labels. Anything else takes the part that is read.
 
-    `array_for` gives the array that holds a definition, if the sweep does not compute it. It is told whether every
-    step reads the same of it.
+    `array_for` gives the array that holds a definition, if the sweep does not compute it.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Slicer:
         time: Label,
         spans: Mapping[Label, Span],
         states: Mapping[Definition, Definition],
-        array_for: Callable[[Definition, bool], Definition | None],
+        array_for: Callable[[Definition, Reading], Definition | None],
     ) -> None:
         self._time, self._spans, self._array_for = time, spans, array_for
         self._pieces: dict[tuple[Definition, Window], Definition] = {(t, self.window(t)): p for t, p in states.items()}
@@ -80,7 +80,11 @@ class Slicer:
     def _piece(self, tensor: Definition, window: Window) -> Steps[Definition]:
         if (tensor, window) not in self._pieces:
             shape = shape_in(window, tensor.shape)
-            if not self._is_stepped(tensor) and (array := self._array_for(tensor, False)):
+            if not self._is_stepped(tensor) and (
+                array := self._array_for(
+                    tensor, Reading(time=next((n for n, s in enumerate(window) if self._varies(s)), None))
+                )
+            ):
                 origin = origin_of(window)
                 piece = define(shape, lambda i: array.at(map(Index.__add__, origin, i)))
             elif isinstance(tensor, State):
@@ -109,8 +113,8 @@ class Slicer:
         point = {axis: span.start + own[axis] for axis, span in spans.items()}
         sources: dict[Node, tuple[Definition, Shape]] = {}
         for load in tensor.loads:
-            source, varies = load.source, any(self._varies(spans.get(axis)) for axis in load.axes)
-            if not self._is_stepped(source) and (array := self._array_for(source, bool(self._step and not varies))):
+            source = load.source
+            if not self._is_stepped(source) and (array := self._array_for(source, self._reading(tensor, load, spans))):
                 sources[load] = array, (ZERO,) * len(source.shape)
             else:
                 read = self.window(source) if self._is_stepped(source) else _window_read(load, spans)
@@ -141,6 +145,25 @@ class Slicer:
                 return Define(shape, Reduce.build(whole.reducer, tuple(own.get(a, a) for a in whole.over), term))
         assert isinstance(tensor, Define)
         return Define(shape, moved(tensor.body))
+
+    def _reading(self, reader: Definition, load: Load, spans: Mapping[Axis, Span]) -> Reading:
+        stepping = {axis for axis, span in spans.items() if self._varies(span)}
+        if self._step is None or not load.axes.isdisjoint(stepping):
+            dims = [dim for dim, position in enumerate(load.indices) if position.axes and position.axes <= stepping]
+            return Reading(time=dims[0] if len(dims) == 1 else None)
+        kept = [axis for axis in axes_of(reader.shape) if axis.extent is not ONE]
+        is_weight = self._is_stepped(reader) and isinstance(reader, Define) and not load.axes <= set(kept)
+        dims = (
+            [
+                dim
+                for dim, i in enumerate(load.indices)
+                if i.atom is kept[-1] and load.source.shape[dim] is kept[-1].extent
+            ]
+            if kept
+            else []
+        )
+        is_whole = is_weight and len(dims) == 1 and kept[-1] not in spans and load.mask is TRUE
+        return Reading(is_invariant=True, columns=dims[0] if is_whole else None)
 
     def _varies(self, span: Span | None) -> bool:
         """From step to step."""

@@ -1,5 +1,8 @@
-"""Prefetching for a loop over time. A block of lanes has a short run of memory at each step, which the hardware does not
-follow from one step to the next, and a step is too long for the next one's loads to start early."""
+"""Prefetching for a loop over time.
+
+A block of lanes has a short run of memory at each step, which the hardware does not follow from one step to the next,
+and a step is too long for the next one's loads to start early.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -147,7 +147,13 @@ class _LoopStager:
             over = tuple(axis for axis in loops[first:] if axis in node.axes)
             steps = [(self.schedule.step(loops[place]), capacity(loops[place])) for place in skipped if place > vector]
             is_used_once = isinstance(node, Load) and all(self.sizes.at_least(*pair) for pair in steps)
-            if not is_used_once and loops[-1] not in self.schedule.grid and self._fits(over) and loads_in([node]):
+            is_packed = isinstance(node, Load) and _is_panel(node, loops[vector], over, self.schedule)
+            if (
+                not (is_used_once or is_packed)
+                and loops[-1] not in self.schedule.grid
+                and self._fits(over)
+                and loads_in([node])
+            ):
                 return over
         if isinstance(node, Reduce):
             for first in skipped:
@@ -160,6 +166,12 @@ class _LoopStager:
         if any(axis.extent.axes.intersection(over) for axis in over):
             return False  # a stage's own loops do not depend on each other
         return self.sizes.at_least(self.most_elements, product(map(capacity, over)) * (1 if len(over) == 1 else 16))
+
+
+def _is_panel(load: Load, vector: Axis, over: tuple[Axis, ...], schedule: Schedule) -> bool:
+    """Whether it lies in memory just as its stage would."""
+    offset, width = load.indices[0], index(schedule.step(vector))
+    return load.mask is TRUE and offset.stride(vector) is ONE and [offset.stride(axis) for axis in over] == [width]
 
 
 def _stage_in_own_loops(node: Expr, over: tuple[Axis, ...], schedule: Schedule) -> tuple[Stage, Schedule]:

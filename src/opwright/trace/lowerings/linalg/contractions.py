@@ -1,14 +1,16 @@
 """Matrix products and their relatives. All are a sum of products, which the Tile strategy makes fast."""
 
 import functools
+import itertools
 import string
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from opwright.ir.definitions import define_reduction
 from opwright.ir.dtypes import INT8, INT32, INT64, UINT8
 from opwright.ir.expressions import Expr
-from opwright.ir.index import ONE, ZERO, Index, Shape
+from opwright.ir.index import ONE, ZERO, Index, Shape, product
 from opwright.ir.primitives import eq
 from opwright.ir.reductions import SUM
 from opwright.trace.lowerings.elementwise.casts import convert
@@ -69,10 +71,24 @@ def einsum(equation: str, *tensors: Any, path: Any = None) -> Value:
     if len(operands) > 1:
         operands = [_with_own_labels_summed(place, operands, result) for place in range(len(operands))]
     while len(operands) > 2:
+        first, second = min(itertools.combinations(range(len(operands)), 2), key=partial(_work_of_pair, operands))
+        operands = [operands[first], operands[second], *(x for n, x in enumerate(operands) if n not in (first, second))]
         needed = set(result).union(*(labels for _, labels in operands[2:]))
         kept = [label for label in dict.fromkeys(operands[0][1] + operands[1][1]) if label in needed]
         operands[:2] = [(contract(operands[:2], kept), kept)]
     return contract(operands, result)
+
+
+def _work_of_pair(operands: Sequence[Labelled], pair: tuple[int, int]) -> int:
+    """In this call. Any order is right, so it leaves no guard."""
+    chosen = [operands[place] for place in pair]
+    extents = {
+        label: extent
+        for x, labels in chosen
+        for label, extent in zip(labels, x.shape, strict=True)
+        if extent is not ONE
+    }
+    return chosen[0][0].context.hint(product(extents.values()))
 
 
 def _long_labels(operand: Labelled) -> set[Any]:

@@ -8,7 +8,7 @@ from opwright.ir import elementary as el
 from opwright.ir.definitions import Carry, Scan
 from opwright.ir.dtypes import FLOAT32, INT64
 from opwright.ir.expressions import Expr, IndexValue, NotNegative, const
-from opwright.ir.index import ONE, ZERO, Shape, ceil_div, index, indices_of
+from opwright.ir.index import ONE, ZERO, Shape, ceil_div, index, indices_of, product, total
 from opwright.ir.primitives import add, detach, eq, is_infinite, is_nan, maximum, minimum, mul, select, where
 from opwright.trace.lowerings.creation.constructors import chosen_dtype
 from opwright.trace.lowerings.elementwise.casts import convert
@@ -36,7 +36,9 @@ def associative_scan(x: Value, dim: int, combine: Combine, identity: Any) -> Val
     dim = normalise_dim(dim, x.ndim)
     if not x.ndim or x.context.at_least(_LONGEST_RUN, x.shape[dim]):
         return scan(x, dim, combine, identity)
-    length = x.shape[dim]
+    length, lanes = x.shape[dim], product(replaced(x.shape, dim))
+    if x.context.runs_steps_in_kernels and _is_pairwise(x) and x.context.at_least(lanes, _BLOCK):
+        return scan(x, dim, combine, identity)  # its readers can then take it a step at a time
 
     def in_block(i: Shape) -> Expr:
         position = i[dim] * _BLOCK + i[dim + 1]
@@ -54,6 +56,10 @@ def associative_scan(x: Value, dim: int, combine: Combine, identity: Any) -> Val
         return combine(before, within.at(i))
 
     return flatten(x.new(blocks.shape, element), dim, dim + 1).view(x.shape, lambda i: i)
+
+
+def _is_pairwise(x: Value) -> bool:
+    return not x.context.at_least(total(tensor.numel for tensor in x.context.inputs) * 4, x.numel)
 
 
 def _accumulated(x: Value, dtype: Any) -> Value:
