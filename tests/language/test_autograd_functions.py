@@ -339,6 +339,41 @@ def test_a_checkpoint_keeps_the_gradients_and_saves_nothing_from_inside(use_reen
     assert_close(*(torch.autograd.grad(f(x, w), (x, w), x) for f in (op, layer)), atol=1e-4, rtol=1e-4)
 
 
+def test_a_checkpoint_may_return_what_it_has_updated_and_its_views():
+    def body(x, w, cache):
+        def stored(x):
+            y = layer(x, w)
+            return cache.copy_(y.detach()), y, y[0]
+
+        kept, y, row = checkpoint(stored, x, use_reentrant=False)
+        y.mul_(2)
+        return kept + row
+
+    x, w, ours, theirs = torch.randn(4, 6), torch.randn(6, 5), torch.zeros(4, 6), torch.zeros(4, 6)
+    assert_close(ow.op(body)(x, w, ours), body(x, w, theirs))
+    assert_close(ours, theirs)
+
+
+def test_functions_in_the_step_of_a_scan():
+    def step(potential, current):
+        potential = Softmax.apply(potential) + current
+        spike = surrogate(potential - 0.5, 2.0, "fast")
+        return potential * (1 - spike), spike
+
+    def looped(currents):
+        potential, spikes = currents[0], []
+        for current in currents:
+            potential, spike = step(potential, current)
+            spikes.append(spike)
+        return torch.stack(spikes)
+
+    currents = torch.randn(30, 3, 5, dtype=torch.float64, requires_grad=True)
+    results = ow.scan(step, currents[0], currents, dim=0)[1], looped(currents)
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(result, currents, currents) for result in results))
+
+
+@pytest.mark.thorough
 def test_checkpoints_nest_and_have_second_derivatives():
     def inner(x, w):
         y = checkpoint(layer, x, w, gain=0.5, use_reentrant=False)

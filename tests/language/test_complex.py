@@ -20,10 +20,10 @@ POINTWISE = table("""
     z.exp() ~ z.expm1() ~ z.exp2() ~ z.log() ~ z.log1p() ~ z.log2() ~ z.log10() ~ z.sqrt() ~ z.rsqrt() ~ z.reciprocal()
     z.sin() ~ z.cos() ~ z.tan() ~ z.sinh() ~ z.cosh() ~ z.tanh() ~ z.sigmoid() ~ z.square()
     z ** 3 ~ z ** -2 ~ z ** 0.5 ~ z ** 1.7 ~ z ** w ~ 2 ** z ~ x.abs() ** 1j ~ z ** 0
-    torch.polar(x.abs(), x * 3) ~ torch.complex(x, x[0]) ~ torch.exp(1j * torch.arange(z.shape[1])) * z
+    torch.polar(x.abs(), x * 3) ~ torch.complex(x, x[0]) ~ 1j * torch.arange(z.shape[1]) * z
     torch.where(x > 0, z, w) ~ torch.where(x > 0, x, 1j) ~ z.masked_fill(x > 0, 2j) ~ z.detach() * w
     z == w ~ z != z ~ z.isnan() ~ z.isfinite() ~ z.isinf() ~ (z * 0).isreal() ~ torch.isclose(z, w, atol=1.5) ~ z.bool()
-    z.to(torch.complex128) * x ~ x.cfloat() * z ~ x.type_as(z) ~ z * x.double() ~ z * x.long() ~ z[0, 0] * x.double()
+    z.to(torch.complex128) * x ~ x.cdouble() * z ~ x.type_as(z) ~ z * x.double() ~ z * x.long() ~ z[0, 0] * x.double()
 """)
 MOVES = table("""
     z.T ~ z.mH ~ z.H @ w ~ z[1:, ::2] ~ z[-1, None] ~ z.flatten() ~ z.reshape(-1, 2) ~ z.conj()[:, 1].unsqueeze(0)
@@ -34,9 +34,10 @@ MOVES = table("""
     z[x.argmax(0)] ~ z.gather(1, x.argmax(1, True)) ~ z.index_add(0, torch.tensor([2, 0, 2]), w) ~ z.conj().contiguous()
     torch.zeros_like(z) + w ~ z.new_ones(4) * w ~ torch.full((4,), 1j) * z ~ torch.tensor([1, 2j, 3, 4]) * x
     torch.eye(4, dtype=torch.cfloat)[:3] * z ~ torch.ones_like(z, dtype=torch.float32) * x
-    torch.linspace(0, 1j, 4) * z
+    torch.linspace(0, 3j, 4) * z
     y = z.clone(); y[0] = w[1]; y[1, :2] = 1j; y[2] *= x[0]; y ~ y = z * w; y.real.mul_(x); y.imag[0] = 2; y
     y = z.clone(); v = y.conj()[1]; v += w[0]; y.T[0] = 0; y, v * 2
+    y = z.clone(); y.real += x; y.imag = 2; y ~ y = z.clone(); y.real = x[0]; y
     y = x * 2; torch.view_as_complex(y.view(3, 2, 2)).mul_(z[:, :2]); y
     y = z.clone(); y[x > 0] = 0; y.div_(w) ~ torch.empty_like(z).copy_(w[0])
     y = z.clone(); torch.view_as_real(y)[0] = 1; y
@@ -46,7 +47,7 @@ REDUCTIONS = table("""
     z.prod() ~ z.prod(0) ~ z.prod(1, True) ~ z.cumsum(0) ~ z.cumprod(0) ~ z.conj().cumprod(1) ~ z[0, 1:].cumprod(0)
     z.norm() ~ torch.linalg.vector_norm(z, 1, 0) ~ z.var(0) ~ torch.std_mean(z) ~ F.normalize(z) ~ z.count_nonzero()
     z @ w.mT ~ z.T @ w[:, 0] ~ torch.vdot(z[0], w[0]) ~ torch.linalg.vecdot(z, w) ~ torch.outer(z[0], x[1])
-    F.linear(z, w, z[:, 0]) ~ torch.addmm(z[:, 0], z, w.T, beta=1j, alpha=2) ~ torch.kron(z, w) ~ torch.tensordot(z, w)
+    F.linear(z, w, z[:, 0]) ~ torch.addmm(z[:, 0], z, w.T, beta=1j, alpha=2) ~ torch.kron(z, z.cos()) ~ torch.tensordot(z, w)
     torch.einsum('ij,kj,ik->j', z, w, z[:, :3]) ~ torch.einsum('...i,...i', z, w) ~ torch.einsum('ij->j', z)
     torch.einsum('ij,ij->ij', x, z) ~ F.conv1d(z[None], w[None, :, :2], z[0, :1]) ~ torch.linalg.cross(z.T, w.T)
 """)
@@ -56,18 +57,28 @@ def operands(dtype=torch.complex64, shape=(3, 4)):
     return torch.randn(shape, dtype=dtype), torch.randn(shape, dtype=dtype), torch.randn(shape, dtype=dtype.to_real())
 
 
-@pytest.mark.parametrize("formulas", batches(POINTWISE + MOVES + REDUCTIONS, 16), ids=lambda formulas: formulas[0])
+FORMULAS = POINTWISE + MOVES + REDUCTIONS
+
+
+@pytest.mark.parametrize("formulas", batches(FORMULAS[::5], 8), ids=lambda formulas: formulas[0])
+def test_values_and_gradients_of_a_sample(formulas):
+    assert_all_conform(formulas, *operands(), parameters="z, w, x")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("formulas", batches(FORMULAS), ids=lambda formulas: formulas[0])
 def test_values_and_gradients(formulas):
     assert_all_conform(formulas, *operands(), parameters="z, w, x")
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("formulas", batches(POINTWISE + MOVES + REDUCTIONS), ids=lambda formulas: formulas[0])
+@pytest.mark.parametrize("formulas", batches(FORMULAS), ids=lambda formulas: formulas[0])
 def test_second_derivatives_in_double_precision_of_conjugated_and_strided_tensors(formulas):
     z, w, x = operands(torch.complex128)
     assert_all_conform(formulas, z.conj(), w.T.contiguous().T, x, parameters="z, w, x", order=2)
 
 
+@pytest.mark.thorough
 def test_gradients_on_the_axes_and_at_zero():
     z = torch.tensor([2, -2, 3j, -3j, 1, 1e-3 + 1e-3j])
     formulas = table("z.sqrt() ~ z.log() ~ 1 / z ~ z.sgn() ~ z.sigmoid() ~ z ** 2.5 ~ (z * -1).angle() ~ z.tanh()")
@@ -90,6 +101,7 @@ def test_nothing_overflows_or_cancels_on_the_way():
         assert_close(found, body(z.cdouble()).to(found.dtype), atol=0, rtol=1e-6, msg=text)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", [(), (0, 3), (1,), (5, 37)])
 def test_shapes(shape):
     formulas = table("z * w.exp() + x ~ z.sum() ~ (1 + z / 16).prod() ~ (1 + z / 16).cumprod(-1) ~ z[None]")
@@ -119,6 +131,7 @@ def test_a_rotary_embedding_is_one_kernel_each_way(device):
     assert_close(found.cpu(), x)
 
 
+@pytest.mark.thorough
 def test_a_long_loop():
     def recurrence(decay, inputs):
         state, states = torch.zeros_like(decay), []
@@ -212,6 +225,7 @@ class Turned(torch.autograd.Function):
         return (grad * ctx.saved_tensors[0]).conj() + unused, grad.imag
 
 
+@pytest.mark.thorough
 def test_gradients_that_are_given_by_hand():
     inner = ow.op(lambda z, x: z.conj() * x)
     inner.register_backward(lambda grad, z, x: ((grad * z).conj(), grad.imag))
@@ -226,6 +240,7 @@ def mixed(z, x):
     return (z * x).exp().conj(), z.abs().sum()
 
 
+@pytest.mark.thorough
 @pytest.mark.cpu_only
 def test_transforms_compile_and_export():
     op, (z, w, x) = ow.op(mixed), operands(torch.complex128)
@@ -236,6 +251,18 @@ def test_transforms_compile_and_export():
     model = type("Model", (torch.nn.Module,), {"forward": lambda self, z, x: op(z, x)})()
     assert_close(torch.export.export(model, (z, x)).module()(w, x), mixed(w, x))
     assert op(z.to("meta"), x.to("meta"))[0].dtype is torch.complex128
+
+
+@pytest.mark.thorough
+@pytest.mark.cpu_only
+def test_an_op_between_complex_operators_under_the_compile_back_end():
+    def loss(f, z, x):
+        turned, size = f(z.conj(), x * 2)
+        return (turned * 2j).imag.sum() + size
+
+    op, (z, _, x) = ow.op(mixed), (tensor.requires_grad_() for tensor in operands())
+    ours = torch.compile(lambda z, x: loss(op, z, x), backend="opwright", fullgraph=True)(z, x)
+    assert_close(*(torch.autograd.grad(result, (z, x)) for result in (ours, loss(mixed, z, x))))
 
 
 @pytest.mark.cpu_only

@@ -70,6 +70,8 @@ def is_alias(node: Node) -> bool:
     """Whether its result shares memory with its first argument."""
     if is_part(node):
         return is_alias(node.all_input_nodes[0])
+    if not node.all_input_nodes:  # the backward of `z * 2j` takes the conjugate of a number, which is a view
+        return False
     schema = schema_of(node.target)
     return node.target is aten._unsafe_view.default or bool(schema and schema.returns and schema.returns[0].alias_info)
 

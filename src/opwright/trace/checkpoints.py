@@ -28,13 +28,20 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     cut = {value.definition: detach(value).definition for value in (tensor.cell.read() for tensor in arguments)}
     result = function(*args, **kwargs)
     if torch.is_grad_enabled():
-        _recompute([tensor for tensor in _floats_in(result) if id(tensor) not in map(id, arguments)], cut)
+        _recompute([tensor for tensor in _floats_in(result) if not _is_shared(tensor)], cut)
     return result
 
 
 def _floats_in(tree: Any) -> list[Symbolic]:
     tensors = {id(tensor): tensor for tensor in tensors_of(tree) if isinstance(tensor, Symbolic)}
     return [tensor for tensor in tensors.values() if tensor.cell.read().dtype.is_float]
+
+
+def _is_shared(tensor: Symbolic) -> bool:
+    """Such a tensor is left as it is, since it would otherwise stop seeing the updates of the others."""
+    others = (made() for made in tensor.cell.read().context.stand_ins)
+    aliases = (other for other in others if type(other) is Symbolic and other.cell.shares_memory_with(tensor.cell))
+    return tensor.cell.shares_argument or any(alias is not tensor for alias in aliases)
 
 
 def _recompute(outputs: Sequence[Symbolic], cut: Mapping[Definition, Definition]) -> None:

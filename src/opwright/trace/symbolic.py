@@ -117,6 +117,9 @@ class Cell:
         """Whether it matters which elements a write changes."""
         return self._memory.log is not None and self._memory.log.is_patched
 
+    def shares_memory_with(self, other: "Cell") -> bool:
+        return self._memory is other._memory
+
     def is_data_of(self, other: "Cell") -> bool:
         return self._parent is other and self._shows is Visibility.UNSEEN
 
@@ -173,12 +176,20 @@ class Cell:
             cell._value, cell._memory, cell._seen = value, base._memory, base._memory.version
 
 
+def _part(name: str) -> property:
+    """PyTorch's own setter, as in `z.real += x`, copies without telling any `__torch_function__`."""
+    get = getattr(torch.Tensor, name).__get__
+    return property(get, lambda tensor, value: get(tensor).__setitem__(..., value))
+
+
 class Symbolic(torch.Tensor):
     """It has a dtype, a device and an example's shape, and no data. The tracer intercepts everything done to it."""
 
     cell: Cell  # of a complex tensor, it holds the real view
     form = Form.REAL
     _missed: Callable[[str], None] | None = None  # told of each attribute that an input is asked for, and lacks
+
+    real, imag = _part("real"), _part("imag")  # type: ignore[assignment]
 
     @staticmethod
     def of(cell: Cell, device: torch.device, form: Form = Form.REAL) -> "Symbolic":
