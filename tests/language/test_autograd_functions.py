@@ -73,7 +73,7 @@ class Scaled(Function):
 class Marked(Function):
     @staticmethod
     def forward(ctx, x):
-        ctx.x, ctx.y, ctx.between = x, x.exp(), x.cos()
+        ctx.x, ctx.y, ctx.between, ctx.shape = x, x.exp(), x.cos(), x.shape
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(extra := x * 3)
         return ctx.y, extra
@@ -81,7 +81,7 @@ class Marked(Function):
     @staticmethod
     def backward(ctx, grad, of_extra):
         assert of_extra is None
-        return grad * ctx.x * ctx.y * ctx.between
+        return grad * ctx.x * ctx.y * ctx.between / ctx.shape.numel()
 
 
 class Dirty(Function):

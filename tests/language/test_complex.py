@@ -47,7 +47,8 @@ REDUCTIONS = table("""
     z.prod() ~ z.prod(0) ~ z.prod(1, True) ~ z.cumsum(0) ~ z.cumprod(0) ~ z.conj().cumprod(1) ~ z[0, 1:].cumprod(0)
     z.norm() ~ torch.linalg.vector_norm(z, 1, 0) ~ z.var(0) ~ torch.std_mean(z) ~ F.normalize(z) ~ z.count_nonzero()
     z @ w.mT ~ z.T @ w[:, 0] ~ torch.vdot(z[0], w[0]) ~ torch.linalg.vecdot(z, w) ~ torch.outer(z[0], x[1])
-    F.linear(z, w, z[:, 0]) ~ torch.addmm(z[:, 0], z, w.T, beta=1j, alpha=2) ~ torch.kron(z, z.cos()) ~ torch.tensordot(z, w)
+    F.linear(z, w, z[:, 0]) ~ torch.addmm(z[:, 0], z, w.T, beta=1j, alpha=2)
+    torch.kron(z, z.cos()) ~ torch.tensordot(z, w)
     torch.einsum('ij,kj,ik->j', z, w, z[:, :3]) ~ torch.einsum('...i,...i', z, w) ~ torch.einsum('ij->j', z)
     torch.einsum('ij,ij->ij', x, z) ~ F.conv1d(z[None], w[None, :, :2], z[0, :1]) ~ torch.linalg.cross(z.T, w.T)
 """)
@@ -167,6 +168,7 @@ def test_a_scan_has_complex_carries_inputs_and_outputs():
         assert_close(gradients[found], gradients[0], atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.thorough
 def test_captured_tensors_and_caches():
     @lru_cache
     def turns(n):
@@ -189,6 +191,15 @@ def test_floats_and_sizes_stay_symbolic_beside_complex_numbers():
     before, x = ow.cache_info().compiles, torch.randn(90)
     assert_close(op(x, 3.0), wave(x, 3.0))
     assert ow.cache_info().compiles == before
+
+
+def test_repeated_calls_give_the_same_gradients():
+    op, (z, w, x) = ow.op(lambda z, x: (z * x).conj()), operands()
+    z.requires_grad_()
+    for _ in range(3):
+        assert_close(torch.autograd.grad(op(z.conj(), x), z, w)[0], w * x)
+        with torch.no_grad():
+            assert not op(z, x).requires_grad
 
 
 def test_a_complex_argument_is_compiled_in():
@@ -265,6 +276,7 @@ def test_an_op_between_complex_operators_under_the_compile_back_end():
     assert_close(*(torch.autograd.grad(result, (z, x)) for result in (ours, loss(mixed, z, x))))
 
 
+@pytest.mark.thorough
 @pytest.mark.cpu_only
 def test_check_explain_and_profile():
     op, (z, _, x) = ow.op(mixed), operands()

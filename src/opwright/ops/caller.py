@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -92,23 +93,23 @@ class Caller:
         inputs, floats, run = call.seeded_inputs(), tuple(map(float, call.floats)), self.hand_written(call)
         if call.trace.updates:
             run = updater(call.trace.updates, call.instance, real_views(inputs))
-        if call.trace.forms is not None:
-            run = through_real_views(run or _applying(call.instance), call.trace.forms)
-        outputs = () if run else apply(call.instance, floats, inputs)
+        first = run or partial(_applied, call.instance)
+        first = first if call.trace.forms is None else through_real_views(first, call.trace.forms)
+        outputs = () if run else first(floats, *inputs)
         if key is not None and _can_stay_warm(call):
             warm = self._warm.remember(key, warm_call(self.body, args, kwargs, call, inputs, run))
             self.recent = (warm, *self.recent[: _RECENT - 1])
             if has_objects(key[0]):
                 forget_stale_objects(self._warm, lambda key: key[0])
         if run:  # only now, since an update may make an input require a gradient, which the warm call must not expect
-            outputs = run(floats, *inputs)
+            outputs = first(floats, *inputs)
         if kind := result_class(inputs):
             outputs = [output if type(output) is kind else output.as_subclass(kind) for output in outputs]
         return unflatten(call.trace.result, iter(outputs), iter(()))
 
 
-def _applying(instance: Instance) -> Callable[..., Any]:
-    return lambda floats, *tensors: apply(instance, floats, tensors)
+def _applied(instance: Instance, floats: Sequence[float], *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+    return apply(instance, floats, tensors)
 
 
 def _can_stay_warm(call: ResolvedCall) -> bool:

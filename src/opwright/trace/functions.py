@@ -171,7 +171,8 @@ class Functions:
         dispatcher, own = self._dispatcher, _Context()
         held = tensors_of(vars(ctx))
         copies = {id(tensor): self._copy(self._lifted(tensor)) for tensor in held}
-        vars(own).update(tree_map(lambda item: copies.get(id(item), item), vars(ctx)))
+        for name, kept in vars(ctx).items():
+            vars(own)[name] = tree_map(lambda item: copies.get(id(item), item), kept) if tensors_of(kept) else kept
         own.needs_input_grad = tuple(n in wanted for n in range(len(args)))
         trained = [copies[id(tensor)] for tensor in held if any(self._lifted(tensor) is args[n] for n in wanted)]
         grads = [value and dispatcher.symbolic(value) for value in incoming]

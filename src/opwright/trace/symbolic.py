@@ -189,7 +189,7 @@ class Symbolic(torch.Tensor):
     form = Form.REAL
     _missed: Callable[[str], None] | None = None  # told of each attribute that an input is asked for, and lacks
 
-    real, imag = _part("real"), _part("imag")  # type: ignore[assignment]
+    real, imag = _part("real"), _part("imag")
 
     @staticmethod
     def of(cell: Cell, device: torch.device, form: Form = Form.REAL) -> "Symbolic":

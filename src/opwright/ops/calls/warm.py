@@ -1,7 +1,7 @@
 """The path of a call that is exactly like an earlier one, as generated straight-line Python."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from opwright.compiler.script import Script
 from opwright.ops.calls.autograd import train
+from opwright.ops.calls.complex_tensors import real_views, through_real_views
 from opwright.ops.calls.sharing import sharing_check
 from opwright.ops.calls.traces import ResolvedCall
 from opwright.ops.tensor_kinds import draw_seed
@@ -112,9 +113,10 @@ def warm_call(
     if "seed" in names:
         source.add(f"seed = {constant(draw_seed)}({constant(settings.device)})")
     if is_training and torch.is_grad_enabled():
-        launch = f"{constant(train)}({constant(instance.training(wanted))}, {floats}, {', '.join(names)})"
-    else:
-        launch = f"{constant(run or instance.launcher(inputs))}({floats}, {', '.join(names)})"
+        run = partial(train, instance.training(wanted))
+    run = run or instance.launcher(real_views(inputs))
+    run = run if trace.forms is None else through_real_views(run, trace.forms)
+    launch = f"{constant(run)}({floats}, {', '.join(names)})"
     if trace.result == TENSOR:
         source.add(f"return {launch}[0]")
     elif trace.result == _NOTHING:
