@@ -79,6 +79,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/random_blocks.py
 	$(BIN)/python benchmarks/recurrences.py
+	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/opencl.py
 	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/sharded.py
