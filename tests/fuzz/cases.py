@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from fuzz import loops
 from fuzz.functions import Gated, Reversed, Spike
 from torch.utils.checkpoint import checkpoint
 
@@ -226,3 +227,4 @@ NAMES |= {"Spike": Spike, "Reversed": Reversed, "Gated": Gated, "checkpoint": ch
 NAMES |= {"invertible": invertible, "definite": definite, "first": first}
 NAMES |= {"paired": paired, "parts": parts}
 NAMES |= {"changed": changed, "overwritten": overwritten, "spread": spread}
+NAMES |= loops.NAMES

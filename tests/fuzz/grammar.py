@@ -16,8 +16,12 @@ its `atan2` overflows in small integers. A transposed convolution of infinities 
 import re
 
 
+def _entries(text):
+    return re.split(r" ~ |\s*\n\s*", text.strip())
+
+
 def _family(**kinds):
-    return [f"{kind}: {entry}" for kind, text in kinds.items() for entry in re.split(r" ~ |\s*\n\s*", text.strip())]
+    return [f"{kind}: {entry}" for kind, text in kinds.items() for entry in _entries(text)]
 
 
 UNARY = _family(
@@ -191,7 +195,42 @@ UPDATES = _family(
     """,
 )
 
+# The steps of loops, from the carry h and the row r. Each forgets or only adds, so no rounding error grows.
+_ONE_CARRY = """
+    twice(h * «0.5|s|r.sigmoid()|finite(y).sigmoid()» + r) ~ ((h * 0.75 + r).tanh(), h * «r|finite(y)»)
+    (h + r.tanh(), «h|(h * r)».«sum|mean|logsumexp|softmax|cumsum»(«0|-1»))
+    twice(torch.«logaddexp|maximum»(h - 0.25, r))
+    twice(h * 0.25 + «h.mean(0, True)|h.mean(-1, True)|h.mean()|h.softmax(-1)|h.amax(-1, True)» * 0.5 + r)
+    twice((h @ mixing(«r|finite(y)») + r).tanh())
+    (h * 0.5 + r, «corner(h) @ corner(r).mT|corner(h).mT @ corner(r)|h @ finite(y)» * 0.125)
+    twice(h * 0.25 + «shifted(h, 1)|shifted(h, -2)|h.roll(1, 0)|h.flip(-1)|h.mT|h[:1]» * 0.5 + r)
+    twice(h.gather(«0|-1», places(r, min(h.shape[0], h.shape[-1]))) * 0.5 + r)
+    (h * 0.5 + r, h.scatter_add(-1, places(r, h.shape[-1]), r)) ~ (updated(h * 0.5, 0, r[-1]), h * r)
+    looped(lambda g, q: twice(g * 0.25 + q), torch.«cos|zeros_like», (h * 0.5 + r)[:9], {keep})[::-1]
+"""
+_TWO_CARRIES = """
+    ((h[1], h[0] * 0.5 + r), h[0] * h[1]) ~ ((r + 0.5 * h[1], r.sin() - 0.5 * h[0]), h[0] + r)
+    ((h[0] * 0.5 + r, h[1] + h[0].tanh() * r.cos()), h[1]) ~ ((r, h[1]), h[0] * h[1])
+"""
+_MATRIX_CARRY = """
+    (h * r.sigmoid()[..., None] + r[..., None] * r.cos()[..., None, :3], (h * r[..., None]).sum(«-1|-2»))
+    (h * 0.5 + r.tanh()[..., None] * (r[..., :3] - (h * r.cos()[..., None]).mean(-2) * 0.25)[..., None, :], h[..., 0])
+"""
+_LOOP = "looped(lambda h, r: {}, {}, rows(x, {{dim}}, «2|5|33|70|260»), «False|True»){}"
+LOOPS = _family(
+    sums="\n".join(
+        _LOOP.format(step, start, result)
+        for steps, start, result in [
+            (_ONE_CARRY, "torch.«zeros_like|sin»", "[«1|1|0»]"),
+            (_TWO_CARRIES, "lambda r: (r.sin(), r.«cos()|new_ones(r.shape)»)", "«[1]|[0][0]|[0][1]»"),
+            (_MATRIX_CARRY, "lambda r: r[..., None] * r[..., None, :3].«sin|detach»()", "[«1|1|0»]"),
+        ]
+        for step in _entries(steps)
+    )
+)
+
 # A family that is listed more often is drawn more often.
 FAMILIES = [*[BINARY, UNARY, REDUCTIONS, VIEWS] * 3, *[PAIRS, WINDOWS, INDICES] * 2, TYPES, SCANS, FUNCTIONS, MATRICES]
 FAMILIES += [COMPLEX, SELECTIONS]
 FAMILIES += [UPDATES] * 3
+FAMILIES += [LOOPS] * 2
