@@ -113,6 +113,13 @@ def test_short_lengths(body, length):
     assert_scans(body, *arguments(length))
 
 
+def test_an_empty_carry_beside_another():
+    def body(scan, x, h, w):
+        return scan(lambda c, x: ((c[0] + x[:0], c[1] * x + c[0].sum()), c[0] @ w), (h[:0], h), x)
+
+    assert_scans(body, *arguments())
+
+
 def test_half_precision_is_carried_in_float32():
     total, _ = ow.scan(lambda h, x: (h + x, None), torch.zeros((), dtype=torch.bfloat16), torch.ones(1024).bfloat16())
     assert total.dtype is torch.bfloat16 and total.item() == 1024

@@ -1,9 +1,9 @@
 """Loops over time, of which one step is traced. `ir/stepping.py` then makes all the steps from it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from opwright.ir.definitions import define
+from opwright.ir.definitions import Definition, define
 from opwright.ir.expressions import const
 from opwright.ir.index import ONE, ZERO, Index, Size, index
 from opwright.ir.node import Node
@@ -31,16 +31,19 @@ def over_time(
     first = context.step_variables
     context.step_variables += 1 + len(initials)
     number = Size(f"step{first}")
-    carries = [StandIn(n, initial.shape, initial.dtype.compute) for n, initial in enumerate(initials, first)]
-    with _opened(context, index(number) - 1, length, (number, *carries)):
-        given = [Value(context, carry, initial.dtype) for carry, initial in zip(carries, initials, strict=True)]
-        nexts, ys = step(given, index(number) - 1)
-    ends, starts = ([define(c.shape, x.at) for c, x in zip(carries, xs, strict=True)] for xs in (nexts, initials))
-    finals, stacked = over_steps(carries, ends, starts, [y.definition for y in ys], number, length, is_reversed)
-    return (
-        [Value(context, final, like.dtype) for final, like in zip(finals, initials, strict=True)],
-        [Value(context, whole, y.dtype) for whole, y in zip(stacked, ys, strict=True)],
-    )
+    # An empty carry is the same at every step.
+    carries = {n: StandIn(first + n, x.shape, x.dtype.compute) for n, x in enumerate(initials) if x.numel is not ZERO}
+
+    def in_place_of_initials(tensors: Iterable[Definition]) -> list[Value]:
+        own = dict(zip(carries, tensors, strict=True))
+        return [Value(context, own.get(n, x.definition), x.dtype) for n, x in enumerate(initials)]
+
+    with _opened(context, index(number) - 1, length, (number, *carries.values())):
+        nexts, ys = step(in_place_of_initials(carries.values()), index(number) - 1)
+    ends, starts = ([define(carry.shape, xs[n].at) for n, carry in carries.items()] for xs in (nexts, initials))
+    yielded = [y.definition for y in ys]
+    finals, stacked = over_steps([*carries.values()], ends, starts, yielded, number, length, is_reversed)
+    return in_place_of_initials(finals), [Value(context, whole, y.dtype) for whole, y in zip(stacked, ys, strict=True)]
 
 
 def at_step(x: Value, position: Index) -> Value:
