@@ -90,7 +90,7 @@ class Dispatcher(TorchFunctionMode):
         self.device = device
         self._capture = capture
         self._watch = watch
-        self.tape = context.tape = Tape(context)
+        self.tape = context.tape = Tape(context, is_kept=watch is not None)  # only the body of an op is watched
         self._operators: dict[Any, Operator] = {}
         self._trained: Sequence[Symbolic] | None = None  # inside an autograd function, its arguments with gradients
         self._depth = 0  # of the calls of PyTorch's Python functions, whose own variables mean nothing to the user

@@ -34,9 +34,10 @@ _LOWERED_AT_ONCE = 128  # calls. Most bodies have no more, and so are lowered on
 
 
 class Tape:
-    def __init__(self, context: TraceContext) -> None:
+    def __init__(self, context: TraceContext, is_kept: bool) -> None:
+        """Unless the tape `is_kept`, each call is lowered as it comes, and no loop is rolled up."""
         self.unrolled: set[Call] = set()  # the calls that were lowered for a result, each on its own
-        self._context = context
+        self._context, self._is_kept = context, is_kept
         self._recorder = Recorder(context)
         self._calls: list[Call] = []
         self._asked: set[Call] = set()  # those whose values have been needed
@@ -53,9 +54,13 @@ class Tape:
         if self._is_lowering or context.has_ended:
             return function(context, *args, **kwargs)
         self._count += 1
-        if self._count > MOST_CALLS or recorder.lowerings > MOST_OPERATIONS:
-            raise Unsupported(_too_many(MOST_CALLS if self._count > MOST_CALLS else MOST_OPERATIONS))
+        if self._count > MOST_CALLS:
+            raise Unsupported(_too_many(MOST_CALLS))
+        if (recorder.lowerings if self._is_kept else self._count) > MOST_OPERATIONS:
+            raise Unsupported(_too_many(MOST_OPERATIONS))
         try:
+            if not self._is_kept:
+                raise Unrecordable
             form, operands, numbers = recorder.taken_apart(function, args, kwargs)
         except Unrecordable:
             if check is not None:
