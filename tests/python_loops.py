@@ -344,7 +344,7 @@ def no_carry(x, h, w):
 
 @loop()
 def no_input(x, h, w):
-    for _ in range(20):
+    for _ in range(100):
         h = (h @ w).tanh()
     return h + x.sum(0)
 
@@ -373,6 +373,23 @@ def looks_up(x, h, w):
         h = torch.where((tokens[t] > 0)[:, None], h * 0.5 + F.embedding(tokens[t], w), h)
         best = best + h.argmax(-1)
     return h, best
+
+
+@loop()
+def rotates(x, h, w):
+    x, pole = torch.complex(x, x.cos()), torch.polar(w[0].sigmoid(), w[1])
+    h, ys, out = torch.zeros_like(x[0]), [], torch.zeros_like(x)
+    for t, row in enumerate(x.unbind()):
+        h = pole * h + row
+        ys.append(h)
+        out[t, ...] = h * 1j
+    return torch.stack(ys, -1).real, out.imag
+
+
+@loop()
+def filters_by_taps(x, h, w):
+    signal = torch.arange(200).sin()[:, None] * w[0]
+    return sum(x[t, 0] * signal[t : t + 100] for t in range(x.shape[0]))
 
 
 class Spike(torch.autograd.Function):
@@ -442,8 +459,8 @@ def detaches(x, h, w):
 @loop()
 def iterates_in_each_step(x, h, w):
     for row in x:
-        for _ in range(16):
-            h = (h + row).tanh()
+        for _ in range(32):
+            h = (h * 0.5 + row).tanh()
         h = h @ w
     return h
 

@@ -62,7 +62,7 @@ def test_a_rolled_loop_has_the_gradients_of_the_plain_one(name):
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", ["indexed", "lags_by_two", "forward_backward"])
 def test_second_derivatives_in_float64(name):
-    assert_conforms(LOOPS[name][0], *arguments(20, torch.float64), order=2)
+    assert_conforms(LOOPS[name][0], *arguments(36, torch.float64), order=2)
 
 
 @pytest.mark.thorough
@@ -81,18 +81,19 @@ def test_a_new_length_compiles_nothing():
         assert length == 100 or ow.cache_info().compiles == before
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("body", [warping_in_lists, warping_in_a_table, grid_row_by_row])
 def test_nested_loops_are_rolled_up(body):
-    cost = torch.rand(2, 20, 26)
+    cost = torch.rand(2, 36, 42)
     program = program_of(body, cost)
     assert len(program.definitions) < 150
-    assert program_of(body, torch.rand(2, 27, 19)) is program
+    assert program_of(body, torch.rand(2, 43, 35)) is program
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("body", [warping_in_lists, warping_in_a_table, grid_row_by_row])
 def test_nested_loops_have_the_values_and_gradients_of_plain_ones(body):
-    assert_conforms(body, torch.rand(2, 20, 19))
+    assert_conforms(body, torch.rand(2, 36, 35))
 
 
 def test_short_loops_and_layers_with_their_own_weights_stay_unrolled():
@@ -101,9 +102,9 @@ def test_short_loops_and_layers_with_their_own_weights_stay_unrolled():
             x = (x @ weight).tanh()
         return x
 
-    assert_rolls(indexed, *arguments(15), recurrences=0)
-    assert_rolls(indexed, *arguments(16), recurrences=1)
-    assert_rolls(layers, torch.randn(3, 4), list(torch.randn(24, 4, 4) / 2), recurrences=0)
+    assert_rolls(indexed, *arguments(31), recurrences=0)
+    assert_rolls(indexed, *arguments(32), recurrences=1)
+    assert_rolls(layers, torch.randn(3, 4), list(torch.randn(40, 4, 4) / 2), recurrences=0)
 
 
 def test_float_arguments_may_be_multiplied_by_the_step():
@@ -179,10 +180,10 @@ def test_an_index_that_leaves_its_range_at_a_late_step_raises(body):
 
 
 def test_a_trace_of_a_fixed_number_of_steps_does_not_serve_a_shorter_tensor():
-    op = ow.op(lambda x: sum(x[t] for t in range(20)))
-    assert op(torch.ones(25, 2)).tolist() == [20, 20]
+    op = ow.op(lambda x: sum(x[t] for t in range(40)))
+    assert op(torch.ones(45, 2)).tolist() == [40, 40]
     with pytest.raises(IndexError):
-        op(torch.ones(19, 2))
+        op(torch.ones(39, 2))
 
 
 def test_a_slice_that_is_cut_short_at_the_end_is_not_taken_for_the_others():

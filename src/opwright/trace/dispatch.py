@@ -216,7 +216,7 @@ class Dispatcher(TorchFunctionMode):
         else:
             args, kwargs = _normalised(func, name, args, kwargs)
         values, options = tree_map(self._unwrapped, (args, kwargs))
-        if target is None and (cuts := cuts_of(lowering, values, options)):
+        if target is None and (cuts := cuts_of(name, values, options)):
             return tuple(self._operate(None, "narrow" if cut[2:] else "select", [args[0], *cut], {}) for cut in cuts)
         operator = self._operator(name, lowering)
         result = self.tape.record(operator, values, options, check)

@@ -8,7 +8,7 @@ from opwright.ir.definitions import Definition
 from opwright.ir.dtypes import DType
 from opwright.ir.index import Index, Shape, index, total
 from opwright.ir.node import rewrite
-from opwright.trace.complex import memory_of
+from opwright.trace.complex import Complex, memory_of
 from opwright.trace.context import TraceContext
 from opwright.trace.rolling.calls import (
     FEWEST_STEPS,
@@ -28,7 +28,7 @@ from opwright.trace.rolling.calls import (
     with_values,
 )
 from opwright.trace.rolling.domains import Outcome, domain_around, placeholders
-from opwright.trace.rolling.joins import CAT, STACK, Join, as_join
+from opwright.trace.rolling.joins import CAT, STACK, as_join
 from opwright.trace.value import Value, replaced
 
 _MISSES = 2 * FEWEST_STEPS  # a form that has met this many numbers is lowered for a whole domain of them
@@ -138,8 +138,7 @@ class Recorder:
 
     def _of_join(self, form: Form, operands: Sequence[Call], numbers: Numbers) -> Outcome | None:
         """Of many tensors, only one of each kind is joined."""
-        join: Join | None = len(operands) >= FEWEST_STEPS and as_join(form.function, *form.assemble(operands, numbers))  # type: ignore[assignment]
-        if not join:
+        if len(operands) < FEWEST_STEPS or not (join := as_join(form.function, *form.assemble(operands, numbers))):
             return None
         counts = Counter(operand.kind for operand in operands)
         if len(counts) >= FEWEST_STEPS:
@@ -147,7 +146,8 @@ class Recorder:
         few = (STACK if join.is_stack else CAT)(self.context, placeholders(self.context, list(counts)), join.dim)
         lengths = (index(count) if join.is_stack else kind.shape[join.dim] * count for kind, count in counts.items())
         kind = self.kind(replaced(few.shape, join.dim, self._as_size(total(lengths))), few.dtype)
-        return Outcome(kind, (kind,), 0, False)
+        is_complex = isinstance(form.assemble(operands, numbers)[0][0][0], Complex)
+        return Outcome(Complex(kind) if is_complex else kind, (kind,), 0, False)  # type: ignore[arg-type]
 
     def _as_size(self, length: Index) -> Index:
         """A list has a length that is a number, but it may have come from a size that the loop has fixed."""

@@ -17,6 +17,7 @@ from opwright.trace.rolling.recorder import Likeness, Recorder
 from opwright.trace.rolling.replay import Loop
 
 MOST_CARRIES = 64
+_FEWEST_CALLS = 128
 
 Row = Sequence[Call]  # the calls of one step. A call's place in its row is its slot.
 
@@ -54,6 +55,11 @@ class Repetition:
     @property
     def stop(self) -> int:
         return self.rows[-1][-1].position + 1
+
+    @property
+    def is_small(self) -> bool:
+        """Unrolled, it compiles as soon, and may run faster."""
+        return len(self.rows) < 2 * FEWEST_STEPS and len(self.rows) * len(self.wiring) < _FEWEST_CALLS
 
     def operands(self, slot: int, operand: int) -> tuple[Call, ...]:
         return tuple([row[slot].operands[operand] for row in self.rows])

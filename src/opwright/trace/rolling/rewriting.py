@@ -41,6 +41,8 @@ def rollable(loops: Sequence[Repetition]) -> list[Repetition]:
     places: dict[Call, Place] = {}
     kept = []
     for loop in sorted(loops, key=lambda loop: loop.start):
+        if loop.is_small and loop.initials:  # one without carries may hold the sequence of another
+            continue
         if all(len(pieces_of(items, places)) <= _MOST_PIECES for items in _sequences(loop)):
             kept.append(loop)
             places |= places_in(loop)

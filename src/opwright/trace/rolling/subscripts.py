@@ -4,16 +4,21 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opwright.ir.definitions import Scatter
-from opwright.trace.complex import Form, memory_of
+from opwright.trace.complex import Form, form_of, memory_of
 from opwright.trace.context import TraceContext
+from opwright.trace.lowerings.complex_numbers.operators import COMPLEX_OPERATORS
 from opwright.trace.lowerings.indexing.subscripts import get_item, is_basic, with_item, written_through
 from opwright.trace.lowerings.shapes.slices import select
 from opwright.trace.operators import Operator
 from opwright.trace.recording import OnValues
 from opwright.trace.rolling.calls import Call, Function
+from opwright.trace.table import OPERATORS
 from opwright.trace.value import Value
 
 GET_ITEM, WITH_ITEM = OnValues(get_item), OnValues(with_item)
+_REAL = {
+    COMPLEX_OPERATORS[name].function: OPERATORS[name].function for name in ("__getitem__", "__setitem__", "select")
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,8 @@ class Subscript(NamedTuple):
 
 def _lowering(function: Function) -> Any:
     function = function.view if isinstance(function, ThroughView) else function
-    return function.lowering.function if isinstance(function, Operator) else getattr(function, "function", None)
+    lowering = function.lowering.function if isinstance(function, Operator) else getattr(function, "function", None)
+    return _REAL.get(lowering, lowering)
 
 
 def is_subscript(call: Call) -> bool:
@@ -53,16 +59,23 @@ def is_write(function: Function) -> bool:
 
 
 def as_subscript(call: Call) -> Subscript | None:
+    """That of a complex tensor is one of the real tensor that holds it."""
     if not is_subscript(call):
         return None
-    (args, kwargs), lowering, value = call.arguments(), _lowering(call.form.function), None
-    if isinstance(call.form.function, ThroughView):
-        value = args.pop(0)
-    elif lowering is with_item:
-        value = args.pop()
+    (args, kwargs), function, value = call.arguments(), call.form.function, None
+    lowering, form = _lowering(function), form_of(args[0])
+    if isinstance(function, ThroughView):
+        value, form = args.pop(0), function.form
+    elif lowering is with_item and form_of(value := args.pop()) is not form:
+        return None
     if kwargs or len(args) != 2 + (lowering is select):
         return None
+    tensor: Any = memory_of(args[0])
+    parts = [slice(None)] * (form is not Form.REAL)
     if lowering is select:
-        return Subscript(args[0], (*[slice(None)] * (args[1] % len(args[0].kind.shape)), args[2]), value)
-    key = args[1] if isinstance(args[1], tuple) else (args[1],)
-    return Subscript(args[0], key, value) if is_basic(key) and not any(isinstance(k, Call) for k in key) else None
+        key = (*[slice(None)] * (args[1] % (len(tensor.kind.shape) - len(parts))), args[2])
+    else:
+        key = args[1] if isinstance(args[1], tuple) else (args[1],)
+    if not is_basic(key) or any(isinstance(item, Call) for item in key):
+        return None
+    return Subscript(tensor, (*key, *parts), memory_of(value))  # type: ignore[arg-type]
