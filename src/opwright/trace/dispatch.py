@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from opwright.trace.numbers import SymbolicNumber, wrap
 from opwright.trace.operators import Operator
 from opwright.trace.overloads import in_schema_order, own_lowering, with_tensors_for_numbers
 from opwright.trace.recording import recorded
-from opwright.trace.rolling.pieces import cuts_of
+from opwright.trace.rolling.pieces import CUTS, cuts_of
 from opwright.trace.rolling.tape import Tape
 from opwright.trace.rolling.views import View
 from opwright.trace.settled import Settled
@@ -73,6 +73,17 @@ _DETACHED = {"detach": Visibility.COUNTED, "data": Visibility.UNSEEN}
 _RANKS = ("ndim", "dim", "ndimension")
 _MEASURES: tuple[str, ...] = (*_RANKS, "shape", "size", "sym_size", "numel", "sym_numel", "nelement", "__len__")
 _MEASURES += ("is_contiguous", "is_conj")
+_NEVER_PLAIN = ("where", "type", *CUTS)  # what they mean depends on their arguments
+_PLAIN = frozenset((int, float, bool, type(None), type(...)))
+_SCRIPTED = (torch.jit.ScriptFunction, torch.ScriptMethod)
+_TENSORS = (Symbolic, tuple, list)
+
+
+class _Spelling(NamedTuple):
+    name: str
+    base: str  # the name of the form that is not in place
+    in_place: bool
+    lowering: Lowering
 
 
 class Dispatcher(TorchFunctionMode):
@@ -91,6 +102,7 @@ class Dispatcher(TorchFunctionMode):
         self._capture = capture
         self._watch = watch
         self.tape = context.tape = Tape(context, is_kept=watch is not None)  # only the body of an op is watched
+        self._spellings: dict[Any, _Spelling] = {}  # of the functions that have gone straight to a real lowering
         self._operators: dict[Any, Operator] = {}
         self._trained: Sequence[Symbolic] | None = None  # inside an autograd function, its arguments with gradients
         self._depth = 0  # of the calls of PyTorch's Python functions, whose own variables mean nothing to the user
@@ -124,7 +136,7 @@ class Dispatcher(TorchFunctionMode):
         self._depth += 1
         try:
             result = self._answer(func, kinds, args, kwargs)
-            if self._depth == 1 and self.outermost and isinstance(result, Symbolic | tuple | list):
+            if self._depth == 1 and self.outermost and isinstance(result, _TENSORS):
                 self._note_origins(func.__name__, result, stack_from(sys._getframe(1), self.outermost))
             if isinstance(result, Symbolic) and result.cell.updates:
                 # `self.total += 1` assigns this, and must not put a stand-in where a real tensor was.
@@ -141,8 +153,11 @@ class Dispatcher(TorchFunctionMode):
                 self.origins.append((tensor.cell.last_value, Origin(operator, position, stack)))
 
     def _answer(self, func: Any, kinds: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        if isinstance(func, torch.jit.ScriptFunction | torch.ScriptMethod):
+        if isinstance(func, _SCRIPTED):
             raise Unsupported(COMPILED_CODE)
+        if not kwargs and (spelling := self._spellings.get(func)) and (values := self._plain(args)) is not None:
+            check = partial(_judge, func, args, {}, None) if spelling.lowering.is_pointwise else None
+            return self._call(spelling, args, {}, values, {}, None, check)
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.partition(".")[0]
         if func.__name__ == "__set__" and self._is_own_data(func.__self__.__name__, *args):
             return None
@@ -203,7 +218,7 @@ class Dispatcher(TorchFunctionMode):
         base = _AUGMENTED.get(name, name[:-1] if in_place else name)
         is_overload = isinstance(func, Overload)
         lowering = (own_lowering(func) if is_overload else None) or OPERATORS.get(name) or OPERATORS.get(base)
-        if self.context.takes_complex and is_complex_call(base, (args, {**kwargs, "out": None})):
+        if is_complex := self.context.takes_complex and is_complex_call(base, (args, {**kwargs, "out": None})):
             lowering = complex_lowering(base)
         if lowering is None:
             raise Unsupported(
@@ -218,16 +233,47 @@ class Dispatcher(TorchFunctionMode):
         values, options = tree_map(self._unwrapped, (args, kwargs))
         if target is None and (cuts := cuts_of(name, values, options)):
             return tuple(self._operate(None, "narrow" if cut[2:] else "select", [args[0], *cut], {}) for cut in cuts)
+        spelling = _Spelling(name, base, in_place, lowering)
+        if func is not None and not (is_overload or is_complex or name in _NEVER_PLAIN):
+            self._spellings[func] = spelling
+        return self._call(spelling, args, kwargs, values, options, target, check)
+
+    def _plain(self, items: Sequence[Any]) -> list[Any] | None:
+        """The arguments as a lowering takes them, if all are of the commonest kinds. A long loop has little else."""
+        values = []
+        for item in items:
+            kind = type(item)
+            if kind is Symbolic and item.form is Form.REAL and (value := item.cell.read()).context is self.context:
+                values.append(value)
+            elif kind in _PLAIN or (kind is slice and {type(item.start), type(item.stop), type(item.step)} <= _PLAIN):
+                values.append(item)
+            elif (kind is tuple or kind is list) and (inner := self._plain(item)) is not None:
+                values.append(kind(inner))
+            else:
+                return None
+        return values
+
+    def _call(
+        self,
+        spelling: _Spelling,
+        args: Sequence[Any],
+        named: dict[str, Any],
+        values: list[Any],
+        options: dict[str, Any],
+        target: Any,
+        check: Callable[[], None] | None,
+    ) -> Any:
+        name, base, in_place, lowering = spelling
         operator = self._operator(name, lowering)
         result = self.tape.record(operator, values, options, check)
         if isinstance(result, WithStatistics):
-            tensors = {id(tensor.cell.read()): tensor for tensor in tensors_of((args, kwargs))}
+            tensors = {id(tensor.cell.read()): tensor for tensor in tensors_of((args, named))}
             for old, new in result.updates:
                 tensors[id(old)].cell.write(new, visibility=Visibility.UNSEEN)
             result = result.result
 
         changes_view = in_place and lowering.aliasing in (Aliasing.VIEW, Aliasing.MAYBE)
-        if isinstance(target, Sequence):
+        if target is not None and isinstance(target, Sequence):
             return tuple(map(self._write_out, target, result.values() if isinstance(result, dict) else result))
         if target is not None:
             return self._write_out(target, result)
@@ -255,7 +301,7 @@ class Dispatcher(TorchFunctionMode):
             return args[0].become(wrapped(result).cell)
         if isinstance(result, dict):
             return getattr(torch.return_types, base)(list(map(wrapped, result.values())))
-        if isinstance(result, Value | Complex):
+        if isinstance(result, (Value, Complex)):
             return wrapped(result)
         return tuple(value and wrapped(value, position) for position, value in enumerate(result))
 

@@ -3,7 +3,7 @@
 import enum
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -67,8 +67,21 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def leaves_of(tree: Any) -> list[Any]:
     leaves: list[Any] = []
-    tree_map(leaves.append, tree)
+    _gather((tree,), leaves)
     return leaves
+
+
+def _gather(items: Iterable[Any], leaves: list[Any]) -> None:
+    for item in items:
+        kind = type(item)
+        if kind is dict:
+            _gather(item.values(), leaves)
+        elif kind is slice:
+            leaves += (item.start, item.stop, item.step)
+        elif issubclass(kind, _BRANCHES) and is_container(item):
+            _gather(item, leaves)
+        else:
+            leaves.append(item)
 
 
 def tensors_of(tree: Any) -> list[Any]:

@@ -10,13 +10,13 @@ from opwright.trace.rolling.domains import placeholders
 from opwright.trace.table import OPERATORS
 from opwright.trace.value import Value
 
-_CUTS: dict[str, Callable[..., Any]] = {"unbind": slices.unbound, "chunk": slices.chunk_ranges}
-_CUTS |= {"split": slices.split_ranges, "split_with_sizes": slices.split_ranges}
+CUTS: dict[str, Callable[..., Any]] = {"unbind": slices.unbound, "chunk": slices.chunk_ranges}
+CUTS |= {"split": slices.split_ranges, "split_with_sizes": slices.split_ranges}
 
 
 def cuts_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Any, ...]] | None:
     """For each piece, what `select` or `narrow` takes after the tensor. None if there are few, or this is no cut."""
-    if name not in _CUTS or not args or not isinstance(x := args[0], Value | Complex):
+    if name not in CUTS or not args or not isinstance(x := args[0], Value | Complex):
         return None
     if max(x.context.hints(x.shape), default=0) < FEWEST_STEPS:
         return None
@@ -25,5 +25,5 @@ def cuts_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tupl
     except TypeError:
         return None
     (like,) = placeholders(x.context, [Kind(x.shape, memory_of(x).dtype, ())])
-    cuts = _CUTS[name](like, *args[1:], **kwargs)
+    cuts = CUTS[name](like, *args[1:], **kwargs)
     return cuts if len(cuts) >= FEWEST_STEPS else None

@@ -26,12 +26,13 @@ from opwright.trace.table import lowers
 from opwright.trace.value import Number, Value, broadcast_shape
 
 _Listed = list | tuple | range | np.ndarray
+_ADVANCED = Value | _Listed | bool
 _MASK_REMEDY = "the shape of x[mask] depends on data. Use torch.where(mask, a, b) or x.masked_fill(mask, value)."
 
 
 def is_basic(key: Any) -> bool:
     """Whether `x[key]` is a view."""
-    return not any(isinstance(item, Value | _Listed | bool) for item in _items(key))
+    return not any(isinstance(item, _ADVANCED) for item in _items(key))
 
 
 def _items(key: Any) -> list[Any]:
