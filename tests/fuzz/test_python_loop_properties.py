@@ -14,9 +14,9 @@ from opwright.ir.recurrences import recurrences_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be rolled up")
 
-STEADY = ["x[t]", "rows[t]", "x[-1 - t]", "x[n - 1 - t]", "x[t - 1]", "x[0]", "x[t : t + 1][0]", "w[0]", "z[:, t]"]
+STEADY = ["x[t]", "rows[t]", "x[-1 - t]", "x[n - 1 - t]", "x[t - 1]", "x[0]", "x[t:t+1][0]", "w[0]", "z[:, t]"]
 STEADY += ["ys[-1]", "ys[-2]", "ys[0]", "out[t - 1].clone()", "out[t].clone()", "before[t]", "before[n - 1 - t]"]
-UNSTEADY = ["x[t // 2]", "x[min(t, 20)]", "x[t % 3]", "x[t : t + 3].sum(0)", "ys[len(ys) // 2]", "x[t - 9]"]
+UNSTEADY = ["x[t // 2]", "x[min(t, 20)]", "x[t % 3]", "x[t:t+3].sum(0)", "ys[len(ys) // 2]", "x[t - 9]"]
 UNSTEADY += ["out.mean(0)", "out[0].clone()", "before[t // 2 * 2]"]
 NUMBERS = ["0.5", "-0.25", "(t - 3) / n", "t * 0.01", "(t % 2)", "0.9**t", "(t < 9)", "1 / (t + 1)", "(t - 5) * 0.0"]
 FORMULAS = [
@@ -70,7 +70,7 @@ def random_loop(seed):
 def case(seed):
     namespace, generator = {"torch": torch}, torch.Generator().manual_seed(seed)
     exec(random_loop(seed), namespace)
-    shapes = (random.Random(seed).choice([20, 37, 44]), 2, 3), (2, 3), (3, 3)
+    shapes = (random.Random(seed).choice([24, 37, 44]), 2, 3), (2, 3), (3, 3)
     return namespace["body"], [torch.randn(shape, generator=generator, dtype=torch.float64) / 2 for shape in shapes]
 
 

@@ -47,8 +47,8 @@ def assert_rolls(body, *args, recurrences=1):
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_loop_is_rolled_up_into_one_program_for_all_lengths(name):
     body, recurrences, is_whole = LOOPS[name]
-    program = assert_rolls(body, *arguments(40), recurrences=recurrences)
-    assert program_of(body, *arguments(62)) is program
+    program = assert_rolls(body, *arguments(68), recurrences=recurrences)
+    assert program_of(body, *arguments(78)) is program
     if is_whole and recurrences == 1:  # no step has run before the loop
         (recurrence,) = recurrences_in(program.definitions)
         assert all(len(definitions_under([start])) <= 7 for start in recurrence.starts)
@@ -56,7 +56,7 @@ def test_a_loop_is_rolled_up_into_one_program_for_all_lengths(name):
 
 @pytest.mark.parametrize("name", [n if n in COMPILED else pytest.param(n, marks=pytest.mark.thorough) for n in LOOPS])
 def test_a_rolled_loop_has_the_gradients_of_the_plain_one(name):
-    assert_conforms(LOOPS[name][0], *arguments(36))
+    assert_conforms(LOOPS[name][0], *arguments(66))
 
 
 @pytest.mark.thorough

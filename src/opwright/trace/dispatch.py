@@ -370,7 +370,7 @@ def _detached(value: Value | Complex) -> Value | Complex:
     return value.map(detach) if isinstance(value, Complex) else detach(value)
 
 
-def _judge(func: Any, args: list[Any], kwargs: dict[str, Any], target: Any) -> None:
+def _judge(func: Any, args: Sequence[Any], kwargs: dict[str, Any], target: Any) -> None:
     """PyTorch itself judges the types and settings of a pointwise operator, on tensors of one element."""
     small, named = tree_map(_miniature, (args, kwargs))
     if isinstance(func, Overload):

@@ -16,7 +16,7 @@ from opwright.trace.table import OPERATORS
 from opwright.trace.value import Value
 
 GET_ITEM, WITH_ITEM = OnValues(get_item), OnValues(with_item)
-_REAL = {
+_REAL: dict[Any, Any] = {
     COMPLEX_OPERATORS[name].function: OPERATORS[name].function for name in ("__getitem__", "__setitem__", "select")
 }
 
