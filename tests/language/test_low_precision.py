@@ -90,7 +90,8 @@ def test_a_scaled_layer_passes_check(dtype):
         y = x @ (weight.to(x.dtype) * scale).T
         return y, y.detach().to(dtype)
 
-    ow.check(layer, torch.randn(20, 40, requires_grad=True), torch.randn(24, 40).to(dtype), torch.rand(24, 1))
+    weight = torch.randn(24, 40).to(dtype).requires_grad_()
+    ow.check(layer, torch.randn(20, 40, requires_grad=True), weight, torch.rand(24, 1))
 
 
 def test_float8_is_not_promoted():

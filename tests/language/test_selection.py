@@ -158,3 +158,7 @@ def test_the_interpreters_keys_are_in_order():
     x = awkward(200).sort().values
     keys = torch.from_numpy(ORDER_KEY.reference(x.numpy()))
     assert torch.equal(keys.long().diff().sign().int(), ((x[1:] > x[:-1]) | (x[1:].isnan() & ~x[:-1].isnan())).int())
+
+
+def test_check_takes_ties_as_an_op_does():
+    ow.check(ow.op(lambda x: (x.topk(3), x.kthvalue(4, 0))), torch.randn(9, 30).round().requires_grad_())

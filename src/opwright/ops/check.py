@@ -158,7 +158,7 @@ def _check_gradient(subject: str, like: torch.Tensor, *gradients: torch.Tensor |
     found, exact = (torch.zeros_like(like, device="cpu") if g is None else g for g in (found, exact))
     # An untaken branch, or a norm at zero, is NaN in PyTorch. There the derived gradient is the rule.
     rule = found if derived is None else derived
-    require_close(subject, found, exact.where(~exact.isnan() | ~rule.isfinite(), rule), usual)
+    require_close(subject, found, exact.where(~exact.isnan() | ~widened(rule).isfinite(), rule.to(exact.dtype)), usual)
 
 
 def _as_given(tensor: torch.Tensor) -> torch.Tensor:

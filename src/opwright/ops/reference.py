@@ -27,6 +27,7 @@ class OnCpu(TorchFunctionMode):
             return torch.float64 if args[0].dtype is torch.float32 else args[0].dtype
         if name in ("view", "__get__", "__setitem__") or (name.endswith("_") and not name.endswith("__")):
             return func(*args, **(kwargs or {}))
+        func = func if {"out", "axis", "keepdims"}.intersection(kwargs or ()) else _STABLE.get(func, func)
         args, kwargs = tree_map(widen, (tuple(args), kwargs or {}))
         try:
             return widen(func(*args, **kwargs))
@@ -34,6 +35,23 @@ class OnCpu(TorchFunctionMode):
             if not self._is_wide:
                 raise
             return func(*tree_map(widened, args), **tree_map(widened, kwargs))
+
+
+def _stable_topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    parts = torch.sort(input, dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([part.narrow(dim, 0, k) if input.ndim else part for part in parts])
+
+
+def _stable_kthvalue(input: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    parts = [part.narrow(dim, k - 1, 1) if input.ndim else part for part in _stable_topk(input, k, dim, False)]
+    return torch.return_types.kthvalue([part if keepdim else part.squeeze(dim) for part in parts])
+
+
+# PyTorch's own break ties in no fixed order, and an op's as a stable sort does.
+_STABLE: dict[Any, Any] = {
+    **dict.fromkeys([torch.topk, torch.Tensor.topk], _stable_topk),
+    **dict.fromkeys([torch.kthvalue, torch.Tensor.kthvalue], _stable_kthvalue),
+}
 
 
 def widened(item: Any) -> Any:
