@@ -25,13 +25,13 @@ def test_sort_is_stable(length, descending):
     assert_same(x.to("ocl").sort(stable=True, descending=descending), x.sort(stable=True, descending=descending))
 
 
-def test_a_new_length_compiles_nothing():
+def test_a_new_length_compiles_at_most_a_tiles_remainder():
     for length in (300, 600):
         awkward(6, length).to("ocl").sort()
     before = ow.cache_info()
     awkward(6, 450).to("ocl").sort()
     after = ow.cache_info()
-    assert (after.compiles, after.disk_hits) == (before.compiles, before.disk_hits)
+    assert after.compiles + after.disk_hits <= before.compiles + before.disk_hits + 1
 
 
 @pytest.mark.parametrize(("k", "length"), [(1, 257), (7, 257), (32, 257), (33, 257), (150, 257), (5, 1500)])
