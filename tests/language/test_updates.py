@@ -31,6 +31,7 @@ PARTS = table("""
     z = x[i]; x[i] = 0; z + x[j[:3]] ~ z = x @ y.T; x[i] = y[:3]; z.sum(1) + x[:, 0]
     x[0] = 1; z = x * 2; x[1] = 5; z + x
     x.index_add_(1, i[:1].expand(3), y[:, :3]); None ~ x.index_add_(0, torch.arange(4) // 3, y[:4]); None
+    x[1:] += x[:-1].clone(); None ~ x[:8, ::3].mul_(2); None ~ x[1:, 1:] *= y[1:, 1:] - x[1:, 1:]; x
     x.fill_diagonal_(1); None ~ x[i[:1].expand(4)] = 1.5; None ~ x[i] = y[:3]; F.conv2d(x[None], y[None, None, :3, :3])
 """)
 _LAYOUTS = {

@@ -10,10 +10,11 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from graphlib import TopologicalSorter
 
-from opwright.ir.definitions import Definition, Input, Load, Program, Scatter, loads_in
+from opwright.ir.definitions import Definition, Input, Load, Program, Scatter, loads_in, reads_data
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import TRUE
 from opwright.ir.index import Index, Shape, in_order, index, indices_of, substitute, volume
+from opwright.ir.inversion import invert
 from opwright.ir.kernel.nodes import Buffer, Kernel
 from opwright.ir.patches import LAST
 from opwright.ir.reductions import bound_axes
@@ -98,7 +99,7 @@ def _snapshots(version: Definition, pending: dict[int, Step], sizes: Sizes) -> I
     whole, is_wholly_read = _Snapshot(version, 0, version.shape, version.dtype), False
     parts: dict[Load, Load] = {}
     for number, statement in pending.items():
-        if version not in _sources(statement):
+        if version not in _sources(statement) or _updates_in_step(statement, version):
             continue
         if isinstance(statement, OpaqueStatement):
             operands = tuple(whole if operand is version else operand for operand in statement.operands)
@@ -120,6 +121,19 @@ def _snapshots(version: Definition, pending: dict[int, Step], sizes: Sizes) -> I
         pending[number] = statement
     if is_wholly_read:
         yield Statement(whole, own := indices_of(whole.shape), bound_axes(own), version.element)
+
+
+def _updates_in_step(statement: Step, version: Definition) -> bool:
+    """Whether it overwrites `version`, and each point reads there only the place that it alone writes."""
+    if not isinstance(statement, Overwrite) or statement.after != (version,) or statement.nested:
+        return False
+    loads = [node for node in statement.nodes if isinstance(node, Load) and node.source is version]
+    if statement.reducer is not LAST or any(load.indices != statement.indices for load in loads):
+        return False
+    inverse = (
+        None if any(map(reads_data, statement.indices)) else invert(statement.indices, version.shape, statement.axes)
+    )
+    return inverse is not None and not inverse.over
 
 
 def _sources(statement: Step) -> Sequence[Definition]:

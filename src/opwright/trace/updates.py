@@ -19,7 +19,6 @@ from opwright.trace.lowerings.elementwise.casts import rounded
 from opwright.trace.recording import recorded
 from opwright.trace.value import Value
 
-_PASSES_OF_A_PATCH = 2  # it may be computed into a temporary first, where an update of the whole takes one pass
 _MOST_PATCHES = 256  # of one tensor. Each is a kernel, so a longer loop is better rolled up.
 
 Version = tuple[Definition, Definition]  # a tensor after a write, and the same as a patch of the version before
@@ -65,13 +64,13 @@ class WriteLog:
         return new
 
     def _is_small(self, patch: Scatter, whole: Value) -> bool:
-        """One at indices from data always counts as small, since only a scatter can find its places."""
+        """While the patches together are less work than one pass. At indices from data, only a scatter will do."""
         if not whole.ndim:
             return False
         if any(map(reads_data, patch.indices)):
             return True
         self.covered = whole.context.canonical(self.covered + product(patch.domain))
-        return whole.context.at_least(whole.numel, self.covered * _PASSES_OF_A_PATCH)
+        return not whole.context.at_least(self.covered, whole.numel)
 
 
 class Writes:
