@@ -17,6 +17,7 @@ from recurrence_cases import BUILT_IN, CASES, python_loop, scanned
 from timing import duration, extra_megabytes, show, side_by_side, timed, verdict
 
 import opwright as ow
+from opwright.backends.cpu.memory import forget_kept
 
 WAYS = {"scan": scanned, "loop": python_loop}
 ONLY_SCANNED = ("soft_dtw",)  # it has 65,536 steps
@@ -52,6 +53,10 @@ def training_step(function, arguments):
     return step
 
 
+def show_times(name, subject, times):
+    show(name, ["", *times], [[subject, *map(duration, times.values())]])
+
+
 def peers_of(name, arguments, cotangent):
     peers = {}
     if name in BUILT_IN:
@@ -81,7 +86,7 @@ def speed(name, options):
     runs |= {} if options.no_peers else peers_of(name, arguments, cotangent)
     require_agreement(name, runs)
     times = side_by_side(runs, seconds=2, is_warm=True)
-    show(f"{name}, forward plus backward", list(times), [map(duration, times.values())])
+    show_times(name, "forward plus backward", times)
     for peers, least in () if options.no_peers else TARGETS[name].items():
         for label in ops:
             verdict(f"{label} over {' and '.join(peers)}", min(map(times.get, peers)) / times[label], at_least=least)
@@ -99,6 +104,7 @@ def in_new_process(options, call, **environment):
 def megabytes_beyond_results(name, way):
     step = training_step(ow.op(body_of(name, way)), CASES[name][1]())
     step()  # compiles
+    forget_kept()
     results, peak = extra_megabytes(step)
     return peak - sum(tensor.nbytes for tensor in results) / 2**20
 
@@ -123,7 +129,7 @@ def first_gradient(name, options):
     make = CASES[name][1]
     if "scan" in options.ways:
         times = {"scan": cold("scan")} | ({} if name in ONLY_SCANNED else {"8 steps of a loop": cold("loop", 8)})
-        show(f"{name}, the first gradient with an empty cache", list(times), [map(duration, times.values())])
+        show_times(name, "the first gradient with an empty cache", times)
         if name not in ONLY_SCANNED:
             verdict("scan against 8 steps of a loop", times["scan"] / times["8 steps of a loop"], at_most=1)
         op, usual = ow.op(body_of(name, "scan")), make.__defaults__[0]
@@ -135,7 +141,7 @@ def first_gradient(name, options):
     if "loop" in ways_of(name, options):
         times = {"@op": cold("loop", 2048)}
         times |= side_by_side({"a run of eager": training_step(body_of(name, "loop"), make(2048))})
-        show(f"{name}, the first gradient of a loop of 2,048 steps", list(times), [map(duration, times.values())])
+        show_times(name, "the first gradient of a loop of 2,048 steps", times)
         verdict("in runs of eager", times["@op"] / times["a run of eager"], at_most=10)
 
 
