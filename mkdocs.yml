@@ -19,6 +19,7 @@ nav:
       - tutorial.md
       - language.md
       - recurrences.md
+      - attention.md
       - state.md
       - updates.md
       - pytorch.md

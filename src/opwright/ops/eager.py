@@ -9,6 +9,7 @@ import torch
 
 from opwright import config
 from opwright.trace.body import Body
+from opwright.trace.tracer import DIVERSIONS
 from opwright.trace.trees import tensors_of, tree_map
 
 
@@ -27,13 +28,17 @@ def is_requested() -> bool:
 def forced() -> Iterator[None]:
     before, FORCED.is_on = FORCED.is_on, True
     try:
-        yield
+        with DIVERSIONS.plain_flex_attention():
+            yield
     finally:
         FORCED.is_on = before
 
 
 def run_eagerly(body: Body, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """A registered backward still replaces the derived one."""
+    if not torch.compiler.is_compiling() and not FORCED.is_on and config.runs_eagerly():
+        with forced():
+            return run_eagerly(body, args, kwargs)
     if body.backward is None:
         return body.function(*args, **kwargs)
     bound = body.bind(args, kwargs)

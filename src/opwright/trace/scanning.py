@@ -46,6 +46,13 @@ def scan(step: StepFunction, init: Any, xs: Any, dim: int, reverse: bool, may_wi
     return with_tensors(init, finals), with_tensors(first_y[0], ys)
 
 
+def mapped(function: Callable[..., torch.Tensor], sequences: Tensors) -> torch.Tensor:
+    """`function` of each slice along the first dimension, stacked: a scan that carries nothing."""
+    if not isinstance(sequences[0], Symbolic):
+        return torch.vmap(function, randomness="different")(*sequences)
+    return _traced(lambda _, slices: ((), [function(*slices)]), (), sequences, False)[1][0]
+
+
 def _time_first(xs: Any, dim: int) -> list[torch.Tensor]:
     named = named_tensors(xs, "xs")
     if not named:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.nn.attention import flex_attention
 from torch.utils import _pytree
 
 Overload = torch._ops.OpOverload
@@ -19,9 +20,24 @@ _SCAN_NAMES = vars(importlib.import_module("torch._higher_order_ops.scan"))
 _RUN_SCAN = "_maybe_compile_and_run_fn"  # which `scan` calls with its arguments flattened
 _PYTORCHS_RUN_SCAN = _SCAN_NAMES[_RUN_SCAN]
 _ASSOCIATIVE_SCAN = importlib.import_module("torch._higher_order_ops.associative_scan").associative_scan
-_PYTORCHS_ASSOCIATIVE_SCAN = FunctionType(
-    _ASSOCIATIVE_SCAN.__code__, _ASSOCIATIVE_SCAN.__globals__, argdefs=_ASSOCIATIVE_SCAN.__defaults__
-)
+_FLEX_NAMES = vars(flex_attention)
+_TO_DENSE = "_ordered_to_dense"  # which a `BlockMask` calls to read its lists of blocks, and which uses `vmap`
+
+
+def _copy_of(function: Any) -> Any:
+    copy = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+# These call no one function that could be replaced, so their own code is.
+_REWRITTEN = {
+    "associative_scan": _ASSOCIATIVE_SCAN,
+    **{name: _FLEX_NAMES[name] for name in ("flex_attention", "create_block_mask", "create_mask")},
+    "listed_blocks": _FLEX_NAMES[_TO_DENSE],
+}
+_PYTORCHS = {name: _copy_of(function) for name, function in _REWRITTEN.items()}
+pytorchs_create_block_mask = _PYTORCHS["create_block_mask"]
 
 
 def schema_of(overload: Overload) -> Any:
@@ -60,22 +76,26 @@ def divert_checkpoint(choose: Callable[[Callable[..., Any]], Callable[..., Any]]
     vars(_CHECKPOINT)[_CALLED_BY_WRAPPER] = diverted
 
 
-def divert_scans(
-    is_diverted: Callable[[], Any], flat_scan: Callable[..., Any], associative: Callable[..., Any]
-) -> None:
-    """`associative_scan` calls no one function that could be replaced, so its own code is."""
+def divert_scan(is_diverted: Callable[[], Any], flat_scan: Callable[..., Any]) -> None:
+    _SCAN_NAMES[_RUN_SCAN] = _either(is_diverted, flat_scan, _PYTORCHS_RUN_SCAN)
 
-    def either(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (ours if is_diverted() else original)(*args, **kwargs)
 
-    _SCAN_NAMES[_RUN_SCAN] = either(flat_scan, _PYTORCHS_RUN_SCAN)
-    _ASSOCIATIVE_SCAN.__kwdefaults__ = {"target": either(associative, _PYTORCHS_ASSOCIATIVE_SCAN)}
-    _ASSOCIATIVE_SCAN.__code__ = (lambda *args, target, **kwargs: target(*args, **kwargs)).__code__
+def divert_functions(is_diverted: Callable[[], Any], *replacements: Callable[..., Any]) -> None:
+    """Each takes the place of PyTorch's function of its name."""
+    for ours in replacements:
+        function, original = _REWRITTEN[ours.__name__], _PYTORCHS[ours.__name__]
+        function.__kwdefaults__ = {**(original.__kwdefaults__ or {}), "target": _either(is_diverted, ours, original)}
+        function.__code__ = (lambda *args, target, **kwargs: target(*args, **kwargs)).__code__
+
+
+def _either(is_diverted: Callable[[], Any], ours: Callable[..., Any], original: Callable[..., Any]) -> Any:
+    return lambda *args, **kwargs: (ours if is_diverted() else original)(*args, **kwargs)
 
 
 def undivert() -> None:
     _SCAN_NAMES[_RUN_SCAN] = _PYTORCHS_RUN_SCAN
-    _ASSOCIATIVE_SCAN.__code__ = _PYTORCHS_ASSOCIATIVE_SCAN.__code__
+    for name, function in _REWRITTEN.items():
+        function.__code__ = _PYTORCHS[name].__code__
     if "apply" in vars(_FUNCTION_BASE):
         del _FUNCTION_BASE.apply
     vars(_CHECKPOINT).pop(_CALLED_BY_WRAPPER, None)  # the wrapper makes its own again

@@ -115,7 +115,7 @@ class _Active(threading.local):
 
 
 ACTIVE = _Active()
-_DIVERSIONS = Diversions(lambda: ACTIVE.tracer.functions if ACTIVE.tracer else None)
+DIVERSIONS = Diversions(lambda: ACTIVE.tracer.functions if ACTIVE.tracer else None)
 
 
 def trace(
@@ -182,7 +182,7 @@ class Tracer:
 
         def work() -> Trace:
             modes.set_aside()  # the trace serves every caller, so it must not see this one's modes
-            _DIVERSIONS.start(self)
+            DIVERSIONS.start(self)
             found = self._run(body, structure, tensors)
             self._context.has_ended = True
             self._lifted.clear()
@@ -195,7 +195,7 @@ class Tracer:
             if self._watch is not None:
                 self._watch.stop()
             ACTIVE.tracer = outer
-            _DIVERSIONS.stop(self)
+            DIVERSIONS.stop(self)
             modes.restore()
             self._context.has_ended, self._context.tape = True, None
             self._settle_numbers()

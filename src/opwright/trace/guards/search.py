@@ -30,6 +30,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 
 from opwright.errors import TraceError
 from opwright.torch_internals import GLOBAL_MODULE_HOOKS, MODULE_TABLES, starts_dynamo
@@ -556,6 +557,8 @@ class StateSearch:
             self.escape(self._read(ReadKind.ATTRIBUTE, value, "default_factory", path), path.at_most(Use.POSSIBLE))
         if isinstance(value, torch.nn.Module):
             self._module(value, path)
+        if isinstance(value, BlockMask):  # the tracer reads it, unwatched
+            self.whole(value, path)
         kinds = ancestry(value)
         for kind in kinds:
             is_foreign = is_library(kind)
