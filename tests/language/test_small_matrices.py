@@ -44,6 +44,11 @@ def test_the_third_derivative():
     assert_all_conform(GENERAL, matrices(2, side=2), torch.randn(2, 2, 3).double(), order=3)
 
 
+def test_both_triangles_of_a_factor_get_pytorchs_gradient():
+    formulas = ["y.cholesky_solve(x)", "torch.cholesky_inverse(x.mT, upper=True)"]
+    assert_all_conform(formulas, (matrices(3, side=2) + 9).tril(), torch.randn(3, 2, 5).double())
+
+
 def test_the_largest_side():
     assert_conforms(formula("torch.linalg.inv(x)", "x"), matrices(3, side=8, dtype=torch.float32))
 

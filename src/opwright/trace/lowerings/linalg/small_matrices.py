@@ -35,8 +35,8 @@ class _General:
     def solve(self, a: Matrix, b: Vector, transposes: bool) -> Vector:
         return LU.of(a).solve_transposed(b) if transposes else LU.of(a).solve(b)
 
-    def part_read(self, a: Value) -> Value:
-        return a
+    def gradient(self, a: Value, of_matrix: Value) -> Value:
+        return of_matrix
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,26 @@ class _Triangular:
         a = eliminations.transposed(a) if transposes else a
         return eliminations.substituted(a, b, self.upper != transposes, self.unit)
 
-    def part_read(self, a: Value) -> Value:
-        return triu(a, int(self.unit)) if self.upper else tril(a, -int(self.unit))
+    def gradient(self, a: Value, of_matrix: Value) -> Value:
+        return triu(of_matrix, int(self.unit)) if self.upper else tril(of_matrix, -int(self.unit))
 
 
-_Structure = _General | _Triangular
+@dataclass(frozen=True)
+class _Factored:
+    """The matrix is given by its Cholesky factor. As in PyTorch, both triangles of that get a gradient."""
+
+    upper: bool
+
+    def solve(self, a: Matrix, b: Vector, transposes: bool) -> Vector:
+        factor = _Triangular(self.upper)
+        return factor.solve(a, factor.solve(a, b, self.upper), not self.upper)
+
+    def gradient(self, a: Value, of_matrix: Value) -> Value:
+        symmetric = of_matrix + matrix_transpose(of_matrix)
+        return matmul(a, symmetric) if self.upper else matmul(symmetric, a)
+
+
+_Structure = _General | _Triangular | _Factored  # how a tensor stands for the matrix of a system
 
 
 def _require_small(name: str, a: Value) -> None:
@@ -116,15 +131,13 @@ def _solved(a: Value, b: Value, structure: _Structure, transposes: bool = False,
         x = _solved(a, b, structure, transposes, orders - 1)
         of_b = _solved(a, g, structure, not transposes, orders - 1)
         left, right = (x, of_b) if transposes else (of_b, x)
-        return structure.part_read(matmul(left, matrix_transpose(right)).map(p.neg)), of_b
+        return structure.gradient(a, matmul(left, matrix_transpose(right)).map(p.neg)), of_b
 
     x = _by_columns(a, b, lambda matrix, column: structure.solve(matrix, column, transposes))
     return _with_rule(x, (a, b), gradients) if orders else x
 
 
-def _solution(
-    name: str, a: Value, b: Value, structure: _Structure, left: bool = True, transposes: bool = False
-) -> Value:
+def _solution(name: str, a: Value, b: Value, structure: _Structure, left: bool = True) -> Value:
     """Of A X = B, or of X A = B unless `left`."""
     context = a.context
     _require_small(name, a)
@@ -138,8 +151,8 @@ def _solution(
     batch = broadcast_shape(context, [a.shape[:-2], b.shape[:-2]])
     a, b = (expand(x, [*batch, *x.shape[-2:]]) for x in (a, b))
     if left:
-        return _solved(a, b, structure, transposes)
-    return matrix_transpose(_solved(a, matrix_transpose(b), structure, not transposes))
+        return _solved(a, b, structure)
+    return matrix_transpose(_solved(a, matrix_transpose(b), structure, transposes=True))
 
 
 def _zero_pivot(a: Value) -> Value:
@@ -185,9 +198,7 @@ def solve_triangular(A: Value, B: Value, *, upper: bool, left: bool = True, unit
 
 @lowers("cholesky_solve", **_WIDE)
 def cholesky_solve(b: Value, input2: Value, upper: bool = False) -> Value:
-    factor, structure = input2, _Triangular(upper)
-    half = _solution("cholesky_solve", factor, b, structure, transposes=upper)
-    return _solution("cholesky_solve", factor, half, structure, transposes=not upper)
+    return _solution("cholesky_solve", input2, b, _Factored(upper))
 
 
 @lowers("cholesky_inverse", **_WIDE)
