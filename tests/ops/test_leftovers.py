@@ -200,8 +200,8 @@ def test_a_number_in_a_bounded_cache_acts_as_a_plain_one(use):
 def test_a_failed_trace_leaves_its_caches_usable(cached):
     ramp = cached(lambda n: (n, torch.arange(n)))
     x = torch.ones(4)
-    with pytest.raises(ow.TraceError, match="sort"):
-        ow.op(lambda x: (x * ramp(x.shape[0])[1]).sort())(x)
+    with pytest.raises(ow.TraceError, match="unique"):
+        ow.op(lambda x: (x * ramp(x.shape[0])[1]).unique())(x)
 
     def body(x):
         n, steps = ramp(x.shape[0])
