@@ -6,7 +6,7 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial, reduce
 from pathlib import Path
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -307,6 +307,11 @@ def starts_dynamo(value: Any) -> bool:
     if isinstance(value, FunctionType):
         return "_torchdynamo_orig_callable" in vars(value)
     return isinstance(value, torch.nn.Module) and vars(value).get("_compiled_call_impl") is not None
+
+
+def without_compiling() -> Any:
+    """A context in which what `torch.compile` has wrapped runs as it is. It does not import Dynamo."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def hide_from_dynamo(code: CodeType) -> None:

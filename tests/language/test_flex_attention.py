@@ -201,6 +201,8 @@ def test_autocast_and_a_compiled_flex_attention():
         found = op(q, k, v)
     expected = dense(*(x.bfloat16().float() for x in (q, k, v)), lag(q, k) >= 0)
     torch.testing.assert_close(found, expected.bfloat16())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        ow.check(op, q, k, v.requires_grad_())
 
 
 @pytest.mark.parametrize(

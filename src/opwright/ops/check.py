@@ -22,6 +22,7 @@ from opwright.ops.op import Op
 from opwright.ops.reference import OnCpu, widened
 from opwright.ops.reports.naming import input_names
 from opwright.ops.tolerance import require_close
+from opwright.torch_internals import without_compiling
 from opwright.trace.trees import tensors_of, tree_map, unflatten
 
 _SEED = 0x0F3A_7C51  # one that the caller will not have used for the arguments
@@ -70,7 +71,7 @@ class _Trial:
         return _differentiated(outputs, leaves + self.captured, copy)
 
     def reference(self, f: Op[..., Any], is_wide: bool) -> _Results:
-        with eager.forced():
+        with eager.forced(), without_compiling():
             return self.run(f.reference, widened if is_wide else lambda t: t.to("cpu", copy=True), OnCpu(is_wide))
 
 
