@@ -110,6 +110,7 @@ class _ReverseSweep:
         # Flows that arrive by the same access are added up before any sum over the axes that it lacks.
         self.arrivals: dict[Definition, dict[tuple[Domain, Load], list[Flow]]] = defaultdict(dict)
         self.totals: dict[Definition, Flow] = {}
+        self._open_adjoints = 0
 
     def send(self, domain: Domain, load: Load, flow: Flow) -> None:
         self.arrivals[load.source].setdefault((domain, load), []).append(flow)
@@ -132,7 +133,9 @@ class _ReverseSweep:
                 self._close_adjoint(node)
             elif isinstance(node, Definition) and node in self.arrivals:
                 arrivals = self.arrivals.pop(node)
-                flow = merge(_chained(node.shape, [_transposed(*key, merge(flows)) for key, flows in arrivals.items()]))
+                each = [_transposed(*key, merge(flows)) for key, flows in arrivals.items()]
+                # A scatter across the steps must not start from an adjoint's state, which is known one step at a time.
+                flow = merge(each if self._open_adjoints else _chained(node.shape, each))
                 # Naming each cotangent keeps bodies small, and lets the planner store it if that pays.
                 flow = self.totals[node] = Flow(defined(node.shape, flow.value).element, flow.live, flow.zeroed)
                 self._pass_on(node, flow)
@@ -168,12 +171,14 @@ class _ReverseSweep:
             self.send(domain, load, arrived)
 
     def _open_adjoint(self, recurrence: Recurrence) -> None:
+        self._open_adjoints += 1
         for position, state in adjoint_states(recurrence, self.active).items():
             is_returned = recurrence.finals[position] in self.totals
             live = TRUE if is_returned else has_next_step(recurrence, state)
             self.send_whole(recurrence.opened[position], state, live)
 
     def _close_adjoint(self, recurrence: Recurrence) -> None:
+        self._open_adjoints -= 1
         states = adjoint_states(recurrence, self.active)
 
         def cotangents(results: Sequence[Definition]) -> tuple[Definition, ...]:

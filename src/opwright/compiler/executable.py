@@ -89,7 +89,9 @@ def compile_program(program: Program, layout: CallLayout, sizes: Sizes, target: 
             return replace(step, body=(*lines_ahead((k.rewritten(splits) for k in own), step.counter, sizes), *parts))
         if isinstance(step, KernelNest):
             body = tuple(compiled(part, target.inside_kernel, counters) for part in step.body)
-            return CompiledNest(KernelNest(step.grid, body, tuple(map(with_splits, step.own))), target.inside_kernel)
+            return CompiledNest(
+                replace(step, body=body, own=tuple(map(with_splits, step.own))), step.slots, target.inside_kernel
+            )
         kernel = normalise(step.rewritten(splits) if splits else step, sizes, target)
         if target.calls_blas and (gemm := as_gemm(kernel, sizes)):
             return gemm

@@ -1,6 +1,6 @@
 """Scheduled kernels, and their way to code."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,10 +14,10 @@ from opwright.compiler.tuning.policy import Decisions
 from opwright.ir.dtypes import INT64
 from opwright.ir.expressions import Lookup, Scalar
 from opwright.ir.index import Index, Size, total
-from opwright.ir.kernel.nodes import Kernel
+from opwright.ir.kernel.nodes import Buffer, Kernel
 from opwright.ir.kernel.steps import KernelNest, OpaqueStep
 from opwright.ir.kernel.traits import work_of
-from opwright.ir.loops import Counter, Trips, leaves, repeated_leaves
+from opwright.ir.loops import Counter, Trips, When, leaves, repeated_leaves
 from opwright.ir.node import replaced, rewrite
 from opwright.ir.primitives import cast
 from opwright.runtime.launch_plan import BufferUse, KernelLaunch
@@ -56,11 +56,8 @@ class CompiledKernel:
 @dataclass(eq=False)
 class CompiledNest:
     nest: KernelNest[Any]
+    slots: list[int]
     target: Target
-
-    @property
-    def slots(self) -> list[int]:
-        return [slot for slot in dict.fromkeys(slot for part in self.parts for slot in part.slots) if slot >= 0]
 
     @property
     def parts(self) -> list[CompiledKernel]:
@@ -73,13 +70,15 @@ class CompiledNest:
                 return replace(step, body=tuple(map(scheduled, step.body)))
             return step if isinstance(step, Lines) else (step.kernel, step.schedule)
 
-        return lower_nest(self.nest.grid, map(scheduled, self.nest.body), self.nest.own, self.target)
+        function = lower_nest(self.nest.grid, map(scheduled, self.nest.body), self.nest.own, self.target)
+        function.flushes_subnormals = self.nest.flushes_subnormals
+        return function
 
     @cached_property
     def launch(self) -> KernelLaunch:
         parts = repeated_leaves(self.nest.body)
         work = total(work_of(part.kernel) * times for part, times in parts if isinstance(part, CompiledKernel))
-        return _launch(self.function, self.parts, work * self.function.tasks)
+        return _launch(self.function, self.parts, work * self.function.tasks, _tables(self.nest.body))
 
 
 CompiledStep = CompiledKernel | CompiledNest | OpaqueStep | Trips[Any]
@@ -93,9 +92,16 @@ def counted_by_launcher(kernel: Kernel, schedule: Schedule, counters: Sequence[C
     return kernel.rewritten(given), replace(schedule, aligned=frozenset(replaced(schedule.aligned, given)))
 
 
-def _launch(function: Function, parts: Sequence[CompiledKernel], work: Index) -> KernelLaunch:
+def _tables(steps: Iterable[Any]) -> list[Buffer]:
+    loops = [step for step in steps if isinstance(step, Trips)]
+    return [loop.table for loop in loops if isinstance(loop, When)] + [t for loop in loops for t in _tables(loop.body)]
+
+
+def _launch(
+    function: Function, parts: Sequence[CompiledKernel], work: Index, tables: Iterable[Buffer] = ()
+) -> KernelLaunch:
     first, target = parts[0], parts[0].target
-    layouts = {buffer.slot: buffer.layout for part in parts for buffer in part.kernel.buffers}
+    layouts = {buffer.slot: buffer.layout for buffer in (*tables, *(b for part in parts for b in part.kernel.buffers))}
     spans = {slot: total((extent - 1) * stride for extent, stride in layouts[slot]) + 1 for slot in layouts}
     known = rewrite(spans.values(), given=first.split_counts)
     scratch = (size for size, register in function.integers.items() if register is function.scratch_bytes)

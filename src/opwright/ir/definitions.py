@@ -8,7 +8,7 @@ from typing import Any
 from opwright.ir import lineage
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import FALSE, TRUE, Expr, Lookup, NotNegative, const, within
-from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, axes_of, index, indices_of, product
+from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, axes_of, index, indices_of, product, total
 from opwright.ir.node import NO_AXES, Node, postorder, rewrite
 from opwright.ir.primitives import select
 from opwright.ir.reductions import Reduce, Reducer
@@ -243,7 +243,7 @@ class Program(Node):
 
 def program(inputs: Iterable[Input], outputs: Iterable[Definition]) -> Program:
     inputs, outputs = tuple(inputs), tuple(outputs)
-    budget = sum((tensor.numel for tensor in (*inputs, *outputs)), ZERO) * 2
+    budget = total(tensor.numel for tensor in (*inputs, *outputs)) * 2
     return Program(inputs, outputs, budget, (None,) * len(outputs))
 
 

@@ -69,6 +69,19 @@ class Trips(Generic[S]):
         return list(dict.fromkeys(slot for step in self.body for slot in step.slots))  # type: ignore[union-attr]
 
 
+@dataclass(frozen=True)
+class When(Trips[S]):
+    """The one trip is taken if an element of a table has any of some bits."""
+
+    table: Any  # an array of the nest, and once that is planned, a buffer
+    place: Shape
+    bits: int
+
+    @property
+    def slots(self) -> list[int]:
+        return list(dict.fromkeys([self.table.slot, *super().slots]))
+
+
 def leaves(steps: Iterable[Any]) -> Iterator[Any]:
     """The steps that are not `Trips`, at any depth."""
     return (step for step, _ in repeated_leaves(steps))
@@ -97,6 +110,7 @@ class Nest:
     body: tuple[Assignment | Trips[Assignment], ...]
     grid: tuple[tuple[Counter, Index], ...] | None  # the tasks that each run the body, if it is all one kernel
     fixed: Mapping[Node, Index]  # the sizes that the assignments have as constants
+    flushes_subnormals: bool = False  # it may take them for zeros
 
     def __repr__(self) -> str:
         return "Nest"  # a node's digest is the same in every process

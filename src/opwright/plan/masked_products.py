@@ -23,16 +23,16 @@ _LARGE = 1 << 22  # multiplications, which repay a pass over the mask
 
 
 def unmask_products(draft: Draft) -> None:
-    draft.program = without_masked_products(draft.program, draft.sizes)
+    draft.program = without_masked_products(draft.program, draft.sizes, 0 if draft.target.is_inside_kernel else _LARGE)
 
 
-def without_masked_products(program: Program, sizes: Sizes) -> Program:
-    if all(_unmasked(tensor, sizes) is tensor for tensor in program.definitions):
+def without_masked_products(program: Program, sizes: Sizes, large: int = _LARGE) -> Program:
+    if all(_unmasked(tensor, sizes, large) is tensor for tensor in program.definitions):
         return program
-    return program.rewritten(lambda original, node: _unmasked(node, sizes))
+    return program.rewritten(lambda original, node: _unmasked(node, sizes, large))
 
 
-def _unmasked(node: Node, sizes: Sizes) -> Node:
+def _unmasked(node: Node, sizes: Sizes, large: int) -> Node:
     if not (isinstance(node, Define) and isinstance(total := node.body, Reduce) and total.reducer is SUM):
         return node
     choice = operands_of(total.body, where)
@@ -43,7 +43,7 @@ def _unmasked(node: Node, sizes: Sizes) -> Node:
     if mask.axes.isdisjoint(total.over):
         return Define(node.shape, select(mask, Define(node.shape, Reduce(SUM, total.over, choice[1])).element, 0))
     covering = sum(mask.axes <= factor.axes for factor in factors)
-    if not covering or (covering == 1 and not sizes.at_least(volume(choice[1].axes), _LARGE)):
+    if not covering or (covering == 1 and not sizes.at_least(volume(choice[1].axes), large)):
         return node
     first, second = (_masked(factor, mask) for factor in factors)
     return Define(node.shape, Reduce(SUM, total.over, first * second))

@@ -9,6 +9,7 @@ from opwright.ir.definitions import Define, Definition, Input, Load, Opaque, Pro
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import TRUE
 from opwright.ir.index import ONE, ZERO, Shape, axes_of, indices_of, volume
+from opwright.ir.inlining import open_load
 from opwright.ir.loops import START, Loop, LoopResult, Sweep
 from opwright.ir.reductions import bound_axes
 from opwright.plan.draft import Draft
@@ -116,6 +117,8 @@ def _is_across_sweep(tensor: Definition, strides: Shape) -> bool:
 def _permuted_source(output: Definition, program: Program) -> tuple[Definition, list[int]] | None:
     """The scatter or loop's result that the output only transposes, and the output's dimension for each of its own."""
     body = output.body if isinstance(output, Define) else None
+    while isinstance(body, Load) and isinstance(body.source, Define) and isinstance(body.source.body, Load):
+        body = open_load(body)
     if not isinstance(body, Load) or body.mask is not TRUE or not isinstance(body.source, Scatter | LoopResult):
         return None
     # A scatter loses its vectors there, which only a program that is short of memory has reason to accept.
@@ -126,9 +129,16 @@ def _permuted_source(output: Definition, program: Program) -> tuple[Definition, 
     if is_read or body.source in program.outputs:
         return None
     axes = list(axes_of(output.shape))
-    dims = [axes.index(position.atom) for position in body.indices if position.atom in axes]
-    is_whole = sorted(dims) == list(range(len(axes))) and tuple(output.shape[dim] for dim in dims) == body.source.shape
-    return (body.source, dims) if is_whole else None
+    dims = [axes.index(position.atom) if position.atom in axes else 0 for position in body.indices]
+    moving = [(dim, extent) for dim, extent in zip(dims, body.source.shape, strict=True) if extent is not ONE]
+    is_whole = sorted(moving, key=lambda pair: pair[0]) == [
+        pair for pair in enumerate(output.shape) if pair[1] is not ONE
+    ]
+    is_plain = all(
+        position is ZERO if extent is ONE else position.atom in axes
+        for position, extent in zip(body.indices, body.source.shape, strict=True)
+    )
+    return (body.source, dims) if axes and is_whole and is_plain else None
 
 
 def _shared_homes(program: Program, stored: set[Definition]) -> dict[Definition, Definition]:

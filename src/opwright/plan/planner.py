@@ -14,6 +14,7 @@ from opwright.plan.masked_products import unmask_products
 from opwright.plan.memory import settle_memory
 from opwright.plan.outputs import build_statements, remove_dead_statements
 from opwright.plan.overwrites import can_overwrite, with_slots
+from opwright.plan.pairs.forming import block_pairs
 from opwright.plan.record import Plan
 from opwright.plan.storage import choose_storage
 from opwright.plan.sweeps.expansion import expand_sweeps
@@ -22,6 +23,7 @@ from opwright.target import Target
 
 PASSES: tuple[Callable[[Draft], None], ...] = (
     form_sweeps,
+    block_pairs,
     unmask_products,
     settle_memory,
     expand_convolutions,

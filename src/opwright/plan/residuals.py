@@ -1,6 +1,6 @@
 """Residuals: the forward results that are saved for backward, where the others are rematerialised."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from opwright.autodiff.reverse import depend_on
@@ -21,6 +21,7 @@ from opwright.ir.sizes import Sizes
 from opwright.plan.cost import bytes_of
 from opwright.plan.masked_products import without_masked_products
 from opwright.plan.memory import ANY_TARGET, MemoryChoice
+from opwright.plan.pairs.forming import with_blocked_pairs
 from opwright.plan.sweeps.footprint import Footprint
 from opwright.plan.sweeps.forming import with_sweeps
 
@@ -43,11 +44,14 @@ def choose_residuals(forward: Program, wanted: Sequence[bool], sizes: Sizes, may
     gradients = gradient_definitions(forward, wanted)
     if forward.memory.is_settled:
         return _saving(forward, gradients, forward.memory, sizes)
-    both = _as_planned(with_outputs(forward, gradients), sizes)
+    both, blocked = with_blocked_pairs(
+        with_sweeps(with_outputs(forward, gradients), sizes, ANY_TARGET), sizes, ANY_TARGET
+    )
+    both = without_masked_products(both, sizes)
     choice = MemoryChoice(both, sizes, len(forward.outputs))
     best = choice.cheapest(choice.whole)
     if not may_chunk or not choice.may_need_chunks:
-        return _saving(forward, gradients, best.rule, sizes)
+        return _saving(forward, gradients, best.rule, sizes, blocked)
     is_differentiable = depend_on(forward.outputs, [tensor for tensor in forward.inputs if wanted[tensor.slot]])
     loss = forward.outputs[position := is_differentiable.index(True)]
     is_linear = not any(isinstance(tensor, RuleResult) for tensor in forward.definitions)  # a user's rule need not be
@@ -60,26 +64,34 @@ def choose_residuals(forward: Program, wanted: Sequence[bool], sizes: Sizes, may
             [best, chunked]
         ) is chunked:
             return Residuals(ahead.with_memory(chunked.rule), units, chunked.rule, scaling)
-    again = _saving(forward, gradients, choice.chunk_rule, sizes)
+    again = _saving(forward, gradients, choice.chunk_rule, sizes, blocked)
     backward = _as_planned(backward_program(forward, wanted, is_differentiable, again.saved).program, sizes)
     kept = total(map(bytes_of, again.saved)) if forward.memory.limit is not None else ZERO
-    chunked = choice.chunked(with_sweeps(again.forward, sizes, ANY_TARGET), backward, extra_bytes=kept)
+    chunked = choice.chunked(_as_planned(again.forward, sizes), backward, extra_bytes=kept)
     return (
         again
         if chunked and choice.cheapest([best, chunked]) is chunked
-        else _saving(forward, gradients, best.rule, sizes)
+        else _saving(forward, gradients, best.rule, sizes, blocked)
     )
 
 
 def _as_planned(program: Program, sizes: Sizes) -> Program:
     """As the planner has it when it comes to choose what to store."""
-    return without_masked_products(with_sweeps(program, sizes, ANY_TARGET), sizes)
+    return without_masked_products(
+        with_blocked_pairs(with_sweeps(program, sizes, ANY_TARGET), sizes, ANY_TARGET)[0], sizes
+    )
 
 
-def _saving(forward: Program, gradients: Sequence[Definition], rule: MemoryRule, sizes: Sizes) -> Residuals:
+def _saving(
+    forward: Program,
+    gradients: Sequence[Definition],
+    rule: MemoryRule,
+    sizes: Sizes,
+    blocked: Container[Definition] = (),
+) -> Residuals:
     """The reductions, scans and convolutions that backward reads, within the allowance.
 
-    A recurrence saves its states for all steps, or checkpoints.
+    A recurrence saves its states for all steps, or checkpoints. Pairs that are computed in blocks are never saved.
     """
     computed = set(postorder(forward.outputs, _with_bodies))
     footprint = Footprint(forward.with_memory(rule), sizes, ANY_TARGET)
@@ -99,7 +111,7 @@ def _saving(forward: Program, gradients: Sequence[Definition], rule: MemoryRule,
             return tensor.recurrence.histories[0] in computed
         if tensor not in computed or isinstance(tensor, Scan | Convolution):
             return tensor in computed and fits(tensor)
-        if not (isinstance(tensor, Define) and isinstance(body := tensor.body, Reduce)):
+        if tensor in blocked or not (isinstance(tensor, Define) and isinstance(body := tensor.body, Reduce)):
             return False
         if rule.in_chunks and body.reducer in (MAX, MIN) and not all(map(fits, tensor.sources)):
             return False  # its terms are compared with it, and another loop's may differ in the last bit

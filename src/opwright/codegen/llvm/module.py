@@ -35,12 +35,22 @@ attributes #0 = {{ noinline nounwind alignstack=64 "min-legal-vector-width"="512
 """
 
 
+_FLUSH_TO_ZERO = 1 << 15  # of x86's MXCSR, for results. Subnormal inputs keep their values.
+
+
+def _set_control(out: LlvmWriter, modes: str) -> None:
+    out.line(f"store i32 {modes}, ptr %control")
+    out.call("llvm.x86.sse.ldmxcsr", "void", "ptr %control")
+
+
 def emit_llvm(function: Function, target: Target) -> str:
     out = LlvmWriter(target)
     names: dict[object, str] = {function.begin: "%begin", function.end: "%end"}
     printer = Printer(out, names)
     out.label("entry")
     out.line("%unwanted = alloca i64")
+    if function.flushes_subnormals:
+        out.line("%control = alloca i32")
     for variable in function.variables:
         names[variable] = out.value(f"alloca {type_of(variable.dtype, variable.lanes)}")
     out.line("%arguments = load ptr, ptr %context")
@@ -71,7 +81,13 @@ def emit_llvm(function: Function, target: Target) -> str:
         beyond = out.value("getelementptr i8, ptr %allocated, i64 63")
         out.declarations["ptrmask"] = "declare ptr @llvm.ptrmask.p0.i64(ptr, i64)"
         out.line(f"%scratch = call ptr @llvm.ptrmask.p0.i64(ptr {beyond}, i64 -64)")
+    if flushes := function.flushes_subnormals and target.is_x86:
+        out.call("llvm.x86.sse.stmxcsr", "void", "ptr %control")
+        modes = out.value("load i32, ptr %control")
+        _set_control(out, out.value(f"or i32 {modes}, {_FLUSH_TO_ZERO}"))
     printer.print(function.body)
+    if flushes:
+        _set_control(out, modes)
     if function.scratch_bytes is not None:
         out.call("free", "void", "ptr %allocated")
     out.line("ret void")

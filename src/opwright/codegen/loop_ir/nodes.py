@@ -163,6 +163,7 @@ class Function:
     tasks: Index
     items: int = 1
     can_fail: bool = False
+    flushes_subnormals: bool = False  # it may take them for zeros, where they are slow
     scratch_bytes: Register | None = None
     buffers: dict[int, Memory] = field(default_factory=dict)
     scalars: dict[Expr, Register] = field(default_factory=dict)

@@ -266,6 +266,8 @@ class Lowering:
                     build.compute(sub, stop, build.compute(remainder, build.compute(sub, stop, whole), pair)),
                 )
                 steps(build, start, whole, pair, False)
+                if not (axis.extent.constant or 1) % step % pair:
+                    return
             steps(build, whole, stop, 1, lanes > 1)
 
     def _is_short_and_innermost(self, axis: Axis, jobs: list[_Job]) -> bool:

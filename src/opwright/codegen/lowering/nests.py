@@ -11,10 +11,11 @@ from opwright.codegen.lowering.scopes import Scope, Scopes
 from opwright.ir.dtypes import INT64
 from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product
 from opwright.ir.kernel.buckets import CACHE_LINE
+from opwright.ir.kernel.nodes import Buffer
 from opwright.ir.kernel.steps import Strided
-from opwright.ir.loops import Counter, Trips
+from opwright.ir.loops import Counter, Trips, When
 from opwright.ir.node import Node, replaced
-from opwright.ir.primitives import quotient, remainder
+from opwright.ir.primitives import bit_and, ne, quotient, remainder
 from opwright.schedule.context import Scheduled
 from opwright.schedule.cpu.prefetching import Lines
 from opwright.target import Target
@@ -50,7 +51,12 @@ class _NestLowering:
     def lower(self, body: Body, build: Builder, counters: Mapping[Axis, Register], axes: Mapping[Node, Index]) -> None:
         """`axes` has an axis for each counter of the loops around, and `counters` the register that holds it."""
         for step in body:
-            if isinstance(step, Trips):
+            if isinstance(step, When):
+                offset = self._value(replaced(step.place, axes)[0], build, counters)
+                bits = build.compute(bit_and, build.read(Address(self._memory(step.table), offset), 1), step.bits)
+                with build.when(build.compute(ne, bits, 0)) as inner:
+                    self.lower(step.body, inner, counters, axes)
+            elif isinstance(step, Trips):
                 axis = Axis(step.counter.name, replaced([step.count], axes)[0])
                 stop = self._value(axis.extent, build, counters)
                 with build.loop(literal(0), stop, literal(1)) as (inner, counter):
@@ -64,11 +70,13 @@ class _NestLowering:
 
     def _prefetch(self, lines: Lines, offset: Index, build: Builder, counters: Mapping[Axis, Register]) -> None:
         if (axis := next((axis for axis in lines.axes if axis not in counters), None)) is None:
-            memory = self._function.buffers.setdefault(lines.buffer.slot, Memory(lines.buffer.dtype))
-            build.block.append(Prefetch(Address(memory, self._value(offset, build, counters)), 1))
+            build.block.append(Prefetch(Address(self._memory(lines.buffer), self._value(offset, build, counters)), 1))
             return
         with build.loop(literal(0), self._value(axis.extent, build, counters), literal(1)) as (inner, counter):
             self._prefetch(lines, offset, inner, {**counters, axis: counter})
+
+    def _memory(self, buffer: Buffer) -> Memory:
+        return self._function.buffers.setdefault(buffer.slot, Memory(buffer.dtype))
 
     def _value(self, position: Index, build: Builder, counters: Mapping[Axis, Register]) -> Register:
         """Of an index that reads no data."""

@@ -71,6 +71,7 @@ class KernelNest(Generic[S]):
     grid: tuple[tuple[Counter, Index], ...]
     body: tuple[S | Trips[S], ...]
     own: tuple[Strided, ...]  # each task's buffers, which have negative slots
+    flushes_subnormals: bool = False
 
     @property
     def slots(self) -> list[int]:

@@ -7,7 +7,7 @@ from opwright.ir.definitions import Program
 from opwright.ir.index import ONE, Index, Shape, Size, index, total
 from opwright.ir.kernel.nodes import Buffer, Kernel
 from opwright.ir.kernel.steps import KernelNest, RunSweep, Strided
-from opwright.ir.loops import Assignment, Counter, Trips
+from opwright.ir.loops import Assignment, Counter, Trips, When
 from opwright.ir.node import replaced
 from opwright.ir.sizes import Sizes
 from opwright.plan.layout import CallLayout, dense_strides, stride_class
@@ -41,14 +41,22 @@ class _Expansion:
 
     def steps(self) -> list[Step]:
         body = self._expanded(self._nest.body)
+        if not _kernels_in(body):  # all its tensors are empty
+            return []
         if self._is_kernel:
-            return [KernelNest(self._nest.grid or (), body, tuple(self._own))]
+            return [KernelNest(self._nest.grid or (), body, tuple(self._own), self._nest.flushes_subnormals)]
         return list(body) if self._target.is_inside_kernel else [Trips(Counter("once"), ONE, body)]
 
     def _expanded(self, steps: Iterable[Assignment | Trips[Assignment]]) -> tuple[Step, ...]:
         found: list[Step] = []
         for step in steps:
-            if isinstance(step, Trips):
+            if isinstance(step, When):
+                table = self._places[step.table.slot]
+                offset = table.start + total(map(Index.__mul__, step.place, table.strides))
+                found.append(
+                    When(step.counter, ONE, self._expanded(step.body), self._buffer(table.slot), (offset,), step.bits)
+                )
+            elif isinstance(step, Trips):
                 found.append(Trips(step.counter, step.count, self._expanded(step.body)))
             else:
                 found += self._kernels(step)
@@ -77,6 +85,8 @@ class _Expansion:
             slots[temporary.slot] = self._allocated(replace(temporary, shape=replaced(temporary.shape, names))).slot
 
         def moved(step: Step) -> Step:
+            if isinstance(step, When):
+                step = replace(step, table=self._buffer(slots[step.table.slot]))
             if isinstance(step, Trips | KernelNest):
                 return replace(step, body=tuple(map(moved, step.body)))
             assert isinstance(step, Kernel)

@@ -5,11 +5,11 @@ element then reads others only at its own position along the label, so any range
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from opwright.ir.definitions import Define, Definition, Scan, Scatter, domain_of
-from opwright.ir.index import ONE, Axis, Index, Shape, axes_of
+from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, axes_of
 from opwright.ir.node import postorder
 from opwright.ir.recurrences import RecurrenceResult
 from opwright.ir.reductions import Reduce
@@ -40,7 +40,7 @@ class Label:
 def follow(tensor: Definition, label: Label) -> bool:
     """Adds the tensor to the label if it reads those that have it along one axis."""
     found = {
-        _exact_axis(indices[label.dims[source]], label.extent)
+        exact_axis(indices[label.dims[source]], label.extent)
         for source, indices in _reads(tensor)
         if source in label.dims
     }
@@ -55,11 +55,15 @@ def follow(tensor: Definition, label: Label) -> bool:
     return True
 
 
-def lane_labels(time: Label, nexts: Mapping[Definition, Definition]) -> list[Label]:
-    """The others, among the definitions that have `time`. `nexts` gives the next state for each history."""
+def lane_labels(
+    time: Label, seeds: Iterable[Definition], nexts: Mapping[Definition, Definition], *taken: Label
+) -> list[Label]:
+    """The `seeds`' other labels, among the definitions that have `time`. `nexts` has each history's next state."""
     tensors = time.tensors
     links: dict[Place, list[Place]] = defaultdict(list)
-    broken: set[Place] = {*time.dims.items(), *time.axes.items()}
+    broken: set[Place] = set()
+    for label in (time, *taken):
+        broken.update(label.dims.items(), label.axes.items())
     read = {source for tensor in tensors for source in tensor.sources} | set(nexts.values())
 
     def link(a: Place, b: Place) -> None:
@@ -83,13 +87,15 @@ def lane_labels(time: Label, nexts: Mapping[Definition, Definition]) -> list[Lab
                 broken.add((tensor, axis))
         for source, indices in _reads(tensor):
             for dim, position in enumerate(indices) if source in time.dims else ():
-                if (exact := _exact_axis(position, source.shape[dim])) is None:
+                if (exact := exact_axis(position, source.shape[dim])) is None:
                     broken.add((source, dim))
                 else:
                     link((source, dim), (tensor, exact))
 
     labels, seen = [], set[Place]()
-    for seed in ((history, dim) for history in nexts for dim, extent in enumerate(history.shape) if extent is not ONE):
+    for seed in (
+        (tensor, dim) for tensor in seeds for dim, extent in enumerate(tensor.shape) if extent not in (ZERO, ONE)
+    ):
         if seed not in seen:
             seen.update(places := postorder([seed], links.__getitem__))
             dims = {tensor: place for tensor, place in places if isinstance(place, int)}
@@ -115,13 +121,13 @@ def _reads(tensor: Definition) -> Iterator[tuple[Definition, Shape]]:
         yield tensor.initial, tensor.indices
 
 
-def _exact_axis(position: Index, extent: Index) -> Axis | None:
+def exact_axis(position: Index, extent: Index) -> Axis | None:
     return position.atom if isinstance(position.atom, Axis) and position.atom.extent is extent else None
 
 
 def _written_dim(tensor: Definition, axis: Axis) -> int | None:
     if isinstance(tensor, Scatter):
-        dims = [dim for dim, i in enumerate(tensor.indices) if _exact_axis(i, tensor.shape[dim]) is axis]
+        dims = [dim for dim, i in enumerate(tensor.indices) if exact_axis(i, tensor.shape[dim]) is axis]
         return dims[0] if len(dims) == 1 else None
     own = axes_of(tensor.shape)
     is_scanned = isinstance(tensor, Scan) and own[tensor.along] is axis

@@ -8,27 +8,23 @@
 A state has two places, which the steps read and write in turn, so that no step overwrites what it still has to read.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 from opwright.ir.definitions import (
-    STORE_ANYTHING,
     Define,
     Definition,
-    Input,
-    Program,
     define,
     define_reduction,
 )
-from opwright.ir.dtypes import DType
-from opwright.ir.index import ONE, ZERO, Index, Least, Shape, Size, ceil_div, index
-from opwright.ir.loops import Assignment, Counter, LoopResult, Nest, Sweep, Trips, leaves
-from opwright.ir.node import Node, postorder, replaced
+from opwright.ir.index import ONE, ZERO, Index, Least, Shape, ceil_div, index
+from opwright.ir.loops import Counter, LoopResult, Trips
 from opwright.ir.recurrences import Checkpoints, Final, History, Recurrence, RecurrenceResult, with_extent
 from opwright.ir.reductions import Reduce, Reducer
-from opwright.plan.cost import LANES, cost_of_element, maximum_of
+from opwright.plan.cost import cost_of_element
 from opwright.plan.layout import Orders
+from opwright.plan.sweeps.assembly import Array, Assembly, Body, Write, Writes, as_constants, is_worth_fixing
 from opwright.plan.sweeps.blocks import choose_blocks
 from opwright.plan.sweeps.footprint import Footprint
 from opwright.plan.sweeps.labels import Label, lane_labels
@@ -38,32 +34,12 @@ from opwright.plan.sweeps.region import Region
 
 R = TypeVar("R", bound=RecurrenceResult)
 
-_LONGEST_FIXED = 128  # of a dimension that a state's kernels are compiled for, if it is whole vectors
-
-
-class _Array(Definition):
-    """Stands for an input of the assignments until they are all known."""
-
-    of: Definition
-    is_own: bool  # only the sweep uses it
-    shape: Shape
-    dtype: DType
-
-
-_Write = tuple[Definition, _Array, Shape]  # a piece, and where it goes in an array
-
-
-@dataclass
-class _Writes:
-    pieces: list[_Write] = field(default_factory=list)
-    slicer: Slicer | None = None
-
 
 @dataclass(frozen=True)
 class _Turns:
     """An array with a state at several steps: the last two, or those of a stretch."""
 
-    array: _Array
+    array: Array
     dim: int
     first: Index | None = None  # of the stretch
 
@@ -72,10 +48,9 @@ class _Turns:
         return with_extent((ZERO,) * len(self.array.shape), self.dim, place)
 
     def at(self, step: Index) -> Definition:
-        shape, origin = with_extent(self.array.shape, self.dim, ONE), self.origin(step)
-        return define(shape, lambda i: self.array.at(map(Index.__add__, origin, i)))
+        return self.array.part(self.origin(step), with_extent(self.array.shape, self.dim, ONE))
 
-    def set(self, step: Index, piece: Definition) -> _Write:
+    def set(self, step: Index, piece: Definition) -> Write:
         return piece, self.array, self.origin(step)
 
 
@@ -92,15 +67,15 @@ class _NestBuilder:
         resumed = [own.interval for own in (main, *region.replays) if own.is_resumed]
         self._interval = next(iter([*checkpoints, *resumed]), None)
         nexts = {h: n for own in (*region.replays, main) for h, n in zip(own.histories, own.opened, strict=True)}
-        labels = lane_labels(region.time, nexts)  # type: ignore[arg-type]
+        labels = lane_labels(region.time, nexts, nexts)  # type: ignore[arg-type]
         stretch = self._sizes.hint(self._interval or 1)
         self._blocks = choose_blocks(region, labels, stretch, self._sizes, footprint.target)
         self._counters = {label: Counter(f"block{main.along}_{n}") for n, label in enumerate(self._blocks or ())}
         self._lanes = {label: self._span(label, size) for label, size in (self._blocks or {}).items()}
         self._counts = {label: ceil_div(label.extent, span.extent) for label, span in self._lanes.items()}
         self._orders = orders
-        self._in_panels: set[Index] = set()  # the widths of the weights that are packed
-        self._operands: dict[Definition, _Array] = {}
+        self._in_panels: list[Index] = []  # the widths of the weights that are packed
+        self._assembly = Assembly(self._sizes)
         self._whole = Slicer(region.time, self._lanes, {}, self._array_for)  # it computes nothing from the states
         self._results = {tensor: self._result_array(tensor) for tensor in region.results}
 
@@ -109,7 +84,7 @@ class _NestBuilder:
         first_step, past_last = (length - 1, -ONE) if main.is_reversed else (ZERO, length)
         states = [self._turns(history, main.along) for history in main.histories]
         sums = {t: self._sum(t) for t in self._results if time.is_reduced_by(t)}
-        before, after = _Writes(), _Writes()
+        before, after = Writes(), Writes()
         for tensor, turns in sums.items():
             start = _reducer(tensor).identity(tensor.dtype)
             before.pieces.append(turns.set(first_step, Define(turns.at(ZERO).shape, start)))
@@ -124,7 +99,7 @@ class _NestBuilder:
             steps = self._stretches(states, sums, self._interval)
         return self._results_of([before, steps, after])
 
-    def _stretches(self, states: list[_Turns], sums: dict[Definition, _Turns], interval: Index) -> Trips[_Writes]:
+    def _stretches(self, states: list[_Turns], sums: dict[Definition, _Turns], interval: Index) -> Trips[Writes]:
         main, counter = self._main, Counter(f"stretch{self._main.along}")
         count = ceil_div(main.length, interval)
         stretch = count - counter if main.is_reversed else index(counter) - 1
@@ -134,12 +109,12 @@ class _NestBuilder:
         def entry(recurrence: Recurrence) -> Index:
             return first + length - 1 if recurrence.is_reversed else first
 
-        resuming, saving = _Writes(), _Writes()
+        resuming, saving = Writes(), Writes()
         if main.is_resumed:
             resuming.pieces += self._started(main, states, entry(main), stretch)
         for tensor in self._own(Checkpoints):
             saving.pieces.append(self._result(tensor, states[tensor.position].at(entry(main)), stretch))
-        body: list[_Writes | Trips[_Writes]] = [resuming, saving]
+        body: list[Writes | Trips[Writes]] = [resuming, saving]
         replayed: dict[Definition, _Turns] = {}
         for replay in self._region.replays:
             own = [self._turns(history, replay.along, interval, first) for history in replay.histories]
@@ -147,7 +122,7 @@ class _NestBuilder:
             replayed.update(zip(replay.histories, own, strict=True))
             inner = Counter(f"step{replay.along}")
             step = first + length - inner if replay.is_reversed else first + inner - 1
-            body.append(Trips(inner, length - 1, (self._step(replay, replayed, step),)))
+            body.append(Trips(inner, length - 1, (self._step(replay, replayed, step)[0],)))
         return Trips(counter, count, (*body, self._steps(states, sums, replayed, first, length)))
 
     def _steps(
@@ -157,30 +132,30 @@ class _NestBuilder:
         replayed: dict[Definition, _Turns],
         first: Index,
         length: Index,
-    ) -> Trips[_Writes]:
+    ) -> Trips[Writes]:
         main, counter = self._main, Counter(f"step{self._main.along}")
         step = first + length - counter if main.is_reversed else first + counter - 1
-        writes = self._step(main, {**replayed, **dict(zip(main.histories, states, strict=True))}, step)
-        assert writes.slicer is not None
+        writes, slicer = self._step(main, {**replayed, **dict(zip(main.histories, states, strict=True))}, step)
         for tensor in self._results:
             if tensor in sums:
-                term, old = writes.slicer.piece(tensor), sums[tensor].at(step)
+                term, old = slicer.piece(tensor), sums[tensor].at(step)
                 combine = _reducer(tensor).combine
                 new = define(old.shape, lambda i, c=combine, a=old, b=term: c(a.at(i), b.at(i[1:])))  # type: ignore[misc]
                 writes.pieces.append(sums[tensor].set(step + 1, new))
             elif tensor in self._region.time.dims:
-                writes.pieces.append(self._result(tensor, writes.slicer.piece(tensor), step))
-        return Trips(counter, length, (writes,))
+                writes.pieces.append(self._result(tensor, slicer.piece(tensor), step))
+        return Trips(counter, length, (Writes(writes.pieces, slicer.sizes),))
 
-    def _step(self, recurrence: Recurrence, states: dict[Definition, _Turns], step: Index) -> _Writes:
+    def _step(self, recurrence: Recurrence, states: dict[Definition, _Turns], step: Index) -> tuple[Writes, Slicer]:
         time = self._region.time
         entering = {history: turns.at(step) for history, turns in states.items()}
         slicer = Slicer(time, {**self._lanes, time: Span(step, ONE)}, entering, self._array_for)
         following = step - 1 if recurrence.is_reversed else step + 1
         pairs = zip(recurrence.histories, recurrence.opened, strict=True)
-        return _Writes([states[h].set(following, slicer.piece(new, slicer.window(h))) for h, new in pairs], slicer)
+        pieces = [states[h].set(following, slicer.piece(new, slicer.window(h))) for h, new in pairs]
+        return Writes(pieces, slicer.sizes), slicer
 
-    def _started(self, recurrence: Recurrence, states: Sequence[_Turns], step: Index, stretch: Index) -> list[_Write]:
+    def _started(self, recurrence: Recurrence, states: Sequence[_Turns], step: Index, stretch: Index) -> list[Write]:
         windows = (self._window(history, stretch) for history in recurrence.histories)
         pieces = map(self._whole.piece, recurrence.starts, windows)
         return [turns.set(step, piece) for turns, piece in zip(states, pieces, strict=True)]
@@ -209,10 +184,10 @@ class _NestBuilder:
 
     def _turns(self, history: History, along: int, count: Index | int = 2, first: Index | None = None) -> _Turns:
         shape = with_extent(shape_in(self._window(history), history.shape), along, index(count))
-        return _Turns(_Array(history, True, shape, history.dtype), along, first)
+        return _Turns(Array(history, True, shape, history.dtype), along, first)
 
     def _sum(self, tensor: Definition) -> _Turns:
-        return _Turns(_Array(tensor, True, (index(2), *shape_in(self._window(tensor), tensor.shape)), tensor.dtype), 0)
+        return _Turns(Array(tensor, True, (index(2), *shape_in(self._window(tensor), tensor.shape)), tensor.dtype), 0)
 
     def _split_by(self, tensor: Definition) -> list[Label]:
         """A reduction over lanes leaves a partial result for each block."""
@@ -226,11 +201,11 @@ class _NestBuilder:
         )
         return found or as_it_is(result.shape)
 
-    def _result_array(self, tensor: Definition) -> _Array:
+    def _result_array(self, tensor: Definition) -> Array:
         counts = [self._counts[label] for label in self._split_by(tensor)]
-        return _Array(tensor, False, (*counts, *self._arrangement(tensor).shape), tensor.dtype)
+        return Array(tensor, False, (*counts, *self._arrangement(tensor).shape), tensor.dtype)
 
-    def _result(self, tensor: Definition, piece: Definition, step: Index | None = None) -> _Write:
+    def _result(self, tensor: Definition, piece: Definition, step: Index | None = None) -> Write:
         blocks, arrangement = (
             [index(self._counters[label]) - 1 for label in self._split_by(tensor)],
             self._arrangement(tensor),
@@ -252,43 +227,21 @@ class _NestBuilder:
             or footprint.target.is_inside_kernel
             or (arrangement := arrangement_for(tensor.shape, order, reading, self._sizes, footprint.target)) is None
         ):
-            return self._operand(tensor)
+            return self._assembly.operand(tensor)
         if reading.columns is not None and arrangement.shape[0] is not ONE:
-            self._in_panels.add(tensor.shape[reading.columns])
-        return arrangement.view_of(self._operand(arrangement.copy_of(tensor)), tensor.shape)
+            self._in_panels.append(tensor.shape[reading.columns])
+        return arrangement.view_of(self._assembly.operand(arrangement.copy_of(tensor)), tensor.shape)
 
-    def _operand(self, tensor: Definition) -> _Array:
-        return self._operands.setdefault(tensor, _Array(tensor, False, tensor.shape, tensor.dtype))
-
-    def _results_of(self, body: Sequence[_Writes | Trips[_Writes]]) -> dict[Definition, Definition]:
-        own = dict.fromkeys(array for writes in leaves(body) for _, array, _ in writes.pieces if array.is_own)
-        arrays = [*self._results.values(), *self._operands.values(), *own]
-        fixed = self._fixed_sizes()
-        inputs = tuple(Input(n, replaced(a.shape, fixed), a.dtype) for n, a in enumerate(arrays))
-        given: dict[Any, Node] = {**fixed, **dict(zip(arrays, inputs, strict=True))}
-
-        def finished(steps: Iterable[_Writes | Trips[_Writes]]) -> tuple[Assignment | Trips[Assignment], ...]:
-            return tuple(
-                Trips(step.counter, step.count, finished(step.body)) if isinstance(step, Trips) else assignment(step)
-                for step in steps
-                if isinstance(step, Trips) or step.pieces
-            )
-
-        def assignment(writes: _Writes) -> Assignment:
-            pieces, places, origins = zip(*writes.pieces, strict=True)
-            largest = maximum_of(
-                [*(writes.slicer.sizes if writes.slicer else ()), *(p.numel for p in pieces)], self._sizes
-            )
-            rule = STORE_ANYTHING.settled(replaced([largest], fixed)[0])
-            program = Program(inputs, replaced(pieces, given), rule, (None,) * len(pieces))
-            return Assignment(program, tuple(map(arrays.index, places)), origins)
-
+    def _results_of(self, body: Body) -> dict[Definition, Definition]:
         grid = tuple((self._counters[label], count) for label, count in self._counts.items())
-        nest = Nest(inputs, finished(body), None if self._blocks is None else grid, fixed)
-        sweep = Sweep(
-            nest, tuple((array.shape, array.dtype) for array in self._results.values()), tuple(self._operands)
+        split = {label.extent for label in self._lanes}
+        extents = dict.fromkeys(n for history in self._region.histories for n in history.shape if n not in split)
+        others = [n for n in extents if n is not self._main.length and is_worth_fixing(n, self._sizes)]
+        fixed = as_constants([*others, *self._in_panels], [self._main.length], self._sizes)
+        results = self._assembly.sweep(
+            body, list(self._results.values()), None if self._blocks is None else grid, fixed
         )
-        return {t: self._combined(t, result) for t, result in zip(self._results, sweep.results, strict=True)}
+        return {tensor: self._combined(tensor, result) for tensor, result in zip(self._results, results, strict=True)}
 
     def _combined(self, tensor: Definition, result: LoopResult) -> Definition:
         counts, arrangement = result.shape[: len(self._split_by(tensor))], self._arrangement(tensor)
@@ -297,20 +250,6 @@ class _NestBuilder:
         shape = arrangement.shape
         total = define_reduction(_reducer(tensor), shape, counts, lambda i, blocks: result.at((*blocks, *i)))
         return arrangement.view_of(total, tensor.shape)
-
-    def _fixed_sizes(self) -> dict[Node, Index]:
-        """A step's loops are short, and cost less if their lengths are known. Such dimensions seldom change."""
-        sizes, steps = self._sizes, set(postorder([self._main.length]))
-        split = {label.extent for label in self._lanes}
-        extents = dict.fromkeys(n for history in self._region.histories for n in history.shape if n not in split)
-        return {
-            atom: index(sizes.fix(atom))
-            for extent in [*extents, *sorted(self._in_panels, key=lambda extent: extent.digest)]
-            if extent.constant is None and steps.isdisjoint(extent.children)
-            if extent in self._in_panels or (sizes.at_least(_LONGEST_FIXED, extent) and sizes.equal(extent % LANES, 0))
-            for atom in extent.children
-            if isinstance(atom, Size)
-        }
 
 
 def _reducer(tensor: Definition) -> Reducer:

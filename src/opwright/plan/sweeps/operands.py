@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from opwright.ir.definitions import Definition, define
 from opwright.ir.index import ONE, Index, Shape, index
@@ -25,7 +26,7 @@ class Arrangement:
     """Where the elements of a tensor are in another."""
 
     shape: Shape
-    place: Callable[[Shape], Shape]
+    place: Callable[[tuple[Any, ...]], tuple[Any, ...]]
     original: Callable[[Shape], Shape]
 
     def copy_of(self, tensor: Definition) -> Definition:
@@ -44,6 +45,13 @@ def time_first(shape: Shape, dim: int) -> Arrangement:
         return (i[dim], *i[:dim], *i[dim + 1 :])
 
     return Arrangement(place(shape), place, lambda i: (*i[1 : dim + 1], i[0], *i[dim + 1 :]))
+
+
+def moved_last(shape: Shape, dim: int) -> Arrangement:
+    def place(i: Shape) -> Shape:
+        return (*i[:dim], *i[dim + 1 :], i[dim])
+
+    return Arrangement(place(shape), place, lambda i: (*i[:dim], i[-1], *i[dim:-1]))
 
 
 def arrangement_for(shape: Shape, order: Order, reading: Reading, sizes: Sizes, target: Target) -> Arrangement | None:

@@ -15,13 +15,13 @@ from opwright.ir.definitions import (
     is_local,
     reads_data,
 )
-from opwright.ir.expressions import TRUE, NotNegative
+from opwright.ir.expressions import TRUE, Expr, NotNegative, operands_of
 from opwright.ir.index import ONE, ZERO, Axis, Index, N, Shape, axes_of, index, substitute
 from opwright.ir.node import Node, Steps, rewrite, run_steps
-from opwright.ir.primitives import select
+from opwright.ir.primitives import where
 from opwright.ir.recurrences import Recurrence, RecurrenceResult, State
 from opwright.ir.reductions import Reduce
-from opwright.plan.sweeps.labels import Label
+from opwright.plan.sweeps.labels import Label, exact_axis
 from opwright.plan.sweeps.operands import Reading
 
 
@@ -80,11 +80,8 @@ class Slicer:
     def _piece(self, tensor: Definition, window: Window) -> Steps[Definition]:
         if (tensor, window) not in self._pieces:
             shape = shape_in(window, tensor.shape)
-            if not self._is_stepped(tensor) and (
-                array := self._array_for(
-                    tensor, Reading(time=next((n for n, s in enumerate(window) if self._varies(s)), None))
-                )
-            ):
+            reading = Reading(time=next((dim for dim, span in enumerate(window) if self._varies(span)), None))
+            if not self._is_stepped(tensor) and (array := self._array_for(tensor, reading)):
                 origin = origin_of(window)
                 piece = define(shape, lambda i: array.at(map(Index.__add__, origin, i)))
             elif isinstance(tensor, State):
@@ -111,14 +108,10 @@ class Slicer:
             spans = {axis: span for axis, span in zip(axes_of(tensor.shape), window, strict=True) if span}
         own = {axis: index(axis.with_extent(span.extent)) for axis, span in spans.items()}
         point = {axis: span.start + own[axis] for axis, span in spans.items()}
+        known = self._known_in(tensor)
         sources: dict[Node, tuple[Definition, Shape]] = {}
-        for load in tensor.loads:
-            source = load.source
-            if not self._is_stepped(source) and (array := self._array_for(source, self._reading(tensor, load, spans))):
-                sources[load] = array, (ZERO,) * len(source.shape)
-            else:
-                read = self.window(source) if self._is_stepped(source) else _window_read(load, spans)
-                sources[load] = (yield self._piece(source, read)), origin_of(read)
+        for load in (load for load in tensor.loads if load not in known):
+            sources[load] = yield self._source(tensor, load, spans)
 
         def from_piece(original: Node, node: Node) -> Node:
             if original not in sources or not isinstance(node, Load):
@@ -127,7 +120,7 @@ class Slicer:
             return piece.at(map(Index.__sub__, node.indices, origin), node.mask)
 
         def moved(part: N) -> N:
-            return rewrite([part], from_piece, point, is_local)[part]
+            return rewrite([part], from_piece, {**point, **known}, is_local)[part]
 
         match tensor:
             case Scatter():
@@ -141,10 +134,27 @@ class Slicer:
                 term = moved(whole.body)
                 for axis in (axis for axis in whole.over if axis in spans and spans[axis].overlap is not ZERO):
                     is_new = NotNegative.build(own[axis] - spans[axis].overlap)
-                    term = select(is_new, term, whole.reducer.identity(term.dtype))
+                    identity, choice = whole.reducer.identity(term.dtype), operands_of(term, where)
+                    term = (
+                        where(choice[0] & is_new, *choice[1:])
+                        if choice and choice[2] is identity
+                        else where(is_new, term, identity)
+                    )
                 return Define(shape, Reduce.build(whole.reducer, tuple(own.get(a, a) for a in whole.over), term))
         assert isinstance(tensor, Define)
         return Define(shape, moved(tensor.body))
+
+    def _known_in(self, tensor: Definition) -> Mapping[Node, Expr]:
+        """The nodes of its expressions whose values are known in this piece."""
+        return {}
+
+    def _source(self, reader: Definition, load: Load, spans: Mapping[Axis, Span]) -> Steps[tuple[Definition, Shape]]:
+        """What a load reads from, and where that starts in its source."""
+        source = load.source
+        if not self._is_stepped(source) and (array := self._array_for(source, self._reading(reader, load, spans))):
+            return array, (ZERO,) * len(source.shape)
+        window = self.window(source) if self._is_stepped(source) else window_read(load, spans)
+        return (yield self._piece(source, window)), origin_of(window)
 
     def _reading(self, reader: Definition, load: Load, spans: Mapping[Axis, Span]) -> Reading:
         stepping = {axis for axis, span in spans.items() if self._varies(span)}
@@ -153,17 +163,14 @@ class Slicer:
             return Reading(time=dims[0] if len(dims) == 1 else None)
         kept = [axis for axis in axes_of(reader.shape) if axis.extent is not ONE]
         is_weight = self._is_stepped(reader) and isinstance(reader, Define) and not load.axes <= set(kept)
-        dims = (
-            [
-                dim
-                for dim, i in enumerate(load.indices)
-                if i.atom is kept[-1] and load.source.shape[dim] is kept[-1].extent
-            ]
-            if kept
-            else []
-        )
-        is_whole = is_weight and len(dims) == 1 and kept[-1] not in spans and load.mask is TRUE
-        return Reading(is_invariant=True, columns=dims[0] if is_whole else None)
+        if not (kept and is_weight and kept[-1] not in spans and load.mask is TRUE):
+            return Reading(is_invariant=True)
+        dims = [
+            dim
+            for dim, pair in enumerate(zip(load.indices, load.source.shape, strict=True))
+            if exact_axis(*pair) is kept[-1]
+        ]
+        return Reading(is_invariant=True, columns=dims[0] if len(dims) == 1 else None)
 
     def _varies(self, span: Span | None) -> bool:
         """From step to step."""
@@ -172,7 +179,7 @@ class Slicer:
         return not set(self._step.children).isdisjoint(span.start.children)
 
 
-def _window_read(load: Load, spans: Mapping[Axis, Span]) -> Window:
+def window_read(load: Load, spans: Mapping[Axis, Span]) -> Window:
     """No piece of it leaves the source, whatever the load's mask."""
 
     def span_of(position: Index, extent: Index) -> Span | None:

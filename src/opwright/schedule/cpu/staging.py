@@ -18,6 +18,7 @@ from opwright.schedule.record import Schedule, Strategy
 
 _WORTH_KEEPING = 10  # operations
 _NESTED = 1000
+_CACHED_PANEL = 16 << 10  # bytes
 
 
 def stage_between_passes(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> Scheduled:
@@ -169,9 +170,12 @@ class _LoopStager:
 
 
 def _is_panel(load: Load, vector: Axis, over: tuple[Axis, ...], schedule: Schedule) -> bool:
-    """Whether it lies in memory just as its stage would."""
-    offset, width = load.indices[0], index(schedule.step(vector))
-    return load.mask is TRUE and offset.stride(vector) is ONE and [offset.stride(axis) for axis in over] == [width]
+    """Whether it lies in memory as its stage would, or in so little that the first cache holds it anyway."""
+    offset, stride = load.indices[0], load.indices[0].stride(over[0])
+    if load.mask is not TRUE or offset.stride(vector) is not ONE or len(over) > 1 or stride is None:
+        return False
+    span = (stride * over[0].extent * load.dtype.size).constant
+    return stride.constant == schedule.step(vector) or (span is not None and 0 < span <= _CACHED_PANEL)
 
 
 def _stage_in_own_loops(node: Expr, over: tuple[Axis, ...], schedule: Schedule) -> tuple[Stage, Schedule]:

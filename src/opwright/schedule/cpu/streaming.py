@@ -1,12 +1,13 @@
 """The Map, Row and Scatter strategies: walk memory in order, in vectors along the contiguous axis."""
 
 from opwright.ir.definitions import Load
-from opwright.ir.expressions import TRUE
+from opwright.ir.expressions import TRUE, Apply
 from opwright.ir.index import ONE, Axis, Index, volume
 from opwright.ir.kernel.buckets import PARALLEL_WORK
 from opwright.ir.kernel.nodes import Kernel, NestedAxis
 from opwright.ir.kernel.segments import ragged_axes
 from opwright.ir.kernel.traits import best_vector_axis, contiguity, cost, crossed_axis, is_gathered, memory_order
+from opwright.ir.primitives import div
 from opwright.ir.sizes import Sizes
 from opwright.schedule.cpu.tiles import lanes_for_sums
 from opwright.schedule.cpu.vectors import lanes
@@ -74,6 +75,8 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
         ):
             # A short row is one long chain of dependent steps, so several rows go side by side.
             unroll = {outer[-1]: 4}
+        elif target.is_inside_kernel and kernel.rows is None and _is_costly_alone(kernel, best, order):
+            order = [best, *(axis for axis in order if axis is not best)]  # all is in cache, so any order will do
         elif kernel.summed and best not in kernel.summed and not kernel.reductions and body <= 16:
             # Several rows at a time, so that the sums in memory are read and written less often.
             unroll = {best: 2, [axis for axis in order if axis in kernel.summed][-1]: 4}
@@ -113,6 +116,12 @@ def _rival_runs(kernel: Kernel, vector: Axis, sizes: Sizes) -> list[Axis]:
     runs = dict.fromkeys(axis for offset in whole for axis in kernel.axes if offset.stride(axis) is vector.extent)
     is_worth_it = len(runs) == 2 and sizes.at_least(_SHORT_RUN, vector.extent)
     return list(runs) if is_worth_it and sizes.at_least(volume(runs) * vector.extent, _UNCACHED) else []
+
+
+def _is_costly_alone(kernel: Kernel, vector: Axis, order: list[Axis]) -> bool:
+    """Whether the loops around the vectors would repeat a division, or more, that does not depend on them."""
+    alone = [node for node in kernel.nodes if node.axes == {vector} and isinstance(node, Apply)]
+    return len(order) > 1 and set(kernel.outer) == set(order) and cost(alone) >= div.cost
 
 
 def _with_last(order: list[Axis], *last: Axis) -> list[Axis]:

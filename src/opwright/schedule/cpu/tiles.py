@@ -100,6 +100,8 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
             prefetch[serial[-1]] = _AHEAD  # nor does it follow a transposed operand, whose terms each have a line
     schedule = Schedule(Strategy.TILE, tuple(order), tuple(grid), frozenset([vector]), width, unroll, prefetch=prefetch)
     # A row alone waits for its own sums, and takes as long as four.
+    if row and target.is_inside_kernel and (left := (row.extent.constant or 0) % rows) > 1:
+        return replace(schedule, remainder_steps={row: left})
     is_worth_it = row and rows > 4 and not nested and is_long and not is_image and not target.compiles_slowly
     return (
         replace(schedule, remainder_steps={row: 2})
