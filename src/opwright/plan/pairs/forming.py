@@ -27,7 +27,7 @@ from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import detach, eq
 from opwright.ir.reductions import MAX, MIN, Reduce
 from opwright.ir.sizes import Sizes
-from opwright.plan.cost import cost_of_element
+from opwright.plan.cost import BYTE_PRICE, WORKING_BYTES, cost_of_element
 from opwright.plan.draft import Draft
 from opwright.plan.pairs.classes import parts_for_each_pair
 from opwright.plan.pairs.masks import Mask, Masks
@@ -48,7 +48,8 @@ def block_pairs(draft: Draft) -> None:
 def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[Program, set[Definition]]:
     """And the pairwise tensors, of the program as it was given, that are now computed in blocks."""
     blocked: set[Definition] = set()
-    if not target.has_simd_registers or target.is_inside_kernel or not any(_seeds(program, sizes)):
+    has_room = program.memory.limit is None or program.memory.limit >= WORKING_BYTES // 2  # for the threads' strips
+    if not target.has_simd_registers or target.is_inside_kernel or not has_room or not any(_seeds(program, sizes)):
         return program, blocked
     given, originals = program, {tensor: tensor for tensor in program.definitions}
     passed_over: set[Definition] = set()
@@ -187,4 +188,6 @@ def _shares_products(region: PairRegion, program: Program, sizes: Sizes) -> bool
         map(region.columns.is_reduced_by, region.roots)
     )
     is_large = sizes.at_least(region.seed.numel * 2, program.memory.allowance)
-    return bool(region.products) and has_both and is_large and _is_narrow(region, sizes)
+    storing = 2 * region.seed.dtype.size * BYTE_PRICE  # a pair and its gradient, in place of computing the pair again
+    is_cheap = all(sizes.at_least(storing, _cost_of_pair([tensor], region)) for tensor in region.products)
+    return bool(region.products) and has_both and is_large and is_cheap and _is_narrow(region, sizes)
