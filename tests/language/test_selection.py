@@ -39,7 +39,7 @@ def test_values_and_two_derivatives(shape):
     assert_all_conform(FORMULAS, torch.randn(shape), torch.randn(shape), order=2)
 
 
-@pytest.mark.parametrize("length", [1, 2, 33, 64, 65, 200, 2049, pytest.param(70_001, marks=THOROUGH)])
+@pytest.mark.parametrize("length", [1, 33, 65, 200, *(pytest.param(n, marks=THOROUGH) for n in (2, 64, 2049, 70_001))])
 def test_a_sort_is_stable(length):
     x = awkward(3, length)
     values, indices = OPS["sort"](x, descending=length % 2 == 1)

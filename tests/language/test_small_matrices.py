@@ -49,6 +49,7 @@ def test_both_triangles_of_a_factor_get_pytorchs_gradient():
     assert_all_conform(formulas, (matrices(3, side=2) + 9).tril(), torch.randn(3, 2, 5).double())
 
 
+@pytest.mark.thorough
 def test_the_largest_side():
     assert_conforms(formula("torch.linalg.inv(x)", "x"), matrices(3, side=8, dtype=torch.float32))
 

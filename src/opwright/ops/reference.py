@@ -38,13 +38,15 @@ class OnCpu(TorchFunctionMode):
 
 
 def _stable_topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    parts = torch.sort(input, dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([part.narrow(dim, 0, k) if input.ndim else part for part in parts])
+    ordered = torch.sort(input, dim=dim, descending=largest, stable=True)
+    values, indices = (part.narrow(dim, 0, k) if input.ndim else part for part in ordered)
+    return torch.return_types.topk((values, indices))
 
 
 def _stable_kthvalue(input: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    parts = [part.narrow(dim, k - 1, 1) if input.ndim else part for part in _stable_topk(input, k, dim, False)]
-    return torch.return_types.kthvalue([part if keepdim else part.squeeze(dim) for part in parts])
+    last = (part.narrow(dim, k - 1, 1) if input.ndim else part for part in _stable_topk(input, k, dim, False))
+    values, indices = (part if keepdim else part.squeeze(dim) for part in last)
+    return torch.return_types.kthvalue((values, indices))
 
 
 # PyTorch's own break ties in no fixed order, and an op's as a stable sort does.
