@@ -366,6 +366,13 @@ def tells_the_time(x, h, w):
 
 
 @loop()
+def counts_down(x, h, w):
+    for t in reversed(range(x.shape[0])):
+        h = h * 0.5 + (x[t] * (t * 0.1)).sin() + x[t] * (1 / (t + 1)) + 0.9**t
+    return h
+
+
+@loop()
 def looks_up(x, h, w):
     tokens = (x[:, :, 0] > 0).long() + 2 * (x[:, :, 1] > 0)
     best = torch.zeros(3, dtype=torch.long)

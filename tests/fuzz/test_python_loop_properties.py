@@ -18,7 +18,7 @@ STEADY = ["x[t]", "rows[t]", "x[-1 - t]", "x[n - 1 - t]", "x[t - 1]", "x[0]", "x
 STEADY += ["ys[-1]", "ys[-2]", "ys[0]", "out[t - 1].clone()", "out[t].clone()", "before[t]", "before[n - 1 - t]"]
 UNSTEADY = ["x[t // 2]", "x[min(t, 20)]", "x[t % 3]", "x[t:t+3].sum(0)", "ys[len(ys) // 2]", "x[t - 9]"]
 UNSTEADY += ["out.mean(0)", "out[0].clone()", "before[t // 2 * 2]"]
-NUMBERS = ["0.5", "-0.25", "(t - 3) / n", "t * 0.01", "(t % 2)", "0.9**t", "(t < 9)", "1 / (t + 1)", "(t - 5) * 0.0"]
+NUMBERS = ["0.5", "-0.25", "(t - 3) / n", "t * 0.01", "(t % 2)", "0.9**t", "(t < 9)", "1 / (t + 1)", "t**0.5", "(t - 5) * 0.0"]
 FORMULAS = [
     "({} + {})",
     "({} - {})",

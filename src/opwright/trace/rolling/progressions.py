@@ -34,12 +34,27 @@ def affine(step: Index, first: Any, slope: Any) -> Index:
     return step * slope + first
 
 
-def _product(step: Index, first: float, factor: float) -> Expr:
-    return (scalar(step, FLOAT64) + first) * factor
+def _count(step: Index, first: Any, direction: int) -> Expr:
+    """The loop's own variable, as a float."""
+    if isinstance(first, float):
+        return scalar(step * direction, FLOAT64) + first
+    return scalar(step * direction + first, FLOAT64)
 
 
-def _quotient(step: Index, first: float, divisor: Any) -> Expr:
-    return (scalar(step, FLOAT64) + first) / scalar(divisor, FLOAT64)
+def _product(step: Index, first: Any, direction: int, factor: float) -> Expr:
+    return _count(step, first, direction) * factor
+
+
+def _quotient(step: Index, first: Any, direction: int, divisor: Any) -> Expr:
+    return _count(step, first, direction) / scalar(divisor, FLOAT64)
+
+
+def _reciprocal(step: Index, first: Any, direction: int, dividend: float) -> Expr:
+    return dividend / _count(step, first, direction)
+
+
+def _power(step: Index, first: Any, direction: int, base: float) -> Expr:
+    return power(scalar(base, FLOAT64), _count(step, first, direction))
 
 
 def _sum(step: Index, first: float, slope: float) -> Expr:
@@ -116,21 +131,30 @@ def _guesses(values: np.ndarray) -> Iterator[tuple[Formula, Numbers, Any]]:
     steps, count = np.arange(len(values), dtype=np.float64), len(values)
     for at in (count // 2, count // 4):
         yield constant, (float(values[at]),), values[at]
-    for low, high in ((0, count - 1), (count // 2, count - 2)):
-        slope = (values[high] - values[low]) / (high - low)
-        if not (math.isfinite(slope) and slope):
-            continue
-        first = round((values[low] / slope - low) * 2, 0) / 2  # as in (t + 0.5) * dt
-        for divisor in _near(1 / slope):
-            whole = Length(divisor) if divisor.is_integer() and 0 < divisor < 2**31 else divisor
-            yield _quotient, (float(first), whole), (steps + first) / divisor
-        for factor in _near(slope):
-            yield _product, (float(first), factor), (steps + first) * factor
-            for start in _near(values[low] - low * factor):
-                yield _sum, (start, factor), steps * factor + start
+
+    def counts(line: np.ndarray, low: int, high: int) -> Iterator[tuple[tuple[Any, int], np.ndarray, float]]:
+        """Ways to read the line as a count times a factor, first with the factor positive."""
+        slope = (line[high] - line[low]) / (high - low)
+        if math.isfinite(slope) and slope and math.isfinite(offset := line[low] / slope - low) and abs(offset) < 2**31:
+            for direction in (1, -1) if slope > 0 else (-1, 1):
+                first = round(offset * direction * 2) / 2  # as in (t + 0.5) * dt
+                own = Length(first) if first.is_integer() else first
+                yield (own, direction), steps * direction + first + 0.0, slope * direction
+
+    for span in ((0, count - 1), (count // 2, count - 2)):
+        for start, line, slope in counts(values, *span):
+            for divisor in _near(1 / slope):
+                whole = Length(divisor) if divisor.is_integer() and 0 < divisor < 2**31 else divisor
+                yield _quotient, (*start, whole), line / divisor
+            yield from ((_product, (*start, factor), line * factor) for factor in _near(slope))
+        for start, line, slope in counts(1 / values, *span):
+            yield from ((_reciprocal, (*start, dividend), dividend / line) for dividend in _near(1 / slope))
+        for start, line, slope in sorted(counts(np.log(values), *span), key=lambda way: way[1].sum() < 0):
+            yield from ((_power, (*start, base), base**line) for base in _near(np.exp(slope)))
+        for slope in _near((values[span[1]] - values[span[0]]) / (span[1] - span[0])):
+            yield from ((_sum, (at, slope), steps * slope + at) for at in _near(values[span[0]] - span[0] * slope))
     if values[0] and values[1] / values[0] > 0:
-        for ratio in _near(values[1] / values[0]):
-            yield _geometric, (float(values[0]), ratio), ratio**steps * values[0]
+        yield from ((_geometric, (float(values[0]), r), r**steps * values[0]) for r in _near(values[1] / values[0]))
 
 
 def _near(number: Any) -> list[float]:
