@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import opwright as ow
 
@@ -132,6 +133,15 @@ def slices_of_one(x, h, w):
         h = h * 0.5 + x[:, t : t + 1]
         ys += [h]
     return torch.cat(ys, 1)
+
+
+@loop()
+def grows_its_output(x, h, w):
+    out = x.new_empty(3, 0, 4)
+    for row in x:
+        h = h * 0.5 + row
+        out = torch.cat([out, h[:, None]], dim=1)
+    return out
 
 
 @loop()
@@ -451,6 +461,13 @@ def _(gradient, v):
 def has_a_registered_backward(x, h, w):
     for row in x:
         h = rounded(h * 0.5 + row) * 0.5 + row
+    return h
+
+
+@loop()
+def checkpoints_each_step(x, h, w):
+    for row in x:
+        h = checkpoint(lambda h, row: (h @ w + row).tanh(), h, row, use_reentrant=False)
     return h
 
 

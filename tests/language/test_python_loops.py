@@ -17,7 +17,7 @@ from opwright.trace.rolling import tape
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be rolled up")
 
-COMPILED = ["batch_first", "backwards", "reads_its_output", "spikes"]  # by default; the rest take the interpreter
+COMPILED = ["backwards", "spikes"]  # by default; the rest take the interpreter
 
 
 def arguments(length, dtype=torch.float32):

@@ -117,9 +117,6 @@ class Cell:
         """Whether it matters which elements a write changes."""
         return self._memory.log is not None and self._memory.log.is_patched
 
-    def shares_memory_with(self, other: "Cell") -> bool:
-        return self._memory is other._memory
-
     def is_data_of(self, other: "Cell") -> bool:
         return self._parent is other and self._shows is Visibility.UNSEEN
 
@@ -144,6 +141,10 @@ class Cell:
             value = cell._value = view(value)
             cell._seen = cell._memory.version
         return value
+
+    def restate(self, value: Value) -> None:
+        """Hold another form of the value that was just read. This is no write."""
+        self._value = value
 
     def write(self, value: Value, patch: Scatter | None = None, visibility: Visibility = Visibility.RECORDED) -> None:
         """`patch` is what turns the present value into `value`, if that is known."""

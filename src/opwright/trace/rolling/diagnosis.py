@@ -44,7 +44,7 @@ def _reason(context: TraceContext, column: Sequence[Call]) -> str | None:
     if _reads_many_inputs(column):
         return "each step reads another tensor. Stack those, and index the stack"
     if _reads_many_leaves(column):
-        return "each step has a scan, a recurrent layer or a checkpoint of its own"
+        return "each step has a scan or a recurrent layer of its own"
     alike = [call for call in column if call.form is column[half].form]
     for numbers in zip(*(call.numbers for call in alike), strict=True) if len(alike) > half else ():
         start, stop = longest_run(fit(context, numbers, is_rounded=True).holds)

@@ -31,10 +31,18 @@ class Join(NamedTuple):
     is_stack: bool
 
 
+def _name_of(function: Function) -> str | None:
+    lowering = function.lowering.function if isinstance(function, Operator) else getattr(function, "function", None)
+    return _NAMES.get(lowering)  # type: ignore[arg-type]
+
+
+def is_join(function: Function) -> bool:
+    return _name_of(function) is not None
+
+
 def as_join(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Join | None:
     """The tensors among `args` are calls. None for any other function, and for arguments that may be in error."""
-    lowering = function.lowering.function if isinstance(function, Operator) else getattr(function, "function", None)
-    name = _NAMES.get(lowering)  # type: ignore[arg-type]
+    name = _name_of(function)
     if name is None or not args or not isinstance(args[0], list | tuple) or len(args) + len(kwargs) > 2:
         return None
     if not all(isinstance(memory_of(item), Call) for item in args[0]) or not set(kwargs) <= {"dim"}:

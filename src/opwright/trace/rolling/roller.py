@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opwright.trace.rolling.appends import with_one_join
 from opwright.trace.rolling.calls import FEWEST_STEPS, Call
 from opwright.trace.rolling.domains import REFUSALS
 from opwright.trace.rolling.lengths import Lengths
@@ -44,8 +45,10 @@ def rolled(
     def ends() -> list[Any]:
         return [_renamed(root, renamings) for root in roots]
 
-    if (forwarded := forwarder.rewritten(tape, roots)) is not None:
-        tape, renamings = forwarded, [forwarder.new]
+    if (joined := with_one_join(recorder, tape, roots)) is not None:
+        tape, renamings = joined[0], [joined[1]]
+    if (forwarded := forwarder.rewritten(tape, ends())) is not None:
+        tape, renamings = forwarded, [*renamings, forwarder.new]
     while loops := _loops_in(tape, recorder, likeness := Likeness(context)):
         rewriter = Rewriter(recorder, likeness, lengths)
         tape = rewriter.rewritten(tape, loops, ends())
