@@ -199,6 +199,7 @@ class Tracer:
             modes.restore()
             self._context.has_ended, self._context.tape = True, None
             self._settle_numbers()
+            self._context.stand_ins = [each for each in self._context.stand_ins if each() is not None]
 
         try:
             return then_always(work, clean_up)

@@ -32,8 +32,8 @@ class Lengths:
         new: dict[Call, Call] = {}
         for call in postorder(roots, lambda call: call.operands):
             operands = tuple(map(new.__getitem__, call.operands))
-            is_index = is_subscript(call) or isinstance(call.form.function, Loop)
-            numbers = tuple(self._number(number, is_index) for number in call.numbers)
+            is_index, is_loop = is_subscript(call), isinstance(call.form.function, Loop)
+            numbers = tuple(self._number(n, is_index or (is_loop and isinstance(n, Index))) for n in call.numbers)
             is_kept = is_fresh(call.form) or (operands, numbers) == (call.operands, call.numbers)
             new[call] = call if is_kept else Call(call.form, operands, numbers, call.kind)
         return new

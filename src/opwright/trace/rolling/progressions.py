@@ -36,7 +36,7 @@ def affine(step: Index, first: Any, slope: Any) -> Index:
 
 def _count(step: Index, first: Any, direction: int) -> Expr:
     """The loop's own variable, as a float."""
-    if isinstance(first, float):
+    if isinstance(first, float | Expr):
         return scalar(step * direction, FLOAT64) + first
     return scalar(step * direction + first, FLOAT64)
 
