@@ -18,6 +18,7 @@ from opwright.ocl.kernels import (
     embedding_bags,
     geometry,
     optimizers,
+    recurrences,
     sampling,
     selection,
     transformer_layers,

@@ -17,7 +17,7 @@ _ONLY_FOR_THE_CPU = (
     "_saturate_weight_to_fp16 _sobol_engine_draw _sobol_engine_ff_ _sobol_engine_initialize_state_ "
     "_sobol_engine_scramble_"
 )
-_WITH_SIZES_SECOND = "gru.data lstm.data rnn_relu.data rnn_tanh.data _reshape_from_tensor"
+_WITH_SIZES_SECOND = "_reshape_from_tensor"
 
 
 def _refuse(operator: Operator, /, *args: Any, **kwargs: Any) -> NoReturn:

@@ -66,12 +66,11 @@ def _padded(cell: Cell, x: Tensor, hx: Any, *settings: Any) -> tuple[Tensor, ...
 def _packed(cell: Cell, data: Tensor, batch_sizes: Tensor, hx: Any, *settings: Any) -> tuple[Tensor, ...]:
     """`data` has the first `batch_sizes[t]` members of the batch for each step `t` in turn."""
     members = torch.arange((hx if isinstance(hx, Tensor) else hx[0]).shape[1])
-    ends, rows = batch_sizes.cumsum(0), torch.arange(data.shape[0])
-    starts, is_live = ends - batch_sizes, members < batch_sizes[:, None]
-    x = data[torch.where(is_live, starts[:, None] + members, 0)]
-    output, *state = _stacked(cell, x, is_live[..., None], hx, *settings)
-    steps = torch.searchsorted(ends, rows, right=True)
-    return output[steps, rows - starts[steps]], *state
+    starts, is_live, count = batch_sizes.cumsum(0) - batch_sizes, members < batch_sizes[:, None], data.shape[0]
+    rows = starts[:, None] + members
+    output, *state = _stacked(cell, data[rows.where(is_live, 0)], is_live[..., None], hx, *settings)
+    packed = output.new_zeros((count + 1, output.shape[-1]))  # what is not live goes to the last row
+    return packed.index_put((rows.where(is_live, count),), output, accumulate=True)[:count], *state
 
 
 def _stacked(
