@@ -6,10 +6,11 @@ enters it. They may have one step more than the scan, or fewer.
 
 from typing import Any
 
-from opwright.ir.definitions import Carry, Define, Definition, Load, Program, Scan, is_local, loads_in
+from opwright.ir.definitions import Carry, Define, Definition, Load, Program, Scan, domain_of, is_local, loads_in
 from opwright.ir.expressions import Expr, within
-from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, axes_of, index, indices_of
+from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, axes_of, index, indices_of, volume
 from opwright.ir.inlining import open_load, under_mask
+from opwright.ir.kernel.buckets import REUSE
 from opwright.ir.node import Node, rewrite
 from opwright.ir.primitives import where
 from opwright.ir.recurrences import Recurrence, State
@@ -23,11 +24,21 @@ def with_recurrences_for_scans(program: Program, sizes: Sizes) -> Program:
     kept: set[Definition] = set()
     while scan := next((t for t in reversed(program.definitions) if isinstance(t, Scan) and t not in kept), None):
         is_large = not sizes.at_least(program.memory.allowance, scan.numel)
-        if is_large and (changed := _replaced(scan, program)) is not None:
+        if (
+            is_large
+            and not _has_wide_products(program, scan, sizes)
+            and (changed := _replaced(scan, program)) is not None
+        ):
             program = changed
         else:
             kept.add(scan)
     return program
+
+
+def _has_wide_products(program: Program, scan: Scan, sizes: Sizes) -> bool:
+    """A step at a time, they would be products by a vector, which are several times slower."""
+    sums = (tensor for tensor in program.definitions if isinstance(tensor, Define) and tensor.is_reduction)
+    return any(not sizes.at_least(scan.numel * REUSE, volume(domain_of(tensor))) for tensor in sums)
 
 
 def _replaced(scan: Scan, program: Program) -> Program | None:

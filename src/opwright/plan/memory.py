@@ -21,6 +21,7 @@ from opwright.ir.definitions import (
     MemoryRule,
     Opaque,
     Program,
+    Scan,
     definitions_under,
 )
 from opwright.ir.index import ZERO, Index, index, total
@@ -165,7 +166,12 @@ class MemoryChoice:
         if self._rule.limit is not None:
             return index(self._rule.limit)
         return maximum_of(
-            [index(WORKING_BYTES), self._allowance * 4, *(bytes_of(t) * 8 for t in self._forced)], self._sizes
+            [
+                index(WORKING_BYTES),
+                self._allowance * 4,
+                *(bytes_of(t) * 8 for t in self._forced if not isinstance(t, Scan)),
+            ],
+            self._sizes,
         )
 
     def _price(self, candidate: Candidate) -> Index:

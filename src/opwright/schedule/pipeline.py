@@ -5,6 +5,7 @@ from opwright.schedule.context import Pass, ScheduleContext, Scheduled
 from opwright.schedule.cpu import blocking, split_reductions, staging, unrolling
 from opwright.schedule.cpu import strategies as cpu_strategies
 from opwright.schedule.cpu.online_softmax import stage_rows
+from opwright.schedule.cpu.scatter_strips import widen_strips
 from opwright.schedule.gpu import addressing, owners
 from opwright.schedule.gpu import strategies as gpu_strategies
 from opwright.schedule.passes.accumulation import block_sums, widen_positions
@@ -16,6 +17,7 @@ SIMD_PASSES: tuple[Pass, ...] = (
     widen_positions,
     cpu_strategies.choose_strategy,
     unrolling.apply_choices,
+    widen_strips,
     split_reductions.split_range,
     blocking.block_for_caches,
     end_loops_at_counts,

@@ -15,7 +15,10 @@ def lower_writes(writes: list[Write], scopes: Scopes, values: Values, target: Ta
     access = values.access
     if target.runs_in_lockstep and all(write.reducer and _is_one_update(write, scopes) for write in writes):
         for write in writes:
-            _accumulate_if_owned(write, scopes, values)
+            _write_if_wanted(write, scopes, values, target)
+        return
+    if target.has_simd_registers and len(writes) == 1 and _masks_whole_vectors(writes[0], scopes):
+        _write_if_wanted(writes[0], scopes, values, target)
         return
     for write in (
         writes if target.runs_in_lockstep else ()
@@ -67,8 +70,15 @@ def _is_one_update(write: Write, scopes: Scopes) -> bool:
     return is_in_loop and scopes.vector is None and len(scopes.copies(write.loops)) == 1
 
 
-def _accumulate_if_owned(write: Write, scopes: Scopes, values: Values) -> None:
-    """Most of a scatter's updates belong to other work-items, so a branch passes over them."""
+def _masks_whole_vectors(write: Write, scopes: Scopes) -> bool:
+    """Then a branch is better than a masked store, which some CPUs take many cycles over."""
+    is_one_test = scopes.vector_of(write.mask.axes) is None and len(scopes.copies(write.mask.axes)) == 1
+    is_innermost = scopes.vector is scopes.current and len(scopes.copies(write.loops)) == 1
+    return write.mask is not TRUE and is_one_test and is_innermost
+
+
+def _write_if_wanted(write: Write, scopes: Scopes, values: Values, target: Target) -> None:
+    """On a GPU most of a scatter's updates belong to other work-items, and a branch passes over them."""
     scope = scopes.current
     for node in local_nodes([write]):
         if isinstance(node, Apply) and node.primitive in CHECKS and node.axes <= scopes.by_axis.keys():
@@ -76,7 +86,10 @@ def _accumulate_if_owned(write: Write, scopes: Scopes, values: Values) -> None:
     build, known = scope.builder, scope.values
     with build.when(values.of(write.mask, FIRST)[0]) as inner:
         scope.builder, scope.values = inner, dict(known)
-        _accumulate(write.changed(mask=TRUE), scopes, values)
+        if write.reducer:
+            _accumulate(write.changed(mask=TRUE), scopes, values)
+        else:
+            lower_writes([write.changed(mask=TRUE)], scopes, values, target)
         scope.builder, scope.values = build, known
 
 

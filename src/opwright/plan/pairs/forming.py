@@ -188,6 +188,6 @@ def _shares_products(region: PairRegion, program: Program, sizes: Sizes) -> bool
         map(region.columns.is_reduced_by, region.roots)
     )
     is_large = sizes.at_least(region.seed.numel * 2, program.memory.allowance)
-    storing = 2 * region.seed.dtype.size * BYTE_PRICE  # a pair and its gradient, in place of computing the pair again
+    storing = len(region.products) * region.seed.dtype.size * BYTE_PRICE  # in place of computing one of them again
     is_cheap = all(sizes.at_least(storing, _cost_of_pair([tensor], region)) for tensor in region.products)
     return bool(region.products) and has_both and is_large and is_cheap and _is_narrow(region, sizes)
