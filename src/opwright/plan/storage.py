@@ -43,7 +43,8 @@ _LITTLE_WORK = 8  # the same for another loop inside a kernel
 
 
 def choose_storage(draft: Draft) -> None:
-    draft.never_read = summed_products(draft.program, draft.sizes)
+    # A sum in a sweep's step may be one that another kernel nests.
+    draft.never_read = summed_products(draft.program, draft.sizes, draft.target.is_inside_kernel)
     draft.stored = stored_definitions(draft.program, draft.never_read, draft.sizes, draft.target)
 
 

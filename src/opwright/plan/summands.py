@@ -15,7 +15,7 @@ from opwright.plan.statements import is_tiny_reduction
 _MOST_NODES = 100  # a chain of choices between shifted copies doubles at each link, and so has to be stored somewhere
 
 
-def summed_products(program: Program, sizes: Sizes) -> set[Definition]:
+def summed_products(program: Program, sizes: Sizes, of_every_sum: bool = False) -> set[Definition]:
     """With the views, masks and signs between each product and its sum."""
 
     def parts(node: Node) -> tuple[Node, ...]:
@@ -40,7 +40,9 @@ def summed_products(program: Program, sizes: Sizes) -> set[Definition]:
         for tensor in program.definitions
         if isinstance(tensor, Define) and isinstance(tensor.body, Reduce)
         if tensor.body.reducer is SUM and tensor.dtype.is_float
-        if is_tiny_reduction(tensor, sizes) or not sizes.at_least(program.memory.allowance, tensor.numel)
+        if of_every_sum
+        or is_tiny_reduction(tensor, sizes)
+        or not sizes.at_least(program.memory.allowance, tensor.numel)
     ]
     written_out: dict[Node, int] = {}  # how many nodes lie between each and its products, or 0 if it has none
     for node in postorder(terms, parts):

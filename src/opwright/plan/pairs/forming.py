@@ -6,7 +6,7 @@ attention's backward: nested in each of them, it would be computed once for each
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import permutations
+from itertools import chain, permutations
 
 from opwright.ir.definitions import (
     Define,
@@ -20,17 +20,15 @@ from opwright.ir.definitions import (
     local_nodes,
 )
 from opwright.ir.dtypes import BOOL
-from opwright.ir.expressions import Apply, operands_of
+from opwright.ir.expressions import Apply, Expr
 from opwright.ir.index import ONE, Axis, Index, total, volume
 from opwright.ir.kernel.buckets import COSTLY
 from opwright.ir.node import Node, postorder, rewrite
-from opwright.ir.primitives import detach, eq
-from opwright.ir.reductions import MAX, MIN, Reduce
 from opwright.ir.sizes import Sizes
 from opwright.plan.cost import BYTE_PRICE, WORKING_BYTES, cost_of_element
 from opwright.plan.draft import Draft
 from opwright.plan.pairs.classes import parts_for_each_pair
-from opwright.plan.pairs.masks import Mask, Masks
+from opwright.plan.pairs.masks import Masks
 from opwright.plan.pairs.nests import BLOCK, in_blocks
 from opwright.plan.pairs.region import PairRegion, region_from
 from opwright.plan.sweeps.footprint import Footprint
@@ -70,10 +68,15 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
         if not _can_block(region, program, sizes):
             continue
         masks = Masks(region)
-        used = [mask for mask in masks.found if _repays(mask, masks, region, sizes)]
-        if used or _shares_products(region, program, sizes):
+        repays = partial(_repays, masks=masks, region=region, sizes=sizes)
+        used = [mask for mask in masks.found if repays(mask.removes)]
+        # A part of a mask that costs too much as a whole can still empty blocks.
+        removals = [
+            part for mask in masks.found for part in ([mask.removes] if mask in used else filter(repays, mask.cases))
+        ]
+        if removals or _shares_products(region, program, sizes):
             blocked.update(originals.get(tensor, tensor) for tensor in region.pairs)
-            program = rewritten(None, in_blocks(region, masks, used, Footprint(program, sizes, target)))
+            program = rewritten(None, in_blocks(region, masks, used, removals, Footprint(program, sizes, target)))
     return program if blocked else given, blocked
 
 
@@ -86,24 +89,24 @@ def _named(original: Node, node: Node, sizes: Sizes) -> Node:
     if not (isinstance(node, Apply) and node.primitive.cost >= COSTLY and len(node.operands) == 1):
         return node
     (load,) = node.operands
-    if not (isinstance(load, Load) and _has_long_sides(load.source, sizes)):
+    if not (isinstance(load, Load) and _sides(load.source, sizes)):
         return node
     return Define(load.source.shape, node.primitive(load.source.element)).at(load.indices, load.mask)
 
 
 def _widest_region(seeds: list[Definition], program: Program, sizes: Sizes) -> PairRegion | None:
     """Either side may be the rows."""
-    starts = [seed for seed in dict.fromkeys(seeds) if _has_long_sides(seed, sizes)]
-    regions = (region_from(seed, *sides, program, sizes) for seed in starts for sides in permutations(_sides(seed), 2))
+    starts = ((seed, sides) for seed in dict.fromkeys(seeds) for sides in permutations(_sides(seed, sizes), 2))
+    regions = (region_from(seed, sides[0], sides[1], program, sizes) for seed, sides in starts)
     return max(filter(None, regions), key=lambda region: len(region.roots), default=None)
 
 
-def _has_long_sides(tensor: Definition, sizes: Sizes) -> bool:
-    return len(sides := _sides(tensor)) == 2 and all(sizes.at_least(tensor.shape[dim], _SHORTEST_SIDE) for dim in sides)
-
-
-def _sides(tensor: Definition) -> list[int]:
-    return [dim for dim, extent in enumerate(tensor.shape) if extent is not ONE][-2:]
+def _sides(tensor: Definition, sizes: Sizes) -> list[int]:
+    """Its last two long dimensions, if it has so many."""
+    if sum(extent is not ONE for extent in tensor.shape) < 2:
+        return []
+    long = [dim for dim, extent in enumerate(tensor.shape) if sizes.at_least(extent, _SHORTEST_SIDE)]
+    return long[-2:] if len(long) > 1 else []
 
 
 def _seeds(program: Program, sizes: Sizes) -> Iterator[Definition]:
@@ -113,12 +116,9 @@ def _seeds(program: Program, sizes: Sizes) -> Iterator[Definition]:
     reduced = set(
         postorder(read, lambda tensor: tensor.sources if isinstance(tensor, Define) and not tensor.is_reduction else ())
     )
-    products, choices = ([t for t in tensors if t in reduced and test(t)] for test in (_is_product, _tests_a_condition))
-    return (tensor for tensor in (*products, *choices) if _has_long_sides(tensor, sizes))
-
-
-def _is_product(tensor: Define) -> bool:
-    return tensor.is_reduction and len(_sides(tensor)) == 2
+    tensors = [tensor for tensor in tensors if tensor in reduced]
+    products, choices = (tensor for tensor in tensors if tensor.is_reduction), filter(_tests_a_condition, tensors)
+    return (tensor for tensor in chain(products, choices) if _sides(tensor, sizes))
 
 
 def _tests_a_condition(tensor: Define) -> bool:
@@ -126,34 +126,16 @@ def _tests_a_condition(tensor: Define) -> bool:
 
 
 def _can_block(region: PairRegion, program: Program, sizes: Sizes) -> bool:
-    reductions = [t.body for t in region.roots if isinstance(t, Define) and isinstance(t.body, Reduce)]
-    if not reductions or any(not sizes.at_least(_WIDEST, volume(_own_axes(t, region))) for t in region.pairs):
-        return False
-    # A pair is compared with a saved extreme, so both must come from the same kind of kernel.
-    compares = any(
-        operands_of(node, eq) and node.operands[0].dtype.is_float
-        for t in region.pairs
-        for node in local_nodes(t.children[-1:])
-    )
-    extremes = [body for body in reductions if body.reducer in (MAX, MIN) and body.dtype.is_float]
-    has_gradient = not all(map(_is_detached, extremes))
-    if region.products and (compares or has_gradient):
-        return False
-    # What every block of rows reads whole must be in memory, or cheap.
-    read = {source for tensor in region.tensors for source in tensor.sources if source not in region.rows.axes}
-    cones = postorder(
-        read,
-        lambda t: t.sources if isinstance(t, Define) and not sizes.at_least(program.memory.allowance, t.numel) else (),
-    )
-    return not any(
-        isinstance(t, Define) and t.is_reduction and not sizes.at_least(program.memory.allowance, t.numel)
-        for t in cones
-    )
+    def fits(tensor: Definition) -> bool:
+        return sizes.at_least(program.memory.allowance, tensor.numel)
 
-
-def _is_detached(extreme: Reduce) -> bool:
-    source = extreme.body.source if isinstance(extreme.body, Load) else None
-    return isinstance(source, Define) and bool(operands_of(source.body, detach))
+    if not any(isinstance(root, Define) and root.is_reduction for root in region.roots):
+        return False
+    if not all(sizes.at_least(_WIDEST, volume(_own_axes(tensor, region))) for tensor in region.pairs):
+        return False
+    # What every block of rows reads must be in memory, or cheap.
+    cones = postorder(region.operands, lambda t: t.sources if isinstance(t, Define) and not fits(t) else ())
+    return all(map(fits, region.earlier)) and all(fits(t) for t in cones if isinstance(t, Define) and t.is_reduction)
 
 
 def _own_axes(tensor: Definition, region: PairRegion) -> list[Axis]:
@@ -166,9 +148,9 @@ def _cost_of_pair(tensors: list[Definition], region: PairRegion) -> Index:
     return total(volume(_own_axes(tensor, region)) * cost_of_element(tensor) for tensor in tensors)
 
 
-def _repays(mask: Mask, masks: Masks, region: PairRegion, sizes: Sizes) -> bool:
+def _repays(removes: Expr, masks: Masks, region: PairRegion, sizes: Sizes) -> bool:
     cost = _cost_of_pair([*region.pairs, *region.roots], region)
-    parts = parts_for_each_pair(mask.removes, masks.axes[region.rows], masks.axes[region.columns])
+    parts = parts_for_each_pair(removes, masks.axes[region.rows], masks.axes[region.columns])
     if not parts:
         return sizes.at_least(cost, COSTLY)
     # It may empty no block, as that of dropout or of pruned weights does not. So blocks must be no worse even then.

@@ -5,16 +5,17 @@ from a score of -inf to a weight of 0 and on to a term of 0. Whatever is not kno
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from opwright.ir.definitions import Define, Definition, Load, is_local, loads_in, local_nodes
 from opwright.ir.dtypes import BOOL
-from opwright.ir.expressions import FALSE, TRUE, Apply, Const, Expr, const, is_constant, operands_of
-from opwright.ir.index import Axis, index
+from opwright.ir.elementary import exp, power
+from opwright.ir.expressions import FALSE, TRUE, Apply, Const, Expr, IndexValue, const, is_constant, operands_of
+from opwright.ir.index import Axis, index, never_negative
 from opwright.ir.inlining import open_load
-from opwright.ir.node import Node, rewrite
-from opwright.ir.primitives import CAST, add, bit_and, bit_not, bit_or, div, eq, mul, select, sub, where
+from opwright.ir.node import Node, postorder, rewrite
+from opwright.ir.primitives import CAST, add, bit_and, bit_not, bit_or, div, eq, mul, ne, select, sqrt, sub, where
 from opwright.ir.reductions import SUM, Reduce
 from opwright.plan.pairs.region import PairRegion
 from opwright.plan.sweeps.labels import Label
@@ -32,6 +33,18 @@ class Mask:
         if self.node.dtype is BOOL:
             return self.node if self.value is TRUE else ~self.node
         return eq(self.node, self.value)
+
+    @property
+    def cases(self) -> list[Expr]:
+        """Conditions of which any one removes a pair."""
+
+        def alternatives(case: Expr) -> list[Expr]:
+            (kept,) = operands_of(case, bit_not) or (None,)
+            return (
+                [~part for part in operands_of(kept, bit_and)] if kept is not None else list(operands_of(case, bit_or))
+            )
+
+        return [case for case in postorder([self.removes], alternatives) if not alternatives(case)]
 
 
 class Masks:
@@ -149,6 +162,29 @@ def _folded(node: Apply, operands: list[Expr | None]) -> Expr | None:
     (known,), is_first = constants, operands[0] is not None
     if primitive in (add, sub) and math.isinf(known.value):
         return known if is_first or primitive is add else -known
+    if primitive in (eq, ne) and math.isinf(known.value):
+        return FALSE if primitive is eq else TRUE
+    if math.isinf(known.value) and (primitive is mul or (primitive is div and is_first)):
+        return known if _is_positive(node.operands[is_first]) else None
     if is_constant(known, 0) and (primitive in (mul, bit_and) or (primitive is div and is_first)):
         return known
     return known if primitive is bit_or and known is TRUE else None
+
+
+def _is_positive(expr: Expr) -> bool:
+    """Whether that follows from its form, as for the root of a size."""
+
+    def factors(node: Node) -> Sequence[Node]:
+        if isinstance(node, Load) and isinstance(node.source, Define) and not node.source.is_reduction:
+            return [node.source.body]
+        if isinstance(node, Apply) and node.dtype.is_float and node.primitive in (mul, div, sqrt, CAST, power):
+            return node.operands[: 1 if node.primitive is power else 2]
+        return ()
+
+    return all(
+        (isinstance(node, Const) and node.value > 0)
+        or (isinstance(node, IndexValue) and never_negative(node.index - 1))
+        or bool(operands_of(node, exp))
+        for node in postorder([expr], factors)
+        if not factors(node)
+    )

@@ -41,14 +41,22 @@ _FEWEST_ROWS = 16
 _GROUP, _ROW, _COLUMN = Counter("group"), Counter("row_block"), Counter("column_block")
 
 
-def in_blocks(region: PairRegion, masks: Masks, used: list[Mask], footprint: Footprint) -> dict[Definition, Definition]:
-    """For each of the region's results, the definition that takes it from a sweep."""
-    return _PairNest(region, masks, used, footprint).build()
+def in_blocks(
+    region: PairRegion, masks: Masks, used: list[Mask], removals: list[Expr], footprint: Footprint
+) -> dict[Definition, Definition]:
+    """For each of the region's results, the definition that takes it from a sweep.
+
+    A block is empty where one of the `removals` holds throughout. A full one is computed without the `used` masks.
+    """
+    return _PairNest(region, masks, used, removals, footprint).build()
 
 
 class _PairNest:
-    def __init__(self, region: PairRegion, masks: Masks, used: list[Mask], footprint: Footprint) -> None:
+    def __init__(
+        self, region: PairRegion, masks: Masks, used: list[Mask], removals: list[Expr], footprint: Footprint
+    ) -> None:
         self._region, self._masks, self._used, self._footprint = region, masks, used, footprint
+        self._removals = removals
         self._sizes, self._assembly = footprint.sizes, Assembly(footprint.sizes)
         self._members = {label: Counter(f"member{n}") for n, label in enumerate(region.batches)}
         self._shared = [root for root in region.roots if not region.is_of_one_row(root)]
@@ -174,14 +182,14 @@ class _PairNest:
     def _table(self) -> tuple[Array, Shape] | None:
         """Of the blocks' classes, and the place of the current block in it."""
         region, axes = self._region, self._masks.axes
-        if not self._used and all(span.overlap is ZERO for span in self._spans.values()):
+        if not self._removals and all(span.overlap is ZERO for span in self._spans.values()):
             return None
         sides = {region.rows: (self._height, self._row_block), region.columns: (BLOCK, index(_COLUMN) - 1)}
         numbers = {
             label: Axis(f"{axes[label].name}_block", ceil_div(label.extent, size)) for label, (size, _) in sides.items()
         }
         blocks = {axes[label]: (n, self._span(label, index(n), sides[label][0])) for label, n in numbers.items()}
-        table, own = block_classes([mask.removes for mask in self._used], blocks, map(axes.__getitem__, region.batches))
+        table, own = block_classes(self._removals, blocks, map(axes.__getitem__, region.batches))
         places = {axes[label]: index(counter) - 1 for label, counter in self._members.items()}
         places.update((numbers[label], position) for label, (_, position) in sides.items())
         return self._assembly.operand(table), tuple(map(places.__getitem__, own))
@@ -268,7 +276,7 @@ class _PairNest:
 
     def _array_for(self, tensor: Definition, reading: Reading) -> Definition | None:
         footprint = self._footprint
-        if isinstance(tensor, Define):
+        if isinstance(tensor, Define) and tensor not in self._region.earlier:
             is_worth_it = tensor in footprint.stored or (cost_of_element(tensor) >= COSTLY and bool(tensor.loads))
             if not is_worth_it or not self._sizes.at_least(footprint.program.memory.allowance, tensor.numel):
                 return None

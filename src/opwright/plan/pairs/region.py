@@ -11,6 +11,7 @@ from functools import cached_property
 from opwright.ir.definitions import Define, Definition, Load, Program
 from opwright.ir.index import ONE, axes_of
 from opwright.ir.node import postorder
+from opwright.ir.recurrences import dependents
 from opwright.ir.sizes import Sizes
 from opwright.plan.statements import is_tiny_reduction
 from opwright.plan.sweeps.labels import Label, exact_axis, follow, lane_labels
@@ -43,6 +44,16 @@ class PairRegion:
     def roots(self) -> list[Definition]:
         """What is put together from many blocks."""
         return [t for t in self.tensors if t in self.columns.axes and (t in self.results or not self.is_pair(t))]
+
+    @cached_property
+    def operands(self) -> list[Definition]:
+        """What it reads that is not computed block by block."""
+        return list(dict.fromkeys(s for tensor in self.tensors for s in tensor.sources if s not in self.rows.axes))
+
+    @cached_property
+    def earlier(self) -> set[Definition]:
+        """The operands that read its pairs in some other way, as a gather does. They are computed before the sweep."""
+        return set(self.operands).intersection(dependents(self.operands, self.rows.axes.__contains__))
 
     @cached_property
     def batches(self) -> list[Label]:
