@@ -53,9 +53,10 @@ def test_a_mask_costs_only_tables_of_blocks():
         (causal, [(4, 200, 64)] * 3, {}),
         (causal, [(4, 2048, 64)] * 3, {"target": ANY_CUDA_GPU}),
         (lambda x, w, m: x @ (w * (m > 0)), [(1024, 1024)] * 3, {}),
+        (lambda p, q: torch.where(p > 0, p * (p / q).log(), 0).sum(1), [(2048, 2048)] * 2, {}),
         (lambda x, y: (x[:, None] - y).square().sum(-1).neg().exp().sum(1), [(4096, 3)] * 2, {}),
     ],
-    ids=["short", "on a GPU", "pruned weights", "no mask"],
+    ids=["short", "on a GPU", "pruned weights", "a divergence", "no mask"],
 )
 def test_what_is_not_computed_in_blocks(body, shapes, options):
     assert KernelNest not in map(type, small(body, *shapes, **options).plan().steps)
@@ -79,10 +80,10 @@ def test_a_block_is_classed_as_empty_or_full_only_if_it_is():
 
         def body(x, a, b, keep=keep):
             i, j = torch.arange(a.shape[0])[:, None], torch.arange(b.shape[0])
-            return torch.where(keep(i, j, a[:, None], b), x.exp(), 0).sum(1)
+            return torch.where(keep(i, j, a[:, None], b), (x[:, None] * b).exp(), 0).sum(1)
 
         a, b = (torch.arange(n) // draw.randint(40, 200) for n in (rows, columns))
-        case = small(body, (rows, columns), a, b)
+        case = small(body, (rows,), a, b)
         blocked, _ = with_blocked_pairs(case.program, case.sizes, case.target)
         (result,) = (tensor for tensor in blocked.definitions if isinstance(tensor, LoopResult))
         (table,) = (tensor for tensor in result.sources if tensor.dtype is UINT8)

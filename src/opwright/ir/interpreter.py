@@ -8,7 +8,7 @@ import numpy as np
 from opwright.ir.convolutions import expanded
 from opwright.ir.definitions import Carry, Define, Definition, Input, Load, Program, Scan, Scatter, local_nodes
 from opwright.ir.expressions import Apply, Const, Expr, IndexValue, Lookup, NotNegative, Scalar
-from opwright.ir.index import Axis, Dimension, Index, axes_of
+from opwright.ir.index import Axis, Dimension, Index, Least, axes_of
 from opwright.ir.loops import Loop, LoopResult, trips
 from opwright.ir.node import Node
 from opwright.ir.recurrences import Checkpoints, Final, RecurrenceResult, State
@@ -85,6 +85,8 @@ def _evaluate(roots: Sequence[Node], known: Mapping[Any, Any]) -> dict[Any, Any]
                 values[node] = node.evaluate(*(np.asarray(values[operand]) for operand in node.operands))
             case Index():
                 values[node] = np.asarray(node.evaluate(values), np.int64)
+            case Least():
+                values[node] = np.minimum(values[node.limit], values[node.other])
             case IndexValue():
                 values[node] = values[node.index]
             case NotNegative():

@@ -22,7 +22,7 @@ from opwright.ir.definitions import (
 from opwright.ir.dtypes import BOOL
 from opwright.ir.expressions import Apply, Expr
 from opwright.ir.index import ONE, Axis, Index, total, volume
-from opwright.ir.kernel.buckets import COSTLY
+from opwright.ir.kernel.buckets import COSTLY, REUSE
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.sizes import Sizes
 from opwright.plan.cost import BYTE_PRICE, WORKING_BYTES, cost_of_element
@@ -149,8 +149,17 @@ def _cost_of_pair(tensors: list[Definition], region: PairRegion) -> Index:
 
 
 def _repays(removes: Expr, masks: Masks, region: PairRegion, sizes: Sizes) -> bool:
-    cost = _cost_of_pair([*region.pairs, *region.roots], region)
-    parts = parts_for_each_pair(removes, masks.axes[region.rows], masks.axes[region.columns])
+    cost, sides = (
+        _cost_of_pair([*region.pairs, *region.roots], region),
+        [masks.axes[region.rows], masks.axes[region.columns]],
+    )
+    if not region.products and not removes.axes.issuperset(sides):
+        return False  # it is the padding of a loss, as a rule, and there is little to save
+    if not region.products and _streams_pairs(region):
+        # Blocks read memory more slowly than rows do, which only a product with a triangle or a band repays.
+        is_product = any(sizes.at_least(volume(_own_axes(root, region)), REUSE) for root in region.roots)
+        return is_product and not loads_in([removes])
+    parts = parts_for_each_pair(removes, *sides)
     if not parts:
         return sizes.at_least(cost, COSTLY)
     # It may empty no block, as that of dropout or of pruned weights does not. So blocks must be no worse even then.
@@ -159,6 +168,18 @@ def _repays(removes: Expr, masks: Masks, region: PairRegion, sizes: Sizes) -> bo
     classing = _cost_of_pair([tensor for tensor in behind if tensor in region.rows.axes], region) + own + 1
     is_computed = sizes.at_least(_cost_of_pair(region.pairs, region), COSTLY)
     return is_computed and _is_narrow(region, sizes) and sizes.at_least(cost, classing * _MASK_SHARE)
+
+
+def _streams_pairs(region: PairRegion) -> bool:
+    """Whether it reads a float from memory for each pair."""
+    return any(
+        load.dtype.is_float
+        and load.source in region.operands
+        and load.axes >= {region.rows.axes[t], region.columns.axes[t]}
+        for t in region.tensors
+        if t in region.columns.axes
+        for load in t.loads
+    )
 
 
 def _is_narrow(region: PairRegion, sizes: Sizes) -> bool:
