@@ -176,3 +176,19 @@ def test_a_constant_number_of_steps_may_be_less_than_a_stretch(device):
         return scan(lambda y, _: (0.5 * (y + x.exp() / y), y.sum()), x.exp() + 1, (torch.arange(20),))[0]
 
     agrees(root, lambda x: root(x, python_scan), (30, 40), device=device)
+
+
+@pytest.mark.parametrize("blocks", [4], indirect=True)
+def test_a_launched_step_may_hold_a_sweep_in_one_kernel(blocks, device, monkeypatch):
+    def layers(x, gains, scan=ow.scan):
+        def layer(x, gain):
+            y = scan(lambda h, row: (h * gain[0] + row[0], h), x[0], (x,))[1]
+            return (y - y.mean()).tanh(), gain[0]
+
+        return scan(layer, x, (gains,))[0]
+
+    choose = nests.choose_blocks
+    monkeypatch.setattr(
+        nests, "choose_blocks", lambda region, *rest: choose(region, *rest) if region.recurrence.along else None
+    )
+    agrees(layers, lambda *args: layers(*args, scan=python_scan), (9, 32), (3, 32), device=device)

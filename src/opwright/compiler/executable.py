@@ -6,7 +6,7 @@ from opwright.compiler.kernels import CompiledKernel, CompiledNest, CompiledStep
 from opwright.compiler.repeats import SharedLaunches
 from opwright.compiler.tuning.policy import Policy
 from opwright.errors import OpwrightError
-from opwright.ir.definitions import Program
+from opwright.ir.definitions import Program, local_nodes
 from opwright.ir.index import Index, Size, product
 from opwright.ir.kernel.nodes import Kernel
 from opwright.ir.kernel.steps import KernelNest, OpaqueStep, Strided
@@ -86,7 +86,9 @@ def compile_program(program: Program, layout: CallLayout, sizes: Sizes, target: 
             inner = counters if target.is_inside_kernel else (*counters, step.counter)
             parts = tuple(compiled(part, target.without_libraries, inner) for part in step.body)
             own = [part for part in step.body if isinstance(part, Kernel) and target.is_inside_kernel]
-            return replace(step, body=(*lines_ahead((k.rewritten(splits) for k in own), step.counter, sizes), *parts))
+            ahead = lines_ahead((kernel.rewritten(splits) for kernel in own), step.counter, sizes)
+            known = [lines for lines in ahead if set(counters).isdisjoint(local_nodes([lines.offset]))]
+            return replace(step, body=(*known, *parts))
         if isinstance(step, KernelNest):
             body = tuple(compiled(part, target.inside_kernel, counters) for part in step.body)
             return CompiledNest(
