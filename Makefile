@@ -16,15 +16,17 @@ test: $(VENV)/.dev
 	$(PYTEST) -m "not slow and not thorough"
 	$(PYTEST) --device ocl --one-in 40
 
-# Drivers compile slowly, so here the other back ends take a sample of the CPU's tests, and test-slow takes them all.
+# Drivers compile slowly, so this takes a sample of the other back ends' tests and of the longer ones. test-slow takes all.
 test-backends: $(VENV)/.dev
-	$(PYTEST) -m "thorough and not slow"
-	$(PYTEST) --device ocl
+	$(PYTEST) -m "thorough and not slow" --one-in 3
+	$(PYTEST) --device ocl --one-in 3
 	$(PYTEST) --kernels opencl --one-in 67
 	OPWRIGHT_SCHEDULES=gpu $(PYTEST) --kernels opencl --one-in 5 tests/compiler/test_strategies.py
 	$(PYTEST) --kernels emulated-cuda --one-in 4 tests/compiler/test_strategies.py tests/compiler/test_fused.py
 
 test-slow: $(VENV)/.models
+	$(PYTEST) -m "thorough and not slow"
+	$(PYTEST) --device ocl
 	$(BIN)/python -m pytest -q -m slow
 	$(BIN)/python -m pytest -q -m slow --device ocl
 	$(PYTEST) --kernels opencl
