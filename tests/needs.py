@@ -6,7 +6,7 @@ import sys
 import pytest
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
-needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's file modes, links, pipes or limits")
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's shell, file modes, links, pipes or limits")
 needs_windows = pytest.mark.skipif(sys.platform != "win32", reason="about Windows' access lists and open files")
 
 _LOOPBACK = {"darwin": "lo0", "linux": "lo"}.get(sys.platform)

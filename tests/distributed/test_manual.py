@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from distributed.ranks import on_ranks
-from needs import GLOO_ON_LOOPBACK
+from needs import GLOO_ON_LOOPBACK, needs_posix
 
 from opwright import collectives, sharded
 
@@ -52,17 +52,20 @@ def assert_same_falling_curves(output, ranks):
     assert float(split[-1]) < float(split[0]) / 2
 
 
+@needs_posix
 @pytest.mark.thorough
 def test_the_example_trains_with_the_single_process_loss_curve():
     assert_same_falling_curves(launch(ONE_MACHINE, {}), ranks=2)
 
 
+@needs_posix
 @pytest.mark.thorough
 def test_the_several_machine_command_joins_two_launchers():
     machines = [{"NODES": "2", "NODE": str(node), "RANKS_PER_NODE": "1"} for node in range(2)]
     assert_same_falling_curves(launch(SEVERAL_MACHINES, *machines), ranks=2)
 
 
+@needs_posix
 @pytest.mark.thorough
 def test_the_python_blocks_run_as_one_script(tmp_path):
     script = tmp_path / "manual.py"
