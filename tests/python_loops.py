@@ -489,6 +489,31 @@ def iterates_in_each_step(x, h, w):
     return h
 
 
+@loop(is_whole=False)
+def masks_the_future(x, h, w):
+    for t in range(x.shape[0] - 2):
+        scores = (x * h).sum(-1)
+        scores[t + 1 :] = -math.inf
+        h = (scores.softmax(0)[..., None] * x).sum(0) @ w
+    return h
+
+
+@loop(is_whole=False)
+def rolls_by_the_step(x, h, w):
+    for t in range(2, x.shape[0] - 2):
+        h = h * 0.5 + x.roll(t, 0)[:5].mean(0)
+    return h
+
+
+@loop()
+def decodes_by_a_layer(x, h, w):
+    y, h, ys = x[:1], h[None], []
+    for row in x:
+        y, h = torch.rnn_tanh(y + row, h, [w / 2, w.T / 2], False, 1, 0.0, True, False, False)
+        ys.append(y)
+    return torch.cat(ys)
+
+
 @loop()
 def feeds_a_scan(x, h, w):
     ys = []

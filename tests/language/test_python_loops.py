@@ -207,6 +207,26 @@ def irregular(x):
     return h
 
 
+def discounted(x):
+    total, discount = 0, 1.0
+    for row in x.double():
+        total, discount = total + discount * row, discount * 0.97
+    return total
+
+
+def patching(x):
+    h = x[0, 0]
+    for t in range(66):
+        x[t, 1] = h = h.sin() + x[t, 0]
+
+
+def pooling(x):
+    h = x[0]
+    for t in range(66):
+        h = h.sin() + F.max_pool1d(x.T, t + 2, 100)[:, 0]
+    return h
+
+
 def wandering(x):
     ys = [x[0]]
     for t in range(1, x.shape[0]):
@@ -223,7 +243,15 @@ def listed(rows):
 
 @pytest.mark.parametrize(
     ("body", "reason"),
-    [(growing, "shape changes"), (irregular, "Python number"), (wandering, "do not repeat"), (listed, "Stack those")],
+    [
+        (growing, "shape changes"),
+        (irregular, "Python number"),
+        (discounted, "running product"),
+        (patching, "small part of an argument"),
+        (pooling, "same settings"),
+        (wandering, "do not repeat"),
+        (listed, "Stack those"),
+    ],
 )
 def test_a_long_loop_that_stays_unrolled_gets_one_warning(body, reason):
     op = ow.op(body)

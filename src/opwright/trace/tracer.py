@@ -280,7 +280,7 @@ class Tracer:
             tuple((resolved[tensor], origin) for tensor, origin in made if tensor in resolved),
             updates and updates.rewritten(resolved),
             tuple(tensor.form for tensor in results) if is_complex else None,
-            why_unrolled(context, origins, tape.unrolled),
+            why_unrolled(context, origins, tape.unrolled, is_patched),
         )
 
     def _outputs(self, results: list[Symbolic]) -> tuple[list[Definition], Updates | None]:

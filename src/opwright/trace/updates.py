@@ -19,7 +19,7 @@ from opwright.trace.lowerings.elementwise.casts import rounded
 from opwright.trace.recording import recorded
 from opwright.trace.value import Value
 
-_MOST_PATCHES = 256  # of one tensor. Each is a kernel, so a longer loop is better rolled up.
+MOST_PATCHES = 256  # of one tensor. Each is a kernel, so a longer loop is better rolled up.
 
 Version = tuple[Definition, Definition]  # a tensor after a write, and the same as a patch of the version before
 # Where one tensor is given twice: from a position, among the arguments and then the state's tensors, to the first.
@@ -53,7 +53,7 @@ class WriteLog:
         old, self.value = self.value, new
         self.visibility = max(visibility, self.visibility or Visibility.UNSEEN)
         self.count += 1
-        self.is_patched &= self.count <= _MOST_PATCHES
+        self.is_patched &= self.count <= MOST_PATCHES
         if patch is None or not self.is_patched or not (patch.mask is FALSE or self._is_small(patch, old)):
             self.is_patched = False
             return new

@@ -97,8 +97,12 @@ def _stacked(
             w_ih, w_hh, *rest = parameters[n * count : (n + 1) * count]
             biases: Sequence[Tensor | None] = rest[:2] if has_biases else (None, None)
             step = partial(_step, cell, w_hh, biases[1], rest[-1] if count % 2 else None)
-            start, inputs = [part[n] for part in initial], (F.linear(x, w_ih, biases[0]), is_live)
-            final, output = scan(step, start, inputs, 0, reverse=n % directions == 1)
+            start, projected = [part[n] for part in initial], F.linear(x, w_ih, biases[0])
+            if x.shape[0] == 1 and is_live is None:  # with no scan in it, a decoder's loop can be rolled up
+                final, output = step(start, (projected[0], None))
+                output = output[None]
+            else:
+                final, output = scan(step, start, (projected, is_live), 0, reverse=n % directions == 1)
             finals.append(final)
             outputs.append(output)
         x = torch.cat(outputs, -1) if is_bidirectional else outputs[0]

@@ -7,15 +7,24 @@ from opwright.ir.definitions import Input
 from opwright.trace.context import TraceContext
 from opwright.trace.names import Origin, Stack, place_of
 from opwright.trace.rolling.calls import LEAF, Call, Recorded
-from opwright.trace.rolling.progressions import fit, longest_run
-from opwright.trace.rolling.repetitions import MOST_CARRIES
+from opwright.trace.rolling.progressions import longest_run
+from opwright.trace.rolling.repetitions import MOST_CARRIES, progressions_of
 from opwright.trace.rolling.replay import unknown_under
+from opwright.trace.updates import MOST_PATCHES
 from opwright.trace.value import Value
 
 LONG = 64  # steps
 
+_PATCHED = f"each step updates a small part of an argument, and up to {MOST_PATCHES} such updates are made one by one"
+_IRREGULAR = (
+    "a Python number changes irregularly from step to step. Put those numbers in a tensor, and index it. "
+    "Write `t * dt` for a running sum, and `r ** t` for a running product"
+)
 
-def why_unrolled(context: TraceContext, made: Iterable[tuple[Value, Origin]], unrolled: Collection[Call]) -> str | None:
+
+def why_unrolled(
+    context: TraceContext, made: Iterable[tuple[Value, Origin]], unrolled: Collection[Call], is_patched: bool
+) -> str | None:
     """None unless one place in the body has made many of the `unrolled` calls."""
     if len(unrolled) < LONG:
         return None
@@ -28,10 +37,11 @@ def why_unrolled(context: TraceContext, made: Iterable[tuple[Value, Origin]], un
         return None  # it goes through a list of tensors, as an optimizer does
     reasons = ((stack, reason) for stack, column in columns.items() if (reason := _reason(context, column)))
     otherwise = (
-        "the steps do not repeat the same operations on the results of the steps just before them "
-        f"(up to {MOST_CARRIES} tensors are carried)"
+        "the steps do not repeat the same operations, with the same settings, on the results of the steps just before "
+        f"them (up to {MOST_CARRIES} tensors are carried)"
     )
-    stack, reason = next(reasons, (next(iter(columns)), otherwise))
+    first = next(iter(columns))
+    stack, reason = (first, _PATCHED) if is_patched else next(reasons, (first, otherwise))
     times = len(columns[stack])
     return f"{place_of(stack)}this runs {times:,} times in a loop that cannot be rolled up, because {reason}"
 
@@ -46,10 +56,10 @@ def _reason(context: TraceContext, column: Sequence[Call]) -> str | None:
     if _reads_many_leaves(column):
         return "each step has a scan or a recurrent layer of its own"
     alike = [call for call in column if call.form is column[half].form]
-    for numbers in zip(*(call.numbers for call in alike), strict=True) if len(alike) > half else ():
-        start, stop = longest_run(fit(context, numbers, is_rounded=True).holds)
+    for progression in progressions_of(context, alike) if len(alike) > half else ():
+        start, stop = longest_run(progression.holds)
         if stop - start < len(alike) // 4:
-            return "a Python number changes irregularly from step to step. Put those numbers in a tensor, and index it"
+            return _IRREGULAR
     return None
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opwright.ir.dtypes import FLOAT32, FLOAT64
+from opwright.trace.context import TraceContext
 from opwright.trace.rolling.calls import FEWEST_STEPS, SEVERAL, Call, is_fresh
 from opwright.trace.rolling.domains import domain_around
 from opwright.trace.rolling.first_steps import FirstSteps, is_pointwise
@@ -91,7 +92,7 @@ def repetition_in(stretch: Stretch, tape: Sequence[Call], recorder: Recorder, li
     while len(rows) >= FEWEST_STEPS:
         holds, numbers = np.ones(len(rows), bool), []
         for column in zip(*rows, strict=True):
-            numbers.append(_progressions(column, recorder))
+            numbers.append(progressions_of(recorder.context, column))
             holds &= _follows(column, numbers[-1], recorder, likeness)
         if holds.all():
             initials = _initials(rows, wiring, earlier.stand_ins)
@@ -158,11 +159,12 @@ def _initials(rows: Sequence[Row], wiring: Wiring, stand_ins: Mapping[Call, Call
     return initials
 
 
-def _progressions(column: Sequence[Call], recorder: Recorder) -> list[Progression]:
+def progressions_of(context: TraceContext, column: Sequence[Call]) -> list[Progression]:
+    """One for each number of these calls, which have one form."""
     types = {call.kind.dtype.compute for call in (column[0], *column[0].operands * is_pointwise(column[0]))}
     is_rounded = FLOAT32 in types and FLOAT64 not in types
     numbers = zip(*(call.numbers for call in column), strict=True)
-    return [fit(recorder.context, each, is_rounded) for each in numbers] if column[0].numbers else []
+    return [fit(context, each, is_rounded) for each in numbers] if column[0].numbers else []
 
 
 def _follows(

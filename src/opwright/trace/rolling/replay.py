@@ -12,6 +12,7 @@ from opwright.trace.complex import memory_of
 from opwright.trace.context import TraceContext
 from opwright.trace.lowerings.creation.constructors import filled
 from opwright.trace.rolling.calls import LEAF, SEVERAL, Call, Form, Item, Kind, is_fresh, values_in
+from opwright.trace.rolling.extents import with_steady_extents
 from opwright.trace.rolling.progressions import Formula
 from opwright.trace.rolling.windows import with_time_last
 from opwright.trace.steps import Values, at_step, over_time
@@ -92,9 +93,12 @@ class Loop:
             roots = [calls[source] for source in (*(step.nexts[n] for n in carried), *lasts, *stacked)]
             known = lowered(context, roots, {calls[source]: value for source, value in given.items()})
             extents = (n for call, x in known.items() if call.kind is not SEVERAL for n in x.shape)
-            results = with_time_last(context, [known[root] for root in roots], symbol, length)
+            steady = with_steady_extents([known[root] for root in roots], symbol)
+            if steady is None or symbol in postorder(extents):
+                raise Irregular
+            results = with_time_last(context, steady, symbol, length)
             fits = all(context.same_shape(x.shape, y.shape) for x, y in zip(carries, results, strict=False))
-            if symbol in postorder(extents) or not fits or not _holds_at_every_step(context, symbol, length):
+            if not fits or not _holds_at_every_step(context, symbol, length):
                 raise Irregular
             return results[: len(carries)], results[len(carries) :]
 
