@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
@@ -512,6 +513,14 @@ def decodes_by_a_layer(x, h, w):
         y, h = torch.rnn_tanh(y + row, h, [w / 2, w.T / 2], False, 1, 0.0, True, False, False)
         ys.append(y)
     return torch.cat(ys)
+
+
+@loop(is_whole=False)
+def permutes_by_an_array(x, h, w):
+    order = np.array([2, 0, 3, 1])
+    for row in x:
+        h = h[:, order] * 0.5 + row
+    return h
 
 
 @loop()

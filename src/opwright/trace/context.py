@@ -32,6 +32,7 @@ class OpenStep:
     position: Index
     length: Index
     variables: frozenset[Node]  # what stands for its position and its carries
+    is_rolled: bool  # it is that of a Python loop, whose calls were made before it was opened
 
 
 class TraceContext(Sizes):
@@ -56,6 +57,7 @@ class TraceContext(Sizes):
         self.tape: Any = None  # of the body's calls, while it runs
         self.has_ended = False
         self.is_in_backward = False
+        self.has_nonlinear_backward = False
         self.has_met_compiled_code = False
         self._replaced: dict[Node, Index] = {}
         self._in_replacements: set[Node] = set()

@@ -19,7 +19,14 @@ from opwright.trace.complex import Complex, held_as
 from opwright.trace.dispatch import Dispatcher
 from opwright.trace.lowerings.creation.constructors import filled
 from opwright.trace.lowerings.elementwise.casts import detach
-from opwright.trace.lowerings.rules import cotangent_for, definitions_of, failing, with_gradients, without_gradients
+from opwright.trace.lowerings.rules import (
+    cotangent_for,
+    definitions_of,
+    failing,
+    for_each_step,
+    with_gradients,
+    without_gradients,
+)
 from opwright.trace.recording import record, recorded
 from opwright.trace.symbolic import Cell, Symbolic
 from opwright.trace.trees import tensors_of, tree_map
@@ -133,7 +140,7 @@ class Functions:
         gradients = self._gradients(function, ctx, incoming, args, arguments)
         if _is_once_differentiable(function):
             gradients = _undifferentiable(gradients, [*sources, *cotangents])
-        _assign(live, _unrolled(results, sources, cotangents, gradients, last))
+        _assign(live, for_each_step(_unrolled(results, sources, cotangents, gradients, last)))
 
     def _lifted(self, item: Any) -> Any:
         with private("without_functions")():

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from opwright.ir.definitions import Definition, define
 from opwright.ir.expressions import const
 from opwright.ir.index import ONE, ZERO, Index, Size, index
-from opwright.ir.node import Node
 from opwright.ir.stepping import StandIn, over_steps
 from opwright.trace.context import OpenStep, TraceContext
 from opwright.trace.value import Value
@@ -17,12 +16,17 @@ Step = Callable[[Values, Index], tuple[Values, Values]]
 
 
 def over_time(
-    context: TraceContext, step: Step, initials: Values, length: Index, is_reversed: bool = False
+    context: TraceContext,
+    step: Step,
+    initials: Values,
+    length: Index,
+    is_reversed: bool = False,
+    is_rolled: bool = False,
 ) -> tuple[list[Value], list[Value]]:
     """The last carries, and what the steps yield, stacked along a new first dimension. `step` is called once."""
     length = context.extent(length)
     if length in (ZERO, ONE):
-        with _opened(context, ZERO, length, ()):
+        with _opened(context, OpenStep(ZERO, length, frozenset(), is_rolled)):
             nexts, ys = step(initials, ZERO)
         if length is ONE:
             return list(nexts), [y.view((ONE, *y.shape), lambda i: i[1:]) for y in ys]
@@ -38,7 +42,7 @@ def over_time(
         own = dict(zip(carries, tensors, strict=True))
         return [Value(context, own.get(n, x.definition), x.dtype) for n, x in enumerate(initials)]
 
-    with _opened(context, index(number) - 1, length, (number, *carries.values())):
+    with _opened(context, OpenStep(index(number) - 1, length, frozenset([number, *carries.values()]), is_rolled)):
         nexts, ys = step(in_place_of_initials(carries.values()), index(number) - 1)
     ends, starts = ([define(carry.shape, xs[n].at) for n, carry in carries.items()] for xs in (nexts, initials))
     yielded = [y.definition for y in ys]
@@ -58,9 +62,9 @@ def _none_of(y: Value) -> Value:
 
 
 @contextmanager
-def _opened(context: TraceContext, position: Index, length: Index, variables: Sequence[Node]) -> Iterator[None]:
+def _opened(context: TraceContext, step: OpenStep) -> Iterator[None]:
     outer = context.steps
-    context.steps = (*outer, OpenStep(position, length, frozenset(variables)))
+    context.steps = (*outer, step)
     try:
         yield
     finally:

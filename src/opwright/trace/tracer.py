@@ -32,12 +32,12 @@ from opwright.trace.functions import Functions
 from opwright.trace.guards.observer import Observer
 from opwright.trace.interrupts import then_always
 from opwright.trace.lowerings.elementwise.casts import contiguous, detach
-from opwright.trace.lowerings.rules import cotangent_for, failing, with_gradients
+from opwright.trace.lowerings.rules import cotangent_for, failing, for_each_step, with_gradients
 from opwright.trace.names import Origin, place
 from opwright.trace.numbers import SymbolicFloat, SymbolicNumber
 from opwright.trace.recording import recorded
 from opwright.trace.rolling.calls import FEWEST_STEPS
-from opwright.trace.rolling.diagnosis import why_unrolled
+from opwright.trace.rolling.diagnosis import PATCHED, PINNED, why_unrolled
 from opwright.trace.settled import replace_in_holders, settle
 from opwright.trace.state import State
 from opwright.trace.symbolic import COMPILED_CODE, Cell, Symbolic, stored
@@ -258,6 +258,7 @@ class Tracer:
         is_patched = any(log.is_patched and log.count >= FEWEST_STEPS for log in logs)  # by steps that must stay apart
         values = [*(tensor.cell.read() for tensor in results), *(log.value for log in logs)]
         lowered = tape.finish(values, may_roll=not is_patched)
+        obstacle = PATCHED if is_patched else PINNED if tape.is_pinned else None
         made = [(value.definition, origin) for each, origin in origins if (value := lowered(each))]
         outputs, updates = self._outputs(results)
         resolved = context.resolved([*context.inputs, *outputs, *(updates.definitions if updates else ())])
@@ -280,7 +281,7 @@ class Tracer:
             tuple((resolved[tensor], origin) for tensor, origin in made if tensor in resolved),
             updates and updates.rewritten(resolved),
             tuple(tensor.form for tensor in results) if is_complex else None,
-            why_unrolled(context, origins, tape.unrolled, is_patched),
+            why_unrolled(context, origins, tape.unrolled, obstacle),
         )
 
     def _outputs(self, results: list[Symbolic]) -> tuple[list[Definition], Updates | None]:
@@ -329,7 +330,7 @@ class Tracer:
             gradients = [failing(check_gradient, argument) for argument in arguments]
         finally:
             self._in_backward.remove(body)
-        ruled = iter(with_gradients(results, arguments, cotangents, gradients))
+        ruled = iter(for_each_step(with_gradients(results, arguments, cotangents, gradients)))
         return each_tensor(lambda x: dispatcher.symbolic(x.form.read(next(ruled))), result)
 
     def _input(self, tensor: torch.Tensor, position: int) -> Symbolic:

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 
-from opwright.ir.definitions import Cotangent, Definition, GradientRule, RuleResult
-from opwright.ir.dtypes import DType
+from opwright.ir.definitions import Cotangent, Definition, GradientRule, RuleResult, defined
+from opwright.ir.dtypes import INT64, DType
 from opwright.ir.expressions import FALSE, Primitive
-from opwright.ir.index import ONE, Shape
+from opwright.ir.index import ONE, Index, Shape
 from opwright.ir.reductions import SUM
 from opwright.trace.context import TraceContext
+from opwright.trace.lowerings.elementwise.casts import clone
+from opwright.trace.lowerings.linearity import is_linear
 from opwright.trace.lowerings.reductions.aggregates import reduce
 from opwright.trace.lowerings.shapes.views import reshape
 from opwright.trace.recording import Fresh, record, recorded
-from opwright.trace.value import Value
+from opwright.trace.value import Value, scalar
 
 Gradients = Sequence[Value | None]
 
@@ -39,6 +41,26 @@ def with_gradients(
         tuple(_summed_to(gradient, like) if gradient else None for gradient, like in pairs),
     )
     return [Value(value.context, RuleResult(rule, n), value.dtype) for n, value in enumerate(results)]
+
+
+def for_each_step(ruled: Sequence[Value]) -> list[Value]:
+    """For the results of a rule that the user wrote. Each step of a loop applies it to a cotangent of its own.
+
+    A rule whose arguments are the same at every step is otherwise applied once, to the sum of those cotangents.
+    """
+    return _for_each_step(ruled, [step.position for step in ruled[0].context.steps]) if ruled else []
+
+
+@recorded
+def _for_each_step(ruled: Sequence[Value], positions: Sequence[Index]) -> list[Value]:
+    context, first = ruled[0].context, ruled[0].definition
+    if not isinstance(first, RuleResult) or is_linear(first.rule):
+        return list(map(clone, ruled))
+    context.has_nonlinear_backward, old = True, first.rule
+    positions = [*positions, *(step.position for step in context.steps if step.is_rolled)]
+    clocks = tuple(defined((), scalar(position, INT64)) for position in positions)
+    rule = GradientRule(old.arguments + clocks, old.results, old.cotangents, old.gradients + (None,) * len(clocks))
+    return [Value(context, RuleResult(rule, n), value.dtype) for n, value in enumerate(ruled)]
 
 
 @recorded

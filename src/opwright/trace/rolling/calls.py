@@ -6,6 +6,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from opwright.ir.definitions import Definition, defined
@@ -189,9 +190,15 @@ def split(items: Iterable[Any], call_of: Callable[[Value], Call], operands: list
             pattern.append((Complex, *split((item.memory, item.form), call_of, operands, numbers)))
         elif kind is complex:
             pattern.append((None, item, repr(item)))  # which tells 0.0 from -0.0
+        elif kind is np.ndarray and not item.dtype.hasobject:
+            pattern.append((_array, (None, item.tobytes()), (None, item.dtype), (None, item.shape)))
         else:
             raise Unrecordable
     return pattern
+
+
+def _array(data: bytes, dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(data, dtype).reshape(shape)
 
 
 _NO_KEYS = dict, ()

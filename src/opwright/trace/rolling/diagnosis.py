@@ -15,7 +15,11 @@ from opwright.trace.value import Value
 
 LONG = 64  # steps
 
-_PATCHED = f"each step updates a small part of an argument, and up to {MOST_PATCHES} such updates are made one by one"
+PATCHED = f"each step updates a small part of an argument, and up to {MOST_PATCHES} such updates are made one by one"
+PINNED = (
+    "a backward that is not linear in its gradient comes before a scan, a recurrent layer or an update of a part. "
+    "Write the loop with ow.scan"
+)
 _IRREGULAR = (
     "a Python number changes irregularly from step to step. Put those numbers in a tensor, and index it. "
     "Write `t * dt` for a running sum, and `r ** t` for a running product"
@@ -23,9 +27,9 @@ _IRREGULAR = (
 
 
 def why_unrolled(
-    context: TraceContext, made: Iterable[tuple[Value, Origin]], unrolled: Collection[Call], is_patched: bool
+    context: TraceContext, made: Iterable[tuple[Value, Origin]], unrolled: Collection[Call], obstacle: str | None
 ) -> str | None:
-    """None unless one place in the body has made many of the `unrolled` calls."""
+    """None unless one place in the body has made many of the `unrolled` calls. An `obstacle` stops every loop."""
     if len(unrolled) < LONG:
         return None
     sites: dict[Stack, dict[Call, None]] = {}
@@ -41,7 +45,7 @@ def why_unrolled(
         f"them (up to {MOST_CARRIES} tensors are carried)"
     )
     first = next(iter(columns))
-    stack, reason = (first, _PATCHED) if is_patched else next(reasons, (first, otherwise))
+    stack, reason = (first, obstacle) if obstacle else next(reasons, (first, otherwise))
     times = len(columns[stack])
     return f"{place_of(stack)}this runs {times:,} times in a loop that cannot be rolled up, because {reason}"
 

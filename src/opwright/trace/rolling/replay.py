@@ -102,7 +102,7 @@ class Loop:
                 raise Irregular
             return results[: len(carries)], results[len(carries) :]
 
-        finals, ys = over_time(context, one_step, initials, length, step.is_reversed)
+        finals, ys = over_time(context, one_step, initials, length, step.is_reversed, is_rolled=True)
         sources = [*(Source(Origin.CARRY, n) for n in carried), *lasts]
         results = {Output(source, False): final for source, final in zip(sources, finals, strict=True)}
         results |= {Output(source, True): y for source, y in zip(stacked, ys, strict=True)}

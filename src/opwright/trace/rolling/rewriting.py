@@ -8,7 +8,7 @@ from opwright.ir.index import index
 from opwright.ir.node import postorder
 from opwright.trace.lowerings.shapes.slices import select
 from opwright.trace.recording import OnValues
-from opwright.trace.rolling.calls import FEWEST_STEPS, LEAF, SEVERAL, Call, Draws, Kind, Length
+from opwright.trace.rolling.calls import FEWEST_STEPS, LEAF, SEVERAL, Call, Draws, Kind, Length, is_fresh
 from opwright.trace.rolling.joins import CAT, STACK, as_join
 from opwright.trace.rolling.lengths import Lengths
 from opwright.trace.rolling.progressions import Progression, affine
@@ -229,10 +229,11 @@ def _parameters(number: Progression, count: int, is_reversed: bool) -> Sequence[
 
 
 def _from_carries(loop: Repetition) -> set[int]:
+    """None has a backward that the user wrote, whose copy would get only a part of the cotangent."""
     carried, found = {slot for slot, _ in loop.initials}, set[int]()
     for slot, wires in enumerate(loop.wiring):
         results = [wire for wire in wires if wire.role is Role.RESULT]
         is_known = all(not wire.lag and (wire.slot in carried or wire.slot in found) for wire in results)
-        if is_known and slot not in carried:
+        if is_known and slot not in carried and not is_fresh(loop.rows[-1][slot].form):
             found.add(slot)
     return found

@@ -18,6 +18,7 @@ from opwright.trace.rolling.calls import (
     Numbers,
     Recorded,
     Unrecordable,
+    is_fresh,
     values_in,
     with_values,
 )
@@ -37,6 +38,9 @@ class Tape:
     def __init__(self, context: TraceContext, is_kept: bool) -> None:
         """Unless the tape `is_kept`, each call is lowered as it comes, and no loop is rolled up."""
         self.unrolled: set[Call] = set()  # the calls that were lowered for a result, each on its own
+        # Whether a backward that is not linear is in use already. Rolling would lower it again, and each of the two
+        # copies would get only a part of its cotangent.
+        self.is_pinned = False
         self._context, self._is_kept = context, is_kept
         self._recorder = Recorder(context)
         self._calls: list[Call] = []
@@ -134,13 +138,15 @@ class Tape:
             asked = {*_missing(roots), *unknown_under(roots, () if is_last else self._asked)}
             self._asked |= asked
             forms = Counter(call.form for call in asked if call.form is not LEAF)
-            may_repeat = self._may_roll and max(forms.values(), default=0) >= FEWEST_STEPS // 2
+            may_repeat = self._may_roll and not self.is_pinned and max(forms.values(), default=0) >= FEWEST_STEPS // 2
             if may_repeat and is_last and is_first and self._context.cotangents:
                 self._context.cotangents = 0  # or their numbers would depend on how many steps were lowered at once
                 for call in self._calls:
                     call.value = None
             is_symbolic = not self._context.has_ended  # the trace's sizes are settled by then
-            if may_repeat and (found := rolled(self._recorder, self._calls, roots, MOST_OPERATIONS, is_symbolic)):
+            found = rolled(self._recorder, self._calls, roots, MOST_OPERATIONS, is_symbolic) if may_repeat else None
+            lends_rule = not is_last and any(map(is_fresh, forms))
+            if found and not (lends_rule and self._context.has_nonlinear_backward):
                 self.unrolled = (self.unrolled - asked) | {call for call in asked if found.value(call)}
                 return found.value
             if len(missing := _missing(roots)) > MOST_OPERATIONS:
@@ -149,6 +155,7 @@ class Tape:
             known = {call: call.value for call in missing if call.value is not None}
             for call, value in lowered(self._context, roots, known).items():
                 call.value = value
+            self.is_pinned |= lends_rule and self._context.has_nonlinear_backward
         return lambda call: call.value
 
     @contextmanager
