@@ -73,6 +73,9 @@ OPENCL = Dialect(
 CUDA = Dialect(
     prelude="""#define FUNCTION static __device__ __forceinline__
 #define RARE static __device__ __noinline__
+#if defined(__CUDACC__) && !defined(__CUDACC_RTC__)  // only NVRTC declares it
+extern "C" __device__ void __assertfail(const char *, const char *, unsigned, const char *, size_t);
+#endif
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T lanes[N]; };
 template <class To, class From> FUNCTION To as(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
 #ifdef __CUDA_ARCH__
