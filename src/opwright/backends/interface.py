@@ -67,6 +67,10 @@ class BackEnd(ABC):
     def bind(self, kernels: Sequence[KernelLaunch], values: SizeValues) -> list[Invoke]:
         """Load the kernels, and give the call that launches each. A result that is true goes to `fail`."""
 
+    def fitted(self, target: Target, kernels_for: Callable[[Target], Sequence[KernelLaunch]]) -> Target:
+        """`target`, or a lesser one if the driver would not launch the kernels that a program has for it."""
+        return target
+
     def fail(self, status: int) -> NoReturn:
         raise OpwrightError(f"a kernel failed with the status {status}.")
 

@@ -16,6 +16,7 @@ from opwright.compiler.tuning.requests import current_search
 from opwright.ir.definitions import Program
 from opwright.ir.kernel.steps import Repeat
 from opwright.ir.sizes import SizeValues
+from opwright.runtime.launch_plan import LaunchPlan
 from opwright.target import Target
 
 
@@ -46,13 +47,22 @@ def trip_launchers(request: Request, values: SizeValues, back_end: BackEnd, loop
     return [_launcher(*trip, back_end, None) for trip in request.of_trips(loop, values)]
 
 
+def fitted_plan(request: Request, values: SizeValues, back_end: BackEnd) -> LaunchPlan:
+    """Planned again for a lesser target, if the driver would not launch the kernels of the request's own."""
+
+    def plan_for(target: Target) -> LaunchPlan:
+        return replace(request, target=target).launch_plan(values)
+
+    return plan_for(back_end.fitted(request.target, lambda target: plan_for(target).kernels))
+
+
 def _launcher(request: Request, values: SizeValues, back_end: BackEnd, allocator: Allocator | None) -> Launcher:
     trips_of = partial(trip_launchers, request, values, back_end)
 
     @cache
     def for_target(target: Target) -> Launcher:
         with COMPILING, rare_collections():
-            plan = replace(request, target=target).launch_plan(values)
+            plan = fitted_plan(replace(request, target=target), values, back_end)
             return generate_launcher(plan, values, back_end, back_end.detours(plan, for_target), allocator, trips_of)
 
     return for_target(back_end.target)

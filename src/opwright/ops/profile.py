@@ -1,8 +1,9 @@
 """Each kernel's time, beside its estimate and the machine's limit."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 
@@ -17,6 +18,7 @@ from opwright.ops.reports.columns import aligned, format_bytes, format_count, fo
 from opwright.ops.reports.passes import Pass, Report
 from opwright.ops.reports.peaks import bytes_per_second, operations_per_second
 from opwright.ops.tensor_kinds import is_ordinary
+from opwright.runtime.launch_plan import KernelLaunch
 from opwright.trace.body import Body
 from opwright.trace.value import to_torch
 
@@ -34,7 +36,10 @@ def profile(name: str, body: Body, call: ResolvedCall) -> str:
         raise OpwrightError(
             "profile() runs the kernels, so it needs tensors with values. For meta ones, use explain()."
         )
-    report = Report(body, replace(call, inputs=inputs), back_end_for(device).target)
+    back_end, report_for = back_end_for(device), cache(partial(Report, body, replace(call, inputs=inputs)))
+    report = report_for(
+        back_end.fitted(back_end.target, lambda target: [*_kernels(report_for(target).passes.values())])
+    )
     on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     with torch.no_grad(), torch.autocast(device.type, enabled=False), on_device:
         training, derivative = report.training, report.derivative
@@ -52,6 +57,12 @@ def profile(name: str, body: Body, call: ResolvedCall) -> str:
     threads = f", {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() != 1)}" * (device.type == "cpu")
     peaks = f"{format_count(arithmetic)} operations a second in float32, and {format_bytes(bandwidth)} a second"
     return f"{name} on {device}{threads}\nmeasured peaks: {peaks}\n\n{aligned(rows)}"
+
+
+def _kernels(passes: Iterable[Pass]) -> Iterator[KernelLaunch]:
+    for compiled in passes:
+        yield from compiled.executable.launch_plan.kernels
+        yield from _kernels(loop.body for loop in compiled.loops.values())
 
 
 def _in_plain_memory(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,8 @@
 
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,10 @@ from opwright.backends.opencl import devices, drivers, memory, programs, tensors
 from opwright.backends.opencl.packing import Enqueue, with_packed_arguments
 from opwright.backends.opencl.targets import target_of
 from opwright.codegen.c.abi import program_text
+from opwright.errors import OpwrightError
 from opwright.ir.sizes import SizeValues
 from opwright.runtime.launch_plan import KernelLaunch
+from opwright.target import Target
 
 
 class OpenCL(BackEnd):
@@ -28,7 +31,27 @@ class OpenCL(BackEnd):
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> Any:
         return tensors.allocator(shape, strides, dtype, self._device.index)
 
+    def fitted(self, target: Target, kernels_for: Callable[[Target], Sequence[KernelLaunch]]) -> Target:
+        """A kernel's own limit on work-items follows from the registers that it needs, so it is known once built."""
+        while groups := target.work_groups:
+            self._load(kernels := kernels_for(target))
+            limits = [programs.most_items(self._device, self._kernels[c_kernel(kernel).name]) for kernel in kernels]
+            exceeded = [limit for kernel, limit in zip(kernels, limits, strict=True) if limit < kernel.items]
+            if not exceeded:
+                break
+            if not 0 < (most := min(exceeded)) < groups.items:
+                raise OpwrightError(
+                    f"{target.cpu} allows {most} work-items in a kernel's group, and no schedule has so few. "
+                    "Split the op into smaller ones."
+                )
+            target = replace(target, work_groups=replace(groups, items=1 << (most.bit_length() - 1)))
+        return target
+
     def bind(self, kernels: Sequence[KernelLaunch], values: SizeValues) -> list[Invoke]:
+        self._load(kernels)
+        return [self._bound(kernel, values) for kernel in kernels]
+
+    def _load(self, kernels: Sequence[KernelLaunch]) -> None:
         """Most of the time to build a small program goes on the driver's headers, so new kernels share one."""
         new = {code.name: code for code in map(c_kernel, kernels) if code.name not in self._kernels}
         sources = {name: program_text([code], self.target) for name, code in new.items()}
@@ -36,7 +59,6 @@ class OpenCL(BackEnd):
             self._device, sources, lambda names: program_text([new[name] for name in names], self.target)
         )
         self._unlaunched |= new.keys()
-        return [self._bound(kernel, values) for kernel in kernels]
 
     def _bound(self, kernel: KernelLaunch, values: SizeValues) -> Invoke:
         device, code = self._device, c_kernel(kernel)

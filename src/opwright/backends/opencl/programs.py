@@ -49,6 +49,11 @@ def kernels(device: Device, sources: Mapping[str, str], together: Callable[[list
     return {name: cl.Kernel(program, name) for name, program in found.items()}
 
 
+def most_items(device: Device, kernel: Any) -> int:
+    """The largest work-group that this kernel can be launched in."""
+    return kernel.get_work_group_info(drivers.bindings().kernel_work_group_info.WORK_GROUP_SIZE, device.handle)
+
+
 def argument_setters(kernel: Any) -> tuple[Callable[..., None], Callable[..., None]]:
     """For a flat tuple of positions and buffers, and for one position and its bytes.
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from opwright.backends.selection import back_end_for
-from opwright.compiler.launcher import Launcher, launcher_for
+from opwright.compiler.launcher import Launcher, fitted_plan, launcher_for
 from opwright.compiler.plans import Request
 from opwright.graph.core.composition import compose, input_for, stages
 from opwright.graph.core.graphs import Graph, GraphNode, Tensor
@@ -85,9 +85,10 @@ class Routines:
         self, program: Program, examples: Sequence[torch.Tensor], into: tuple[int, ...]
     ) -> list[PlannedTensor]:
         """In order of first use, which is how the launcher asks for them and tells their shapes."""
-        request, values = Request.of(program, {}, examples, back_end_for(self._device).target, into)
+        back_end = back_end_for(self._device)
+        request, values = Request.of(program, {}, examples, back_end.target, into)
         buffers: dict[int, PlannedTensor] = {}
-        for kernel in request.launch_plan(values).steps:
+        for kernel in fitted_plan(request, values, back_end).steps:
             slots = [slot for slot in kernel.slots if slot >= len(program.inputs)]
             self.temporaries.append([buffers.setdefault(slot, PlannedTensor((), torch.uint8)) for slot in slots])
         return list(buffers.values())
