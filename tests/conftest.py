@@ -12,6 +12,7 @@ import torch
 _CACHE = tempfile.TemporaryDirectory(prefix="opwright-tests-")
 os.environ["OPWRIGHT_CACHE_DIR"] = os.environ.get("OPWRIGHT_TEST_CACHE_DIR", _CACHE.name)
 os.environ["OPWRIGHT_TUNING_FILE"] = os.path.join(_CACHE.name, "tuning.json")
+os.environ["OPWRIGHT_SELFTEST_DIR"] = os.path.join(_CACHE.name, "selftest")
 os.environ.pop("OPWRIGHT_TUNE", None)
 os.environ.pop("OPWRIGHT_EAGER", None)
 

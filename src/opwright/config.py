@@ -23,12 +23,14 @@ def runs_eagerly() -> bool:
     return _flag("OPWRIGHT_EAGER")
 
 
-def uses_cuda() -> bool:
-    return _flag("OPWRIGHT_CUDA")
+def uses_cuda() -> bool | None:
+    """None leaves it to the self-test's verdict."""
+    return _flag_if_set("OPWRIGHT_CUDA")
 
 
-def checks_collectives() -> bool:
-    return _flag("OPWRIGHT_CHECK_COLLECTIVES")
+def checks_collectives() -> bool | None:
+    """None leaves it to the back end."""
+    return _flag_if_set("OPWRIGHT_CHECK_COLLECTIVES")
 
 
 def uses_huge_pages() -> bool:
@@ -72,6 +74,12 @@ def tuning_seconds() -> float | None:
     return float(text)
 
 
+def selftest_directory() -> Path:
+    import platformdirs
+
+    return _path("OPWRIGHT_SELFTEST_DIR") or platformdirs.user_data_path("opwright", appauthor=False) / "selftest"
+
+
 def keeps_to_avx2() -> bool:
     return bool(_choice("OPWRIGHT_CPU", ["avx2"]))
 
@@ -97,6 +105,10 @@ def _text(name: str) -> str:
 def _flag(name: str, default: bool = False) -> bool:
     text = _text(name).lower()
     return text not in ("0", "false", "no", "off") if text else default
+
+
+def _flag_if_set(name: str) -> bool | None:
+    return _flag(name) if _text(name) else None
 
 
 def _path(name: str) -> Path | None:

@@ -188,16 +188,16 @@ def test_bench_gives_compile_time_and_measures_peak_memory(cli):
 
 
 def test_the_eager_side_of_bench_runs_no_kernels_even_for_inner_ops(cli, monkeypatch):
-    from opwright.cli.bench import _Contender
+    from opwright.cli.timing import Contender
 
-    seconds, launched = _Contender.seconds, {"Opwright": 0, "eager": 0}
+    seconds, launched = Contender.seconds, {"Opwright": 0, "eager": 0}
 
     def counted(contender, calls):
         before, result = ow.cache_info().launches, seconds(contender, calls)
         launched[contender.name] += ow.cache_info().launches - before
         return result
 
-    monkeypatch.setattr(_Contender, "seconds", counted)
+    monkeypatch.setattr(Contender, "seconds", counted)
     cli("bench quantise_fpx_ste --shape 40 --exponent_bits 4 --mantissa_bits 3 --rounds 1")
     assert launched["Opwright"] and not launched["eager"]
 
@@ -285,7 +285,7 @@ def test_a_mistake_gets_one_line_and_a_failing_status(cli, line, status, message
     assert re.fullmatch(f"opwright: error: .*{message}.*\n", cli(line, status))
 
 
-@pytest.mark.parametrize("command", ["", "run", "devices", "explain", "bench"])
+@pytest.mark.parametrize("command", ["", "run", "devices", "explain", "bench", "selftest"])
 def test_help(cli, command, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli(f"{command} --help")
@@ -302,7 +302,7 @@ def test_a_gpu_without_a_back_end_is_listed_as_such_and_not_timed(monkeypatch, c
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "A card")
     monkeypatch.delenv("OPWRIGHT_CUDA", raising=False)
     assert not main(["devices"])
-    assert "cuda:0  A card: not available (it needs opwright[cuda]" in capsys.readouterr().out
+    assert "cuda:0  A card: not available (it" in capsys.readouterr().out
     assert main(["bench", "cube", "--shape", "9", "--device", "cuda"]) == 2
 
 

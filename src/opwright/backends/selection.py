@@ -4,17 +4,34 @@ from functools import cache
 
 import torch
 
-from opwright import config
-from opwright.backends.cuda.driver import Gpu, can_compile_for
+from opwright.backends.cuda import readiness
+from opwright.backends.cuda.driver import Gpu
 from opwright.backends.interface import BackEnd
-
-CUDA_NEEDS = "it needs opwright[cuda], a GPU that NVRTC supports, and OPWRIGHT_CUDA=1"
+from opwright.backends.verdicts import Subject
 
 
 def has_back_end(device: torch.device) -> bool:
     if device.type == "cuda":
-        return config.uses_cuda() and can_compile_for(device.index)
+        return readiness.obstacle(device.index) is None
     return device.type in ("cpu", "ocl")
+
+
+def why_not(device: torch.device) -> str:
+    """For a device without a back end: what to do about it, in brackets after a space, or else nothing."""
+    return f" ({readiness.obstacle(device.index)})" if device.type == "cuda" else ""
+
+
+def subject_of(device: torch.device) -> Subject:
+    """What the self-test's verdict on a device with a back end is kept under."""
+    if device.type == "ocl":
+        from opwright.backends.opencl import devices, targets
+
+        return targets.subject(devices.device(device.index or 0).handle)
+    if device.type == "cuda":
+        return readiness.subject(torch.cuda.current_device() if device.index is None else device.index)
+    from opwright.backends.cpu import detection
+
+    return detection.subject()
 
 
 @cache

@@ -2,48 +2,20 @@
 
 import contextlib
 import functools
-import statistics
 import time
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from opwright.cli.errors import UsageError
 from opwright.cli.loading import load
-from opwright.cli.peak_memory import peak_bytes
 from opwright.cli.rehearsal import Rehearsal
 from opwright.cli.tensors import dtype_name, random_tensors
+from opwright.cli.timing import Contender, median_seconds, with_backward
 from opwright.ops import eager
 from opwright.ops.reports.columns import aligned, format_bytes, format_time
-from opwright.trace.trees import tensors_of
-
-_SECONDS_A_TURN = 0.01  # long enough that the clock's own cost does not show
-
-
-@dataclass(frozen=True)
-class _Contender:
-    name: str
-    call: Callable[[], Any]
-    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    wait: Callable[[], Any] = lambda: None  # until the device has done what was queued
-    prepare: Callable[[], Any] = lambda: None  # untimed
-
-    def seconds(self, calls: int) -> float:
-        self.prepare()
-        self.wait()
-        with self.context():
-            start = time.perf_counter()
-            for _ in range(calls):
-                self.call()
-            self.wait()
-            return (time.perf_counter() - start) / calls
-
-    def peak_bytes(self, device: torch.device) -> int:
-        with self.context():
-            return peak_bytes(self.call, device)
 
 
 @dataclass(frozen=True)
@@ -63,13 +35,13 @@ def command(options: Namespace) -> str:
         args, kwargs = named.arguments(tensors, options.settings, "Each --shape makes one tensor")
         rehearsal = stack.enter_context(Rehearsal(named.op, args, kwargs))
         contenders = [
-            _Contender("Opwright", functools.partial(named.op, *args, **kwargs)),
+            Contender("Opwright", functools.partial(named.op, *args, **kwargs)),
             # Forced, so that the ops which the body calls run in PyTorch too.
-            _Contender("eager", functools.partial(eager.run_eagerly, named.op._body, args, kwargs), eager.forced),
+            Contender("eager", functools.partial(eager.run_eagerly, named.op._body, args, kwargs), eager.forced),
         ]
         if options.compile:
             compiled = torch.compile(named.op.reference)
-            contenders.append(_Contender("torch.compile", functools.partial(compiled, *args, **kwargs)))
+            contenders.append(Contender("torch.compile", functools.partial(compiled, *args, **kwargs)))
         wait = functools.partial(torch.get_device_module(options.device).synchronize, options.device)
         contenders = [
             replace(c, call=rehearsal.repeatable(c.call), wait=wait, prepare=rehearsal.restore) for c in contenders
@@ -78,7 +50,7 @@ def command(options: Namespace) -> str:
             results = {"forward": _measured(contenders, options)}
         leaves = [tensor for tensor in tensors if tensor.requires_grad]
         start = time.perf_counter()
-        if leaves and (training := _with_backward(contenders, leaves)):
+        if leaves and (training := with_backward(contenders, leaves)):
             wait()
             first_call = time.perf_counter() - start
             results["forward + backward"] = _measured(training, options, first_call)
@@ -103,39 +75,11 @@ def command(options: Namespace) -> str:
     return "\n".join([heading, *sorted(notes, key=lambda note: note.startswith("peak")), "", aligned(rows)])
 
 
-def _with_backward(contenders: Sequence[_Contender], leaves: Sequence[torch.Tensor]) -> list[_Contender]:
-    """Empty if the op has no gradient."""
-    upstream = [torch.randn_like(out) if out.requires_grad else None for out in tensors_of(contenders[0].call())]
-
-    def step(forward: Callable[[], Any]) -> Sequence[torch.Tensor | None]:
-        pairs = zip(tensors_of(forward()), upstream, strict=True)
-        live = {out: grad for out, grad in pairs if out.requires_grad and grad is not None}
-        return torch.autograd.grad(list(live), leaves, list(live.values()), allow_unused=True)
-
-    if all(grad is None for grad in upstream):
-        return []
-    try:
-        if all(grad is None for grad in step(contenders[0].call)):
-            return []
-    except NotImplementedError:
-        return []
-    return [replace(contender, call=functools.partial(step, contender.call)) for contender in contenders]
-
-
-def _measured(contenders: Sequence[_Contender], options: Namespace, already: float = 0.0) -> list[_Figures]:
+def _measured(contenders: Sequence[Contender], options: Namespace, already: float = 0.0) -> list[_Figures]:
     """Compile time is what a first call takes beyond a later one. The op's own may have been timed `already`."""
     firsts = [already if already and not n else contender.seconds(1) for n, contender in enumerate(contenders)]
-    medians = _medians(contenders, options.rounds)
+    medians = median_seconds(contenders, options.rounds)
     return [
         _Figures(median, max(0.0, first - median), contender.peak_bytes(options.device))
         for contender, first, median in zip(contenders, firsts, medians, strict=True)
     ]
-
-
-def _medians(contenders: Sequence[_Contender], rounds: int) -> list[float]:
-    """The contenders take turns, so a change in the machine's load or clock falls on all alike."""
-    for contender in contenders:
-        contender.seconds(1)  # settles the allocator
-    turns = [(contender, max(1, int(_SECONDS_A_TURN / contender.seconds(2)))) for contender in contenders]
-    times = [[contender.seconds(calls) for contender, calls in turns] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*times, strict=True)]

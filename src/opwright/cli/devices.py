@@ -9,7 +9,7 @@ import torch
 from opwright import config
 from opwright.backends.cpu.detection import host_target
 from opwright.backends.opencl import devices, drivers
-from opwright.backends.selection import CUDA_NEEDS, has_back_end
+from opwright.backends.selection import has_back_end, why_not
 from opwright.errors import OpwrightError
 
 
@@ -25,7 +25,8 @@ def command(options: Namespace) -> str:
 
 
 def _describe_gpu(index: int) -> str:
-    lack = "" if has_back_end(torch.device("cuda", index)) else f": not available ({CUDA_NEEDS})"
+    device = torch.device("cuda", index)
+    lack = "" if has_back_end(device) else f": not available{why_not(device)}"
     return f"cuda:{index}  {torch.cuda.get_device_name(index)}{lack}"
 
 
@@ -44,17 +45,26 @@ def _opencl() -> str:
     return "\n".join(lines)
 
 
+def device_name(text: str) -> str:
+    """Such as `cuda:0`. No driver is asked whether it is there."""
+    named = re.fullmatch(r"cpu(?::0)?|(ocl|cuda)(?::([0-9]{1,2}))?", text.lower())
+    if named is None:
+        raise _no_back_end(text)
+    return f"{named[1]}:{int(named[2] or 0)}" if named[1] else "cpu"
+
+
 def parse_device(text: str) -> torch.device:
-    if text.lower() in ("cpu", "cpu:0"):
-        return torch.device("cpu")
-    named = re.fullmatch(r"(ocl|cuda)(?::([0-9]{1,2}))?", text.lower())
-    kind, index = (named[1], int(named[2] or 0)) if named else (None, 0)
-    if kind == "ocl":
+    name = device_name(text)
+    if name.startswith("ocl:"):
         try:
-            devices.device(index)
+            devices.device(int(name.removeprefix("ocl:")))
             importlib.import_module("opwright.ocl")
         except (OpwrightError, RuntimeError) as error:
             raise ArgumentTypeError(" ".join(str(error).split()).rstrip(".")) from None
-    elif kind is None or index >= torch.cuda.device_count() or not has_back_end(torch.device(kind, index)):
-        raise ArgumentTypeError(f"there is no back end for the device {text!r} here. `opwright devices` lists them")
-    return torch.device(str(kind), index)
+    if not has_back_end(device := torch.device(name)):
+        raise _no_back_end(text, why_not(device))
+    return device
+
+
+def _no_back_end(text: str, why: str = "") -> ArgumentTypeError:
+    return ArgumentTypeError(f"there is no back end for the device {text!r} here{why}. `opwright devices` lists them")

@@ -3,14 +3,16 @@
 import argparse
 import ast
 import contextlib
-import importlib.metadata
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
+from opwright.backends.verdicts import release
 from opwright.cli import bench, cache, devices, explain, run, tune
 from opwright.cli.errors import UsageError
+from opwright.cli.selftest import session
 from opwright.cli.tensors import THOUSANDS, parse_dtype, parse_shape
 
 _OP_HELP = (
@@ -42,7 +44,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         if token in rest and re.fullmatch(r"--[^=]+", token) and re.match(r"--.", following):
             raise _without_value(token)
     words, options.settings = _words_and_settings(rest)
-    if options.command in (devices.command, cache.command):
+    if options.command in (devices.command, cache.command, session.command):
         extra = rest
     elif not words:
         raise UsageError(f"name an op. {_OP_HELP}")
@@ -58,7 +60,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="opwright", description="Run, inspect and time fused PyTorch operators.", allow_abbrev=False)
-    parser.add_argument("-V", "--version", action="version", version=f"opwright {_version()}")
+    parser.add_argument("-V", "--version", action="version", version=f"opwright {release()}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def add(name: str, command: Callable[[argparse.Namespace], str], usage: str = "") -> argparse.ArgumentParser:
@@ -90,14 +92,15 @@ def _parser() -> argparse.ArgumentParser:
     tuning.add_argument("--seconds", type=_count, default=60, help="the time budget (default: 60)")
     timing.add_argument("--compile", action="store_true", help="time torch.compile too; it needs a C++ compiler")
     timing.add_argument("--rounds", type=_count, default=15, help="turns that each contender takes (default: 15)")
+    testing = add("selftest", session.command)
+    testing.add_argument("--device", type=devices.device_name, default="cpu", help="what to test (default: cpu)")
+    testing.add_argument("--bench", action="store_true", help="also time some ops beside eager and torch.compile")
+    testing.add_argument("--only", metavar="TEXT", help="run the cases with this in their names, and keep no verdict")
+    testing.add_argument("--report", type=Path, metavar="FILE", help="where to write the report")
+    testing.add_argument(
+        "--timeout", type=_count, default=120, metavar="SECONDS", help="after which a case has hung (default: 120)"
+    )
     return parser
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("opwright")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _words_and_settings(tokens: Sequence[str]) -> tuple[list[str], dict[str, Any]]:

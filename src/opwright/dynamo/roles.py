@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from opwright.backends.selection import has_back_end
+from opwright.backends.selection import has_back_end, why_not
 from opwright.dynamo import nodes
 from opwright.dynamo.draws import operator_of
 from opwright.dynamo.inlining import RUN
@@ -95,7 +95,7 @@ def _refusal(node: Node, roles: dict[Node, Role], symbols: set[Any]) -> str | No
         return None
     device = value_of(results[0]).device
     if not has_back_end(device):
-        return f"there is no back end for {device.type}"
+        return f"there is no back end for {device.type}{why_not(device)}"
     if (node.target, device.type) in REPLACED:
         return "a kernel is registered for it"
     if any(value_of(x).device != device and (value_of(x).ndim or not value_of(x).is_cpu) for x in tensors + results):

@@ -98,6 +98,11 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
         return check(f.__func__, f.__self__, *args, **kwargs)
     if not isinstance(f, Op):
         raise TypeError(f"check() takes an op, but got {type(f).__name__}. Decorate the function with @op.")
+    compare(f, args, kwargs, also_strided=True)
+
+
+def compare(f: Op[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], also_strided: bool) -> None:
+    """Strided arguments need kernels of their own, and so double the time."""
     given = tensors_of((args, kwargs))
     call = f._resolve(args, kwargs)
     inputs = call.inputs
@@ -130,7 +135,7 @@ def check(f: Op[..., Any], /, *args: Any, **kwargs: Any) -> None:
             if f._body.backward or f._caller.kernels.pairs
             else None
         )
-        for layout, copy in (("", _as_given), (" on non-contiguous arguments", _strided)):
+        for layout, copy in [("", _as_given), *[(" on non-contiguous arguments", _strided)] * also_strided]:
             ours = trial.run(f, copy)
             subjects = [*(f"output {n}" for n in range(len(ours.outputs) - len(updated))), *updated]
             for n, output in enumerate(ours.outputs):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from opwright.backends.selection import CUDA_NEEDS, has_back_end
+from opwright.backends.selection import has_back_end, why_not
 from opwright.errors import OpwrightError
 from opwright.torch_internals import private
 
@@ -43,7 +43,7 @@ def device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
         raise NoBackEnd("torch.jit.trace")
     for tensor in tensors:
         if not (tensor.is_meta or has_back_end(tensor.device)):
-            raise NoBackEnd(f"the device {tensor.device.type}" + f" here ({CUDA_NEEDS})" * tensor.is_cuda)
+            raise NoBackEnd(f"the device {tensor.device.type}{why_not(tensor.device)}")
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise NoBackEnd("sparse or nested tensors")
         if _overrides_operators(type(tensor)):

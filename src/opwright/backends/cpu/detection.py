@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from opwright import config, host
+from opwright.backends.verdicts import Subject
 from opwright.errors import OpwrightError
 from opwright.target import Library, Target
 
@@ -25,6 +26,12 @@ def host_features() -> dict[str, bool]:
         return llvm_binding().get_host_cpu_features()
     except RuntimeError:  # as on Apple silicon, where the CPU's name implies them
         return {}
+
+
+def subject() -> Subject:
+    llvm = llvm_binding()
+    name = f"{llvm.get_host_cpu_name()} ({llvm.get_process_triple()}){', kept to AVX2' * config.keeps_to_avx2()}"
+    return Subject(name, f"LLVM {'.'.join(map(str, llvm.llvm_version_info))}")
 
 
 @cache

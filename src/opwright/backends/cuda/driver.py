@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,14 +14,6 @@ from opwright.torch_internals import for_cuda
 # The same on every GPU from compute capability 7.0, with any driver that PyTorch supports.
 MOST_GROUPS = 2**31 - 1
 MOST_PARAMETER_BYTES = 32764
-
-
-@cache
-def can_compile_for(index: int | None) -> bool:
-    if torch.version.hip is not None or not torch.cuda.is_available():
-        return False
-    major, minor = torch.cuda.get_device_capability(index)
-    return 10 * major + minor in nvrtc.architectures()
 
 
 class Gpu:

@@ -13,18 +13,22 @@ _OPTIONS = ("--std=c++17", "--fmad=false", "-w")
 
 
 @cache
-def _bindings() -> tuple[Any, str]:
+def _bindings() -> tuple[Any, tuple[int, int]]:
     try:
         from cuda.bindings import nvrtc
 
-        return nvrtc, str(nvrtc.nvrtcVersion()[1:])
+        return nvrtc, nvrtc.nvrtcVersion()[1:]
     except Exception as error:  # each release has its own type for a library that is not found
         raise OpwrightError(f"{MISSING} ({error})") from None
 
 
+def version() -> tuple[int, int]:
+    return _bindings()[1]
+
+
 def cubin(source: str, architecture: str) -> bytes:
     """`architecture` is such as "sm_90"."""
-    key = disk_cache.key_of(source, architecture, _bindings()[1], *_OPTIONS)
+    key = disk_cache.key_of(source, architecture, str(version()), *_OPTIONS)
     code = disk_cache.load(key)
     if code is None:
         code, _ = compile_with_log(source, architecture)

@@ -5,6 +5,7 @@ from typing import Any
 
 from opwright import config, host
 from opwright.backends.opencl import drivers
+from opwright.backends.verdicts import Subject
 from opwright.target import Language, Target, WorkGroups
 
 _FEATURES = {
@@ -12,6 +13,11 @@ _FEATURES = {
     8: {"fma", "avx2"},
 }  # by floats a vector
 _SAFE_ITEMS = 256  # a driver allows larger groups only for kernels that need few registers
+
+
+def subject(device: Any) -> Subject:
+    name = f"{device.name.strip()}, with schedules for a {'GPU' if target_of(device).work_groups else 'CPU'}"
+    return Subject(name, f"{device.platform.name.strip()} {device.driver_version.strip()}")
 
 
 def target_of(device: Any) -> Target:

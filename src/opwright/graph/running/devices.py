@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from opwright.backends.selection import CUDA_NEEDS, has_back_end
+from opwright.backends.selection import has_back_end, why_not
 from opwright.graph.errors import mistake
 
 
@@ -22,7 +22,7 @@ def device_named(description: str | torch.device) -> torch.device:
     if kind == "cuda" and not torch.cuda.is_available():
         raise mistake('"cuda" needs an NVIDIA GPU and a CUDA build of PyTorch, and found none. Use "cpu" or "ocl".')
     if kind == "cuda" and not has_back_end(torch.device(description)):
-        raise mistake(f'"cuda" is not available: {CUDA_NEEDS}.')
+        raise mistake(f'"cuda" is not available{why_not(torch.device(description))}.')
     if kind == "ocl":
         importlib.import_module("opwright.ocl")
     return torch.empty(0, device=description).device

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opwright.backends.selection import has_back_end
+from opwright.backends.selection import has_back_end, why_not
 from opwright.compiler.lock import COMPILING
 from opwright.errors import FREED_STORAGE
 from opwright.ir import serialise
@@ -87,7 +87,9 @@ def _known_instance(text: str, sizes: Sequence[Any]) -> Instance:
 
 def _run(text: str, sizes: list[int], floats: list[float], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     if not has_back_end(device := shared_device(tensors)):
-        raise RuntimeError(f"this graph holds an op, which has no kernels for {device}. Move its tensors.")
+        raise RuntimeError(
+            f"this graph holds an op, which has no kernels for {device}{why_not(device)}. Move its tensors."
+        )
     return list(execute(instance_of(text, sizes), floats, tensors))
 
 
