@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from functools import partial
@@ -6,11 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from distributed.nccl import gloo_as_nccl
 from distributed.oracle import check, per_rank
 from distributed.ranks import on_ranks
 
-from opwright import collectives
-from opwright.collectives import algorithms, torch_internals, transport
+from opwright import collectives, sharded
+from opwright.collectives import torch_internals, transport
 
 gather = collectives.all_gather_cross_replica
 gather_identical = collectives.all_gather_cross_replica_identical_grads_in
@@ -129,9 +131,56 @@ def test_torch_func_transforms_see_through_a_collective(size):
 
 @on_ranks(3)
 def test_the_calls_made_for_nccl_are_right_when_gloo_serves_them(size):
-    with mock.patch.object(algorithms, "direct_backend", return_value="nccl"):
+    with gloo_as_nccl():
         for shape in (), (2, 3):
             check_all(size, shape)
+        check_all(size, (2,), torch.complex128)
+
+
+@on_ranks(3)
+def test_dtypes_that_nccl_lacks_are_moved_and_summed(size):
+    rank = dist.get_rank()
+    wide = torch.arange(size * size * 2).view(size, size, 2) * 1000 + 15000  # the sums overflow 16 bits
+    with gloo_as_nccl():
+        for dtype in torch.int16, torch.uint16, torch.uint32, torch.uint64:
+            xs, total = wide.to(dtype), wide.sum(0).to(dtype)
+            assert gather(xs[rank], size).tolist() == xs.tolist()
+            assert gather(xs[rank, :1, 0], size).tolist() == xs[:, :1, 0].tolist()
+            assert gather(xs[rank, :0], size).shape == (size, 0, 2)
+            assert all_to_all(xs[rank], size).tolist() == xs[:, rank].tolist()
+            assert all_reduce(xs[rank], size).tolist() == total.tolist()
+            assert reduce_scatter(xs[rank], size).tolist() == total[rank, None].tolist()
+
+
+@on_ranks(3)
+def test_nccl_is_sent_direct_messages_in_order_on_the_tensors_device(size):
+    rank, xs, ys = dist.get_rank(), per_rank(size, 4, 6), per_rank(size, 6, 2)
+    labels = [torch.arange(n + 1, dtype=torch.int16) for n in range(size)]
+    x, y = xs[rank].clone().requires_grad_(), ys[rank].clone().requires_grad_()
+    with gloo_as_nccl():
+        product = sharded.rowcolrow_sharded_matmul(x, y, size, num_chunks=2)
+        product.sum().backward()
+        total = sharded.ring_reduce(lambda x, y, labels: x * y.sum() + labels.sum(), x, y, labels[rank])
+    torch.testing.assert_close(product, x @ torch.cat(ys, 1))
+    torch.testing.assert_close(y.grad, sum(xs).sum(0)[:, None].expand(6, 2))
+    torch.testing.assert_close(total, x * sum(ys).sum() + torch.cat(labels).sum())
+
+
+@on_ranks(3)
+def test_on_nccl_a_mismatch_is_caught_before_the_tensors_are_sent(size):
+    is_odd, x = dist.get_rank() == 1, torch.ones(2, 6)
+    with gloo_as_nccl() as carried:
+        for call in (
+            lambda: gather(x.T if is_odd else x, size),
+            lambda: all_reduce(x.int() if is_odd else x, size),
+            lambda: sharded.rowcolrow_sharded_matmul(x, x.T[:, : 1 + is_odd], size),
+        ):
+            with pytest.raises(collectives.CollectiveError, match="The ranks disagree"):
+                call()
+        assert carried == [(torch.int64, 1)] * 3
+        with mock.patch.dict(os.environ, OPWRIGHT_CHECK_COLLECTIVES="0"):
+            all_reduce(x, size)
+        assert carried[3:] == [(torch.float32, 12)]
 
 
 @on_ranks(3)

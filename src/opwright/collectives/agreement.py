@@ -1,13 +1,16 @@
 """Comparing a call across ranks before its tensors are sent."""
 
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 
 from opwright import config
 from opwright.collectives.replicas import Replicas
-from opwright.collectives.transport import CollectiveError, direct_backend, exchange
+from opwright.collectives.torch_internals import assert_on_device
+from opwright.collectives.transport import CollectiveError, direct_backend, exchange, reporting_failure, uses_nccl
 
 
 def describe(x: torch.Tensor) -> str:
@@ -46,6 +49,26 @@ def require_same(calls: Sequence[str]) -> None:
 
 
 def check_if_asked(call: str, device: torch.device, replicas: Replicas) -> None:
-    """Under OPWRIGHT_CHECK_COLLECTIVES=1, raises on every rank unless all give the same `call`."""
-    if config.checks_collectives():
+    """Under OPWRIGHT_CHECK_COLLECTIVES=1, raises on every rank unless all give the same `call`.
+
+    With the variable unset, NCCL's calls are still compared, in a way that does not wait for the GPU.
+    """
+    if asked := config.checks_collectives():
         require_same(gather_text(call, device, replicas))
+    elif asked is None and uses_nccl(device, replicas):
+        _assert_same(call, device, replicas)
+
+
+def _assert_same(call: str, device: torch.device, replicas: Replicas) -> None:
+    """NCCL matches messages by their order alone, and hangs or gives wrong values if their sizes differ.
+
+    So a checksum, which has one size, goes first. The call's own messages are queued behind the assertion.
+    """
+    checksum = zlib.crc32(call.encode())
+    total = torch.full((1,), checksum, dtype=torch.int64, device=device)
+    with reporting_failure(call, replicas):
+        dist.all_reduce(total, group=replicas.group)
+        assert_on_device(
+            total == checksum * replicas.size,
+            "The ranks disagree about a collective. Set OPWRIGHT_CHECK_COLLECTIVES=1 on all of them to see how.",
+        )

@@ -4,7 +4,8 @@ NCCL's own collectives know the network's topology, so they are used as they are
 direct messages, which sends the same bytes as a ring, saves gloo's extra copies, and rounds a sum once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opwright.collectives.agreement import check_if_asked, describe
-from opwright.collectives.buffers import packed, summable
+from opwright.collectives.buffers import as_bytes, packed, summable, summable_by_nccl
 from opwright.collectives.replicas import Replicas
-from opwright.collectives.transport import direct_backend, exchange, in_flight, reporting_failure
+from opwright.collectives.transport import exchange, in_flight, reporting_failure, uses_nccl
 
 # An all-reduce goes in segments of this much per rank. The allocator recycles scratch space that small, whereas
 # faulting in a new buffer as large as the tensor takes about as long as sending it.
@@ -24,17 +25,17 @@ _MESSAGE_BYTES = 4 << 20
 def all_gather(x: Tensor, replicas: Replicas) -> Tensor:
     """(*shape) -> (R, *shape): every rank's `x`."""
     call = _begin("all_gather", x, replicas)
-    if _uses_nccl(x, replicas):
+    if uses_nccl(x.device, replicas):
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in PyTorch 2.11
-        return _native(gather, call, x, (replicas.size, *x.shape), replicas)
+        return _moved_by_nccl(gather, call, x, (replicas.size, *x.shape), replicas)
     return _transpose(call, packed(x).expand(replicas.size, *x.shape), replicas)
 
 
 def all_to_all(x: Tensor, replicas: Replicas) -> Tensor:
     """(R * n, *shape) -> the same: part i of the result is rank i's part for this rank."""
     call = _begin("all_to_all", x, replicas)
-    if _uses_nccl(x, replicas):
-        return _native(dist.all_to_all_single, call, x, x.shape, replicas)
+    if uses_nccl(x.device, replicas):
+        return _moved_by_nccl(dist.all_to_all_single, call, x, x.shape, replicas)
     result = x.new_empty(x.shape)
     _transpose(call, _parts(x, replicas), replicas, _parts(result, replicas))
     return result
@@ -46,9 +47,12 @@ def reduce_scatter(x: Tensor, replicas: Replicas) -> Tensor:
 
 
 def _reduce_scatter(call: str, x: Tensor, replicas: Replicas) -> Tensor:
-    if _uses_nccl(x, replicas):
+    if uses_nccl(x.device, replicas):
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        return _native(scatter, call, x, x.shape[1:], replicas)
+        terms, result = summable_by_nccl(packed(x)), x.new_empty(x.shape[1:])
+        with _summing_into(result, call, replicas) as total:
+            scatter(total, terms, group=replicas.group)
+        return result
     if replicas.size == 2:
         return _swap(call, x[replicas.peer(1)], replicas).add_(x[replicas.rank])
     return _transpose(call, x, replicas).sum(0, dtype=x.dtype)
@@ -62,9 +66,9 @@ def all_reduce(x: Tensor, replicas: Replicas) -> Tensor:
 def all_reduce_in_place(x: Tensor, replicas: Replicas) -> Tensor:
     """`all_reduce` for a contiguous tensor that may be overwritten."""
     call = _begin("all_reduce", x, replicas)
-    if _uses_nccl(x, replicas):
-        with reporting_failure(call, replicas):
-            dist.all_reduce(summable(x), group=replicas.group)
+    if uses_nccl(x.device, replicas):
+        with _summing_into(summable(x), call, replicas) as total:
+            dist.all_reduce(total, group=replicas.group)
         return x
     for segment in summable(x).view(-1).split(replicas.size * (_MESSAGE_BYTES // x.element_size())):
         if replicas.size == 2:
@@ -90,14 +94,21 @@ def _begin(name: str, x: Tensor, replicas: Replicas) -> str:
     return call
 
 
-def _uses_nccl(x: Tensor, replicas: Replicas) -> bool:
-    return replicas.size > 1 and direct_backend(x.device, replicas) == "nccl"
+@contextmanager
+def _summing_into(result: Tensor, call: str, replicas: Replicas) -> Iterator[Tensor]:
+    total = summable_by_nccl(result)
+    with reporting_failure(call, replicas):
+        yield total
+    if total.dtype.itemsize > result.dtype.itemsize:
+        result.view(-1).copy_(total)
 
 
-def _native(collective: Callable[..., Any], call: str, x: Tensor, shape: tuple[int, ...], replicas: Replicas) -> Tensor:
+def _moved_by_nccl(
+    collective: Callable[..., Any], call: str, x: Tensor, shape: tuple[int, ...], replicas: Replicas
+) -> Tensor:
     result = x.new_empty(shape)
     with reporting_failure(call, replicas):
-        collective(result.view(-1), packed(x).view(-1), group=replicas.group)
+        collective(as_bytes(result), as_bytes(packed(x)), group=replicas.group)
     return result
 
 

@@ -15,6 +15,17 @@ def summable(x: torch.Tensor) -> torch.Tensor:
     return x.view(_SIGNED[x.dtype]) if x.dtype in _SIGNED else x
 
 
+def as_bytes(x: torch.Tensor) -> torch.Tensor:
+    """A flat view of a packed tensor's memory. NCCL lacks several dtypes, int16 among them, but moves any as bytes."""
+    return x.as_strided([x.numel()], [1]).view(torch.uint8)
+
+
+def summable_by_nccl(x: torch.Tensor) -> torch.Tensor:
+    """A flat view of a packed tensor. For int16 it is a copy in int32, whose sums have the right low bits."""
+    flat = (torch.view_as_real(x) if x.is_complex() else x).view(-1)
+    return flat.int() if x.dtype is torch.int16 else flat
+
+
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which to keep a running sum, so that a 16-bit result is rounded once."""
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype

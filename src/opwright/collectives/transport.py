@@ -2,13 +2,13 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from opwright.collectives.buffers import packed
+from opwright.collectives.buffers import as_bytes, packed
 from opwright.collectives.replicas import Replicas
 from opwright.errors import OpwrightError
 
@@ -34,6 +34,10 @@ def direct_backend(device: torch.device, replicas: Replicas) -> str | None:
     return None
 
 
+def uses_nccl(device: torch.device, replicas: Replicas) -> bool:
+    return replicas.size > 1 and direct_backend(device, replicas) == "nccl"
+
+
 @contextmanager
 def reporting_failure(call: str, replicas: Replicas) -> Iterator[None]:
     """Turns a back end's report of a timeout or a closed socket into an error that says what to look for."""
@@ -56,19 +60,23 @@ def in_flight(call: str, replicas: Replicas, sends: Sequence[Message], receives:
     if not sends and not receives:
         yield
         return
-    staged = direct_backend((sends or receives)[0][1].device, replicas) is None
+    device = (sends or receives)[0][1].device
+    backend = direct_backend(device, replicas)
+    staged, is_nccl = backend is None, backend == "nccl"
     outgoing = [(peer, packed(x.cpu() if staged else x)) for peer, x in sends]
     incoming = [(peer, torch.empty_like(x, device="cpu") if staged else x) for peer, x in receives]
 
     def operation(direction: Callable[..., Any], peer: int, x: torch.Tensor) -> dist.P2POp:
         # Gloo accepts a message that is too short, and aborts the process on one that is too long. With the shape
-        # and dtype in the tag, such a message is never matched, and the call times out instead.
+        # and dtype in the tag, such a message is never matched, and the call times out instead. NCCL ignores tags,
+        # and has a guard of its own in `agreement.py`.
         tag = zlib.crc32(f"{call} {x.shape} {x.dtype}".encode()) >> 1
-        return dist.P2POp(direction, x, group=replicas.group, tag=tag, group_peer=peer)
+        return dist.P2POp(direction, as_bytes(x) if is_nccl else x, group=replicas.group, tag=tag, group_peer=peer)
 
     operations = [operation(dist.irecv, *message) for message in incoming]
     operations += [operation(dist.isend, *message) for message in outgoing]
-    with reporting_failure(call, replicas):
+    # PyTorch starts a batch of NCCL's on the current device, and hangs if that is not the tensors'.
+    with reporting_failure(call, replicas), torch.cuda.device(device) if is_nccl else nullcontext():
         requests = dist.batch_isend_irecv(operations)
 
     def wait() -> None:
