@@ -51,12 +51,15 @@ template <class... P> void call(void (*kernel)(P...), void **parameters) {
 }
 
 #ifdef SCHEDULER
+#include <setjmp.h>
 #include <stdlib.h>
 #include <ucontext.h>
 
 enum { STACK = 1 << 18, DONE = -1 };
 Dimensions threadIdx, blockIdx;
-static ucontext_t scheduler, threads[1024];
+// A context only starts a thread. Jumps do the rest, since they make no system call.
+static ucontext_t start;
+static jmp_buf scheduler, threads[1024];
 static char *stacks[1024];
 static int waiting_at[1024], failed;
 static unsigned long long offered[1024];
@@ -65,7 +68,7 @@ static void **arguments;
 
 void wait_for_block(int kind) {
   waiting_at[threadIdx.x] = kind;
-  swapcontext(&threads[threadIdx.x], &scheduler);
+  if (!_setjmp(threads[threadIdx.x])) _longjmp(scheduler, 1);
 }
 
 unsigned long long exchange_in_warp(unsigned long long bits, int distance) {
@@ -79,7 +82,17 @@ unsigned long long exchange_in_warp(unsigned long long bits, int distance) {
 
 void fail_assertion() { failed = failed ? failed : 1; }
 
-static void run_thread() { entry(arguments); waiting_at[threadIdx.x] = DONE; }
+static void run_thread() { entry(arguments); wait_for_block(DONE); }
+
+static __attribute__((noinline)) void run_until_it_waits(unsigned n, bool is_new) {
+  threadIdx.x = n;
+  if (_setjmp(scheduler)) return;
+  if (!is_new) _longjmp(threads[n], 1);
+  getcontext(&start);
+  start.uc_stack = {stacks[n] ? stacks[n] : stacks[n] = (char *)malloc(STACK), 0, STACK};
+  makecontext(&start, run_thread, 0);
+  setcontext(&start);
+}
 
 // Gives 1 for a failed assertion, and 2 if the threads of a block disagree on where they wait.
 extern "C" int launch(void (*kernel)(void **), unsigned blocks, unsigned count, void **parameters, bool waits) {
@@ -89,14 +102,10 @@ extern "C" int launch(void (*kernel)(void **), unsigned blocks, unsigned count, 
       for (threadIdx.x = count; threadIdx.x--;) kernel(parameters);
       continue;
     }
-    for (unsigned n = 0; n < count; n++) {
-      getcontext(&threads[n]);
-      threads[n].uc_stack = {stacks[n] ? stacks[n] : stacks[n] = (char *)malloc(STACK), 0, STACK};
-      threads[n].uc_link = &scheduler;
-      makecontext(&threads[n], run_thread, 0);
-    }
+    bool is_new = true;
     do {
-      for (unsigned n = count; n--;) threadIdx.x = n, swapcontext(&scheduler, &threads[n]);
+      for (unsigned n = count; n--;) run_until_it_waits(n, is_new);
+      is_new = false;
       for (unsigned n = 0; n < count; n++) if (waiting_at[n] != waiting_at[0]) return 2;
     } while (waiting_at[0] != DONE);
   }

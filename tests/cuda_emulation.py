@@ -38,7 +38,7 @@ def _library(source, *flags):
 
 @cache
 def _scheduler():
-    launch = _library("", "-DSCHEDULER", "-O2").launch
+    launch = _library("", "-DSCHEDULER", "-O2", "-U_FORTIFY_SOURCE").launch
     launch.argtypes = ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint, ctypes.c_void_p, ctypes.c_bool
     return launch
 

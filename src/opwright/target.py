@@ -6,6 +6,8 @@ Shared code asks for a capability, and never for the kind of device.
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 
+_NEST_ITEMS = (64, 256)  # the squares that a tile may have
+
 
 class Language(StrEnum):
     """The values are part of a tuning file's keys."""
@@ -86,8 +88,20 @@ class Target:
         return replace(self, libraries=frozenset())
 
     @property
+    def can_nest_kernels(self) -> bool:
+        return self.work_groups is None or self.work_groups.items >= min(_NEST_ITEMS)
+
+    @property
     def inside_kernel(self) -> "Target":
-        return replace(self.without_libraries, cores=1, is_inside_kernel=True)
+        """One thread, or one work-group. All of a nest's kernels then have exactly its number of work-items."""
+        groups = self.work_groups
+        groups = groups and replace(groups, items=max(n for n in _NEST_ITEMS if n <= groups.items))
+        return replace(self.without_libraries, cores=1, work_groups=groups, is_inside_kernel=True)
+
+    @property
+    def workers(self) -> int:
+        """How many threads, or work-groups of a nest, run at once."""
+        return self.cores * (2 if self.work_groups else 1)
 
     # What stands between the host and a kernel
 

@@ -414,6 +414,19 @@ def test_empty_rows_of_a_softmax_are_nan_and_leave_the_others_alone():
     assert_near([found], [body(*(x.double() for x in arguments))])
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_running_maximum_follows_scores_of_any_size(fused):
+    def body(q, k, v, bias):
+        bias = bias.masked_fill(lag(q, k) < 0, -inf)
+        return F.scaled_dot_product_attention(q, k, v, bias) if fused else (scores(q, k) + bias).softmax(-1) @ v
+
+    bias, ramp = torch.zeros(QUERIES, KEYS), torch.arange(KEYS)
+    bias[200], bias[201], bias[202], bias[203] = ramp * 3, ramp * -3, -300, 300
+    bias[204], bias[205], bias[206, 130], bias[207, 70] = torch.where(ramp < 140, -inf, -200), -inf, torch.nan, inf
+    arguments = *heads(), bias
+    assert_near([ow.op(body)(*arguments)], [body(*(x.double() for x in arguments))])
+
+
 @pytest.mark.slow
 def test_dropout_has_one_mask_in_forward_and_backward():
     op, (q, k, v) = ow.op(lambda q, k, v: F.dropout(weights(scores(q, k), lag(q, k) >= 0), 0.25) @ v), heads()

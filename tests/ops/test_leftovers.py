@@ -61,10 +61,13 @@ def in_a_dict(function):
     return lambda *key: table[key] if key in table else table.setdefault(key, function(*key))
 
 
-CACHES = pytest.mark.parametrize("cached", [functools.cache, functools.lru_cache(4), in_a_dict])
+@pytest.fixture(params=[functools.cache, functools.lru_cache(4), in_a_dict])
+def cached(request):
+    gc.freeze()  # a trace that leaks searches the heap, which earlier tests have filled
+    yield request.param
+    gc.unfreeze()
 
 
-@CACHES
 @pytest.mark.parametrize(
     ("make", "use"),
     [
@@ -95,7 +98,6 @@ def test_what_a_trace_caches_serves_plain_code_and_later_traces(cached, make, us
     assert not runs
 
 
-@CACHES
 def test_a_size_cached_under_no_key_keeps_its_first_value(cached):
     sizes = []
     first = cached(lambda: sizes.pop())
@@ -103,7 +105,6 @@ def test_a_size_cached_under_no_key_keeps_its_first_value(cached):
     assert [f(torch.ones(n))[0].item() for n in (3, 5, 7, 3)] == [3, 3, 3, 3]
 
 
-@CACHES
 def test_a_cached_tensor_that_depends_on_data_is_the_one_that_the_call_used(cached):
     weight = torch.randn(4)
     noisy = cached(lambda: weight.exp() + torch.rand(4))
@@ -196,7 +197,6 @@ def test_a_number_in_a_bounded_cache_acts_as_a_plain_one(use):
     assert use(same("n"), same("k")) == use(4, 0.5)
 
 
-@CACHES
 def test_a_failed_trace_leaves_its_caches_usable(cached):
     ramp = cached(lambda n: (n, torch.arange(n)))
     x = torch.ones(4)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from small_programs import small
+from small_programs import AVX2, small
 
 import opwright as ow
 from opwright.autodiff.transforms import backward_program
@@ -116,10 +116,10 @@ def test_one_plan_serves_every_length():
         assert case.sizes.hold_for(small(state_space, *state_space_shapes(steps)).sizes.values)
 
 
-def test_steps_are_launched_where_there_are_no_lanes_to_share_and_on_a_gpu():
-    assert Trips in map(type, small(dense, (50, 1, 2048), (2048, 2048)).plan().steps)
-    assert KernelNest in map(type, small(dense, (50, 16, 128), (128, 128)).plan().steps)
-    assert Trips in map(type, small(dense, (50, 16, 128), (128, 128), target=ANY_CUDA_GPU).plan().steps)
+@pytest.mark.parametrize("target", [AVX2, ANY_CUDA_GPU], ids=["CPU", "GPU"])
+def test_steps_are_launched_where_there_are_no_lanes_to_share(target):
+    assert Trips in map(type, small(dense, (50, 1, 2048), (2048, 2048), target=target).plan().steps)
+    assert KernelNest in map(type, small(dense, (50, 16, 128), (128, 128), target=target).plan().steps)
 
 
 @pytest.mark.parametrize("body", [composite, composite_with_leading_one, composite_by_sums])

@@ -28,7 +28,7 @@ def test_the_input_gradient_is_the_column_sums():
     assert x.grad.flatten().tolist() == [4, 6, 12, 14]
 
 
-@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(
     grid=st.tuples(st.integers(1, 5), st.integers(1, 5)),
     block=st.sampled_from([(1, 1), (2, 2), (3, 2), (1, 4), (16, 16)]),

@@ -13,11 +13,11 @@ from opwright.codegen.lowering.nests import lower_nest
 from opwright.compiler.tuning.policy import Decisions
 from opwright.ir.dtypes import INT64
 from opwright.ir.expressions import Lookup, Scalar
-from opwright.ir.index import Index, Size, total
+from opwright.ir.index import Index, Size, product, total
 from opwright.ir.kernel.nodes import Buffer, Kernel
 from opwright.ir.kernel.steps import KernelNest, OpaqueStep
 from opwright.ir.kernel.traits import work_of
-from opwright.ir.loops import Counter, Trips, When, leaves, repeated_leaves
+from opwright.ir.loops import Counter, Trips, leaves, repeated_leaves, tests_in
 from opwright.ir.node import replaced, rewrite
 from opwright.ir.primitives import cast
 from opwright.runtime.launch_plan import BufferUse, KernelLaunch
@@ -70,7 +70,7 @@ class CompiledNest:
                 return replace(step, body=tuple(map(scheduled, step.body)))
             return step if isinstance(step, Lines) else (step.kernel, step.schedule)
 
-        function = lower_nest(self.nest.grid, map(scheduled, self.nest.body), self.nest.own, self.target)
+        function = lower_nest(self.nest.grid, list(map(scheduled, self.nest.body)), self.nest.own, self.target)
         function.flushes_subnormals = self.nest.flushes_subnormals
         return function
 
@@ -78,7 +78,12 @@ class CompiledNest:
     def launch(self) -> KernelLaunch:
         parts = repeated_leaves(self.nest.body)
         work = total(work_of(part.kernel) * times for part, times in parts if isinstance(part, CompiledKernel))
-        return _launch(self.function, self.parts, work * self.function.tasks, _tables(self.nest.body))
+        return _launch(
+            self.function,
+            self.parts,
+            work * product(count for _, count in self.nest.grid),
+            [test.table for test in tests_in(self.nest.body)],
+        )
 
 
 CompiledStep = CompiledKernel | CompiledNest | OpaqueStep | Trips[Any]
@@ -90,11 +95,6 @@ def counted_by_launcher(kernel: Kernel, schedule: Schedule, counters: Sequence[C
     if not given:
         return kernel, schedule
     return kernel.rewritten(given), replace(schedule, aligned=frozenset(replaced(schedule.aligned, given)))
-
-
-def _tables(steps: Iterable[Any]) -> list[Buffer]:
-    loops = [step for step in steps if isinstance(step, Trips)]
-    return [loop.table for loop in loops if isinstance(loop, When)] + [t for loop in loops for t in _tables(loop.body)]
 
 
 def _launch(
@@ -114,5 +114,5 @@ def _launch(
         work,
         function.items,
         next(scratch, None),
-        bool(first.schedule.aligned),
+        any(part.schedule.aligned for part in parts),
     )

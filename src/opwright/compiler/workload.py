@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from opwright.compiler.executable import Executable
@@ -15,7 +15,7 @@ from opwright.ir.index import Axis, Index, axes_of, capacity, product
 from opwright.ir.kernel.nodes import Buffer, Kernel, Write
 from opwright.ir.kernel.segments import segments_in
 from opwright.ir.kernel.steps import Convolve, KernelNest, OpaqueStep, Strided
-from opwright.ir.loops import repeated_leaves
+from opwright.ir.loops import LoopResult, Sweep, repeated_leaves, tests_in
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import SizeValues
 from opwright.plan.record import Step
@@ -30,7 +30,7 @@ class Workload:
     operations: int  # on single elements: a multiply-add is two, and `exp` as many as its polynomial takes
     bytes: int  # read or written, each once
     dtype: DType  # the widest of its floating-point operands, or any other if it has none
-    is_upper_bound: bool = False  # a sum stops at a length read from data, and is counted as if it did not
+    is_upper_bound: bool = False  # data may stop a sum or skip a block, which is counted as if it did not
 
 
 def allocated_bytes(tensor: Strided, values: SizeValues) -> int:
@@ -48,9 +48,11 @@ def kernels_in(step: Step) -> Iterator[tuple[Any, Index]]:
 
 def workloads_of(executable: Executable, number: int, values: SizeValues) -> Iterator[Workload]:
     """One for a kernel or a library's call, and for a loop over time one for each of its parts."""
-    for step, times in kernels_in(executable.plan.steps[number]):
+    whole = executable.plan.steps[number]
+    may_skip = isinstance(whole, KernelNest) and bool(tests_in(whole.body))
+    for step, times in kernels_in(whole):
         once, count = _workload(step, executable, values), times.evaluate(values)
-        yield replace(once, operations=once.operations * count, bytes=once.bytes * count)
+        yield Workload(once.operations * count, once.bytes * count, once.dtype, once.is_upper_bound or may_skip)
 
 
 def written_slots(step: Step) -> list[int]:
@@ -112,6 +114,9 @@ def _in_one_kernel(
             uses = [(tensor.sources[0], dims)]
         elif isinstance(tensor, Opaque):
             counts[tensor], uses = tensor.numel.evaluate(values), []
+            if isinstance(tensor, LoopResult) and isinstance(tensor.loop, Sweep):
+                for inner, times in tensor.loop.nest.computes.items():
+                    counts[inner] = _points(domain_of(inner), values) * times
         elif tensor.loads:
             loops = {axis: Loops([(tensor, axis)]) for axis in domain_of(tensor)}
             loops.update(pair for pair in zip(axes_of(tensor.shape), dims, strict=True) if pair[0] in loops)

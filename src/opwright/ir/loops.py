@@ -1,13 +1,13 @@
 """The loops that the planner makes: over chunks of rows, and over the steps of a recurrence."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from opwright.ir.definitions import Definition, Input, Opaque, Program, local_nodes
 from opwright.ir.dtypes import DType
-from opwright.ir.index import ONE, Index, Least, Shape, Size, index
+from opwright.ir.index import ONE, ZERO, Index, Least, Shape, Size, index
 from opwright.ir.node import Node, replaced
 
 S = TypeVar("S")
@@ -56,6 +56,7 @@ class Trips(Generic[S]):
     counter: Counter
     count: Index
     body: "tuple[S | Trips[S], ...]"
+    is_entered: bool = field(default=False, kw_only=True)  # the count is known not to be 0
 
     @property
     def most(self) -> Index:
@@ -71,7 +72,7 @@ class Trips(Generic[S]):
 
 @dataclass(frozen=True)
 class When(Trips[S]):
-    """The one trip is taken if an element of a table has any of some bits."""
+    """The one trip is taken if an element of a table has any of some bits. Those of one body exclude each other."""
 
     table: Any  # an array of the nest, and once that is planned, a buffer
     place: Shape
@@ -87,10 +88,18 @@ def leaves(steps: Iterable[Any]) -> Iterator[Any]:
     return (step for step, _ in repeated_leaves(steps))
 
 
+def tests_in(steps: Iterable[Any]) -> list[When[Any]]:
+    loops = [step for step in steps if isinstance(step, Trips)]
+    return [loop for loop in loops if isinstance(loop, When)] + [t for loop in loops for t in tests_in(loop.body)]
+
+
 def repeated_leaves(steps: Iterable[Any], times: Index = ONE) -> Iterator[tuple[Any, Index]]:
-    """Each with how often it runs, counting a short last stretch as a whole one."""
+    """Each with how often it runs. A short last stretch counts as a whole one, and the first `When` as always taken."""
+    has_taken = False
     for step in steps:
-        yield from repeated_leaves(step.body, times * step.most) if isinstance(step, Trips) else [(step, times)]
+        own = ZERO if has_taken and isinstance(step, When) else times
+        has_taken |= isinstance(step, When)
+        yield from repeated_leaves(step.body, own * step.most) if isinstance(step, Trips) else [(step, own)]
 
 
 @dataclass(frozen=True)
@@ -110,6 +119,7 @@ class Nest:
     body: tuple[Assignment | Trips[Assignment], ...]
     grid: tuple[tuple[Counter, Index], ...] | None  # the tasks that each run the body, if it is all one kernel
     fixed: Mapping[Node, Index]  # the sizes that the assignments have as constants
+    computes: Mapping[Definition, int]  # how many times over, for `explain`
     flushes_subnormals: bool = False  # it may take them for zeros
 
     def __repr__(self) -> str:

@@ -17,7 +17,7 @@ from opwright.ir.definitions import Define
 from opwright.ir.index import ONE, capacity
 from opwright.ir.kernel.nodes import SharedTile, Stage
 from opwright.ir.kernel.steps import Strided
-from opwright.ir.loops import Trips, leaves
+from opwright.ir.loops import Trips, When, leaves
 from opwright.ir.printer import format_program
 from opwright.ir.reductions import Reduce
 from opwright.ir.sizes import SizeValues
@@ -26,6 +26,7 @@ from opwright.ops.reports.accounts import memory_of, repeats
 from opwright.ops.reports.columns import format_bytes, format_count
 from opwright.ops.reports.naming import Label, variables
 from opwright.ops.reports.passes import Pass, Report
+from opwright.plan.pairs.classes import BlockClass
 from opwright.schedule.cpu.prefetching import Lines
 from opwright.target import ANY_CUDA_GPU, ANY_OPENCL_GPU, Language
 from opwright.trace.body import Body
@@ -156,11 +157,17 @@ def _sweep(step: CompiledKernel | CompiledNest | Trips[Any], values: SizeValues)
     if isinstance(step, CompiledNest):
         tasks, body = math.prod(count.evaluate(values) for _, count in step.nest.grid), step.nest.body
         own = format_bytes(sum(allocated_bytes(tensor, values) for tensor in step.nest.own))
-        head = f"{tasks} block{'s' * (tasks != 1)} of lanes, shared between threads, each with {own} of states:"
+        workers = "work-groups" if step.target.work_groups else "threads"
+        head = f"{tasks} block{'s' * (tasks != 1)} of lanes, shared between {workers}, each with {own} of states:"
+    elif isinstance(step, When):
+        head, body = (
+            f"if the block is {' or '.join(str(kind.name).lower() for kind in BlockClass(step.bits))}:",
+            step.body,
+        )
     else:
         head, body = f"loop of {step.most.evaluate(values)}:", step.body
     lines = [line for part in body if not isinstance(part, Lines) for line in _sweep(part, values)]
-    return lines if isinstance(step, Trips) and step.count is ONE else [head, *(f"  {line}" for line in lines)]
+    return lines if type(step) is Trips and step.count is ONE else [head, *(f"  {line}" for line in lines)]
 
 
 def _schedule(compiled: CompiledKernel, values: SizeValues) -> list[str]:

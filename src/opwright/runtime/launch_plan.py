@@ -46,7 +46,7 @@ class KernelLaunch:
     tasks: Index
     work: Index  # roughly, in operations on one element
     items: int = 1  # of a work-group
-    scratch_bytes: Index | None = None  # for each thread
+    scratch_bytes: Index | None = None  # for each thread or work-group
     needs_alignment: bool = False  # of its buffers, to 16 bytes
 
     @property

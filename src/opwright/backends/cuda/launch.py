@@ -61,7 +61,8 @@ class Cuda(BackEnd):
     def _bound(self, kernel: KernelLaunch, values: SizeValues) -> Invoke:
         gpu, code = self._gpu, c_kernel(kernel)
         codes, numbers = number_fields(kernel, values)
-        layout, groups = struct.Struct(f"{len(code.buffers)}P{codes}"), kernel.tasks.evaluate(values)
+        count = len(code.buffers) + (kernel.scratch_bytes is not None)
+        layout, groups = struct.Struct(f"{count}P{codes}"), kernel.tasks.evaluate(values)
         if layout.size > MOST_PARAMETER_BYTES or groups > MOST_GROUPS:
             raise OpwrightError(
                 f"a kernel needs {layout.size:,} bytes of arguments and {groups:,} blocks, and CUDA allows "
@@ -69,9 +70,9 @@ class Cuda(BackEnd):
             )
         if code.name not in self._functions:
             self._functions[code.name] = gpu.function(program_text([code], self.target), code.name)
-        # The driver takes a pointer to each parameter: the buffers, and then the structure.
+        # The driver takes a pointer to each parameter: the buffers, any scratch memory, and then the structure.
         packed = (ctypes.c_uint64 * (layout.size // 8))()
-        places = [ctypes.addressof(packed) + 8 * n for n in range(len(code.buffers) + 1)]
+        places = [ctypes.addressof(packed) + 8 * n for n in range(count + 1)]
         pointers = (ctypes.c_void_p * len(places))(*places)
         configuration = self._functions[code.name], groups, 1, 1, kernel.items, 1, 1, 0
         lock, pack = threading.Lock(), partial(layout.pack_into, packed, 0)
@@ -83,7 +84,16 @@ class Cuda(BackEnd):
                 if status := gpu.launch(*arguments)[0]:
                     gpu.launch_again(status, *arguments)
 
-        return Invoke(launch, [*map(AddressIn, code.buffers), *numbers])
+        addresses = list(map(AddressIn, code.buffers))
+        if kernel.scratch_bytes is None:
+            return Invoke(launch, [*addresses, *numbers])
+        allocate = gpu.allocator((kernel.scratch_bytes.evaluate(values) * groups,), (1,), torch.uint8)
+
+        def launch_with_scratch(buffers: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+            scratch = allocate()  # PyTorch reuses it only behind this kernel in the stream
+            launch((*buffers, scratch.data_ptr(), *numbers))
+
+        return Invoke(launch_with_scratch, addresses, numbers)
 
 
 def _refuse_freed(*given: Any) -> NoReturn:

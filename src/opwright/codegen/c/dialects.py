@@ -14,11 +14,13 @@ class Dialect:
     types: Mapping[DType, str]  # the narrower floats are held as their bits
     long_suffix: str
     kernel: str
-    buffer: str
+    pointer: str
+    restrict: str
     local_array: str
     group: str
     item: str
     barrier: str
+    barrier_for_buffers: str
     unroll: str
     fail: str
     bitcast: str
@@ -31,6 +33,10 @@ class Dialect:
     packs_need_alignment: bool
     has_pointers: bool  # or else a buffer comes with an offset
     exchange: str = ""
+
+    def parameter(self, kind: str, name: str, is_shared: bool = False) -> str:
+        """A compiler may move a read through a restricted pointer past a barrier."""
+        return self.pointer.format(type=kind) + self.restrict * (not is_shared) + name
 
 
 _SHARED = {t.BOOL: "bool", t.INT16: "short", t.INT32: "int", t.FLOAT32: "float", t.FLOAT64: "double"}
@@ -49,11 +55,13 @@ OPENCL = Dialect(
     | dict.fromkeys([t.UINT16, t.FLOAT16, t.BFLOAT16], "ushort"),
     long_suffix="L",
     kernel="__kernel __attribute__((reqd_work_group_size({items}, 1, 1))) void {name}",
-    buffer="__global {type} *restrict {name}",
+    pointer="__global {type} *",
+    restrict="restrict ",
     local_array="__local {type} {name}[{count}] __attribute__((aligned(16)));",
     group="get_group_id(0)",
     item="get_local_id(0)",
     barrier="barrier(CLK_LOCAL_MEM_FENCE);",
+    barrier_for_buffers="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);",
     unroll="#pragma unroll {n}",
     fail="atomic_max(status, {number});",
     bitcast="as_{type}({x})",
@@ -108,11 +116,13 @@ FUNCTION unsigned short round_bfloat(float x) {
     | {t.UINT64: "unsigned long long", **dict.fromkeys([t.UINT16, t.FLOAT16, t.BFLOAT16], "unsigned short")},
     long_suffix="LL",
     kernel='extern "C" __global__ void __launch_bounds__({items}, {resident}) {name}',
-    buffer="{type} *__restrict__ {name}",
+    pointer="{type} *",
+    restrict="__restrict__ ",
     local_array="__shared__ __align__(16) {type} {name}[{count}];",
     group="blockIdx.x",
     item="threadIdx.x",
     barrier="__syncthreads();",
+    barrier_for_buffers="__syncthreads();",
     unroll="#pragma unroll (unrolled<{n}>)",
     fail='__assertfail("{message}", "an Opwright kernel", 0, "", 1);',
     bitcast="as<{type}>({x})",

@@ -16,7 +16,7 @@ _NAME = "@"  # until the text, whose digest names it, is complete
 
 
 def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ()) -> CKernel:
-    out = CWriter(target)
+    out = CWriter(target, function.shares_writes)
     dialect, names = out.dialect, out.names
     fields: list[str] = []
     parameters: list[str] = []
@@ -36,7 +36,7 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
         if n >= len(buffers):
             out.line(f"__global {kind} *b{n} = (__global {kind} *)(packed + {field(INT64, f'offset{n}')});")
             continue
-        parameters.append(dialect.buffer.format(type=kind, name=f"b{n}"))
+        parameters.append(dialect.parameter(kind, f"b{n}", function.shares_writes and memory.is_written))
         if not dialect.has_pointers:
             out.line(f"b{n} = (__global {kind} *)((__global uchar *)b{n} + {field(INT64, f'offset{n}')});")
     for n, memory in enumerate(function.buffers[slot] for slot in by_value):
@@ -47,7 +47,7 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
         names[value] = (out.define(out.type(value.dtype), field(INT64, f"size{n}")),)
     tasks = field(INT64, "tasks")
 
-    parameters += [dialect.buffer.format(type="int", name="status")] * has_status
+    parameters += [dialect.parameter("int", "status")] * has_status
     if target.work_groups:
         names[function.begin] = (out.define(out.type(function.begin.dtype), dialect.group),)
         names[function.item] = (out.define(out.type(function.item.dtype), dialect.item),)
@@ -55,9 +55,10 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
         for bound, extra in ((function.begin, ""), (function.end, " + 1")):
             names[bound] = (out.define("long", f"(group{extra}) * {tasks} / groups"),)
     if function.scratch_bytes is not None:
-        parameters.append(dialect.buffer.format(type="uchar", name="scratch"))
-        out.line(f"scratch += group * {out.pieces(function.scratch_bytes)[0]};")
-    parameters += [dialect.buffer.format(type="uchar", name="packed")] * bool(packed)
+        parameters.append(dialect.parameter(out.type(UINT8), "scratch", function.shares_writes))
+        group = f"({out.type(INT64)}){dialect.group}" if target.work_groups else "group"
+        out.line(f"scratch += {group} * {out.pieces(function.scratch_bytes)[0]};")
+    parameters += [dialect.parameter("uchar", "packed", function.shares_writes)] * bool(packed)
     for n, memory in enumerate(function.local_arrays):
         names[memory] = (f"local{n}",)
         out.line(
@@ -70,7 +71,7 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
     print_block(out, function.body)
 
     kind = f"const {_NAME}_numbers"
-    numbers = dialect.buffer.format(type=kind, name="numbers") if has_numbers_in_buffer else f"{kind} numbers"
+    numbers = dialect.parameter(kind, "numbers") if has_numbers_in_buffer else f"{kind} numbers"
     listed = ", ".join([*parameters, numbers])
     resident = max(1, _RESIDENT_ITEMS // function.items)
     entry = f"{dialect.kernel.format(items=function.items, resident=resident, name=_NAME)}(\n    {listed}) {{"

@@ -100,7 +100,8 @@ def base_of(out: CWriter, address: Address) -> str:
     memory = address.memory
     if memory.scratch is None:
         return out.names[memory][0]
-    return f"((__global {out.type(stored_type(memory.dtype))} *)(scratch + {out.pieces(memory.scratch)[0]}))"
+    pointer = out.dialect.pointer.format(type=out.type(stored_type(memory.dtype)))
+    return f"(({pointer})(scratch + {out.pieces(memory.scratch)[0]}))"
 
 
 def _elements(out: CWriter, address: Address, lanes: int) -> list[str]:

@@ -38,15 +38,14 @@ def print_block(out: CWriter, block: ir.Block) -> None:
             case ir.Assign(variable, value):
                 for name, text in zip(names[variable], out.pieces(value), strict=True):
                     out.line(f"{name} = {text};")
-            case ir.For(counter, start, stop, step, body, unroll):
-                (name,) = names[counter] = (out.fresh("i"),)
-                first, last, by = (out.pieces(bound)[0] for bound in (start, stop, step))
-                out.line(out.dialect.unroll.format(n=unroll))
-                _nested(out, f"for ({out.type(counter.dtype)} {name} = {first}; {name} < {last}; {name} += {by})", body)
+            case ir.For():
+                _loop(out, statement)
+            case ir.DoWhile(body, again):
+                _nested(out, "do", body, f" while ({names[again][0]});")
             case ir.If(condition, body):
                 _nested(out, f"if ({out.pieces(condition)[0]})", body)
             case ir.Barrier():
-                out.line(out.dialect.barrier)
+                out.line(out.dialect.barrier_for_buffers if out.shares_writes else out.dialect.barrier)
             case ir.Fail(check):
                 message = f"{type(CHECKS[check]).__name__}: {CHECKS[check]}"
                 out.line(out.dialect.fail.format(number=list(CHECKS).index(check) + 1, message=message))
@@ -59,12 +58,26 @@ _PREFETCH = """#ifdef __x86_64__
 #endif"""
 
 
-def _nested(out: CWriter, head: str, body: ir.Block) -> None:
+def _loop(out: CWriter, loop: ir.For) -> None:
+    """PoCL copies all the code after a barrier that might be passed over, so it is told which loops are entered."""
+    (name,) = out.names[loop.counter] = (out.fresh("i"),)
+    first, last, by = (out.pieces(bound)[0] for bound in (loop.start, loop.stop, loop.step))
+    start, unroll = f"{out.type(loop.counter.dtype)} {name} = {first};", out.dialect.unroll.format(n=loop.unroll)
+    if loop.is_entered and out.shares_writes:
+        out.line(start)
+        out.line(unroll)
+        _nested(out, "do", loop.body, f" while (({name} += {by}) < {last});")
+    else:
+        out.line(unroll)
+        _nested(out, f"for ({start} {name} < {last}; {name} += {by})", loop.body)
+
+
+def _nested(out: CWriter, head: str, body: ir.Block, tail: str = "") -> None:
     out.line(f"{head} {{")
     out.depth += 1
     print_block(out, body)
     out.depth -= 1
-    out.line("}")
+    out.line("}" + tail)
 
 
 def _shuffle(out: CWriter, shuffle: ir.Shuffle) -> Pieces:

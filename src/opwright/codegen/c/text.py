@@ -26,8 +26,9 @@ def signed(dtype: DType) -> DType:
 
 
 class CWriter:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, shares_writes: bool = False) -> None:
         self.target = target
+        self.shares_writes = shares_writes
         self.dialect = DIALECTS[target.language]
         self.lines: list[str] = []
         self.helpers: dict[str, str] = {}

@@ -91,8 +91,13 @@ class Builder:
         self.block.append(ir.Barrier())
 
     def local_array(self, dtype: DType, count: int) -> ir.Memory:
-        self.function.local_arrays.append(ir.Memory(dtype, local=count))
-        return self.function.local_arrays[-1]
+        function = self.function
+        if memory := next((memory for memory in function.idle_arrays if memory.dtype is dtype), None):
+            function.idle_arrays.remove(memory)
+        else:
+            function.local_arrays.append(memory := ir.Memory(dtype))
+        memory.local = max(memory.local, count)
+        return memory
 
     def variable(self, initial: Register) -> Local:
         variable = Local(initial.dtype, initial.lanes)
@@ -112,11 +117,18 @@ class Builder:
 
     @contextmanager
     def loop(
-        self, start: Register, stop: Register, step: Register, unroll: int = 1
+        self, start: Register, stop: Register, step: Register, unroll: int = 1, is_entered: bool = False
     ) -> "Iterator[tuple[Builder, Register]]":
         inner, counter = Builder(self.function, []), Register(stop.dtype)
         yield inner, counter
-        self.block.append(ir.For(counter, start, stop, step, inner.block, unroll))
+        self.block.append(ir.For(counter, start, stop, step, inner.block, unroll, is_entered))
+
+    @contextmanager
+    def repeat(self) -> "Iterator[tuple[Builder, Local]]":
+        """The body runs until it leaves the local false."""
+        inner, again = Builder(self.function, []), self.variable(literal(False, BOOL))
+        yield inner, again
+        self.block.append(ir.DoWhile(inner.block, again))
 
     @contextmanager
     def when(self, condition: Register, likely: bool = True) -> "Iterator[Builder]":

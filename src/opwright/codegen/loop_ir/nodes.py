@@ -84,7 +84,10 @@ class WarpShuffle:
 
 @dataclass
 class Barrier:
-    """Every work-item of the group arrives here, and then sees what the others stored in local memory."""
+    """Every work-item of the group arrives here, and then sees what the others stored in local memory.
+
+    In a function that `shares_writes` it sees all that they stored.
+    """
 
 
 @dataclass
@@ -129,6 +132,15 @@ class For:
     step: Register
     body: "Block"
     unroll: int = 1  # left to a C compiler
+    is_entered: bool = False  # it has at least one trip
+
+
+@dataclass
+class DoWhile:
+    """Only code for work-groups has it."""
+
+    body: "Block"
+    again: Local
 
 
 @dataclass
@@ -146,7 +158,7 @@ class Fail:
 
 
 _Access = MemoryRead | MemoryWrite | Prefetch | Fetch | Assign
-Operation = Arithmetic | Shuffle | AnyLane | WarpShuffle | Barrier | _Access | For | If | Fail
+Operation = Arithmetic | Shuffle | AnyLane | WarpShuffle | Barrier | _Access | For | DoWhile | If | Fail
 Block = list[Operation]
 
 
@@ -164,11 +176,13 @@ class Function:
     items: int = 1
     can_fail: bool = False
     flushes_subnormals: bool = False  # it may take them for zeros, where they are slow
-    scratch_bytes: Register | None = None
+    shares_writes: bool = False  # a work-item reads what others of its group wrote to buffers and scratch memory
+    scratch_bytes: Register | None = None  # for each thread or work-group
     buffers: dict[int, Memory] = field(default_factory=dict)
     scalars: dict[Expr, Register] = field(default_factory=dict)
     integers: dict[Index, Register] = field(default_factory=dict)
     local_arrays: list[Memory] = field(default_factory=list)
+    idle_arrays: list[Memory] = field(default_factory=list)  # of those, the ones whose contents are no longer needed
     variables: list[Local] = field(default_factory=list)
     body: Block = field(default_factory=list)
 

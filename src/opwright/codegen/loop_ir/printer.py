@@ -24,7 +24,7 @@ class _Printer:
     def _block(self, block: ir.Block, indent: str) -> None:
         for statement in block:
             self._lines.append(indent + self._statement(statement))
-            if isinstance(statement, ir.For | ir.If):
+            if isinstance(statement, ir.For | ir.DoWhile | ir.If):
                 self._block(statement.body, indent + "  ")
 
     def _statement(self, statement: ir.Operation) -> str:
@@ -50,6 +50,8 @@ class _Printer:
                 return f"{name(local)} = {name(value)}"
             case ir.For(counter, start, stop, step):
                 return f"for {name(counter)} in range({name(start)}, {name(stop)}, {name(step)}):"
+            case ir.DoWhile(_, again):
+                return f"do while {name(again)}:"
             case ir.If(condition):
                 return f"if {name(condition)}:"
             case ir.Fail(check):

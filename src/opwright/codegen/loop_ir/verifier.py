@@ -24,7 +24,7 @@ def _verify_block(function: ir.Function, block: ir.Block, visible: set[object], 
             visible.add(statement.counter)
             _verify_block(function, statement.body, visible, defined)
             visible.remove(statement.counter)
-        elif isinstance(statement, ir.If):
+        elif isinstance(statement, ir.If | ir.DoWhile):
             _verify_block(function, statement.body, visible, defined)
         elif (result := getattr(statement, "result", None)) is not None:
             _require(result not in defined, "a register is assigned twice")

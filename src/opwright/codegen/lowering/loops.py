@@ -7,6 +7,7 @@ pass share a loop if they start with the same axis.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import prod
 
 from opwright.codegen.loop_ir.builder import Builder, lane_numbers, literal
@@ -19,7 +20,7 @@ from opwright.codegen.lowering.values import Values
 from opwright.codegen.lowering.writes import lower_writes
 from opwright.codegen.maths import expand
 from opwright.codegen.maths.on_cuda import rough_nodes
-from opwright.ir.definitions import Load, is_local
+from opwright.ir.definitions import Load, is_local, reads_data
 from opwright.ir.dtypes import INT32
 from opwright.ir.expressions import Apply, NotNegative
 from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product, substitute, volume
@@ -44,12 +45,12 @@ class _Job:
 
 def lower(kernel: Kernel, schedule: Schedule, target: Target) -> Function:
     begin, end, item = (Register(schedule.index_type) for _ in range(3))
-    function = Function(begin, end, item, _task_count(schedule.grid, schedule), volume(schedule.items).constant or 1)
+    function = Function(begin, end, item, task_count(schedule.grid, schedule), volume(schedule.items).constant or 1)
     Lowering(kernel, schedule, target, function, Builder(function, function.body)).lower()
     return function
 
 
-def _task_count(grid: tuple[Axis, ...], schedule: Schedule) -> Index:
+def task_count(grid: tuple[Axis, ...], schedule: Schedule) -> Index:
     return product(ceil_div(axis.extent, schedule.step(axis)) for axis in grid)
 
 
@@ -79,27 +80,33 @@ class Lowering:
     def lower(self) -> None:
         """As the whole of the function."""
         function, access = self.function, self.values.access
-        with self.scopes.enter_all(self._ambient_scopes()):
+        with self.scopes.enter_all(self._ambient_scopes(function.begin)):
             self._run(self._writes(), None if self.schedule.grid_is_launched else (function.begin, function.end))
         if access.scratch_bytes is not ZERO:
             function.scratch_bytes = function.argument(access.scratch_bytes)
 
-    def lower_within(self, counters: Mapping[Axis, Register], own: Mapping[int, Memory], scratch: Index) -> Index:
-        """On one thread, inside loops that are open. Its stages follow `scratch` bytes, and the total is returned."""
+    def lower_within(
+        self, counters: Mapping[Axis, Register], own: Mapping[int, Memory], scratch: Index, task: Register
+    ) -> Index:
+        """Inside loops that are open. A thread runs all of the kernel, and a work-group its one `task`.
+
+        Its stages follow `scratch` bytes, and the total is returned.
+        """
         access = self.values.access
         access.in_scratch, access.scratch_bytes = own, scratch
-        with self.scopes.enter_all(Scope(self.scopes.root.builder, *pair) for pair in counters.items()):
+        around = (Scope(self.scopes.root.builder, *pair) for pair in counters.items())
+        with self.scopes.enter_all(chain(around, self._ambient_scopes(task))):
             self._run(self._writes(), None)
         return access.scratch_bytes
 
     def _writes(self) -> list[_Job]:
         return [_Job(write, self.schedule.loops(write.loops)) for write in self.kernel.writes]
 
-    def _ambient_scopes(self) -> Iterator[Scope]:
+    def _ambient_scopes(self, task: Register) -> Iterator[Scope]:
         """The axes that number work-groups, work-items and registers. They are open throughout."""
         schedule, build = self.schedule, self.scopes.root.builder
         counters: dict[Axis, Register] = dict.fromkeys(schedule.held, literal(0, schedule.index_type))
-        for axes, number in ((schedule.grid, self.function.begin), (schedule.items, self.function.item)):
+        for axes, number in ((schedule.grid, task), (schedule.items, self.function.item)):
             for axis in reversed(axes if schedule.grid_is_launched else ()):
                 extent = self.values.indices.uniform(axis.extent)
                 counters[axis] = number if axis is axes[0] else build.index(remainder, number, extent)
@@ -235,12 +242,12 @@ class Lowering:
         unroll = (
             schedule.serial_unroll if schedule.serial_unroll > 1 and self._is_short_and_innermost(axis, jobs) else 1
         )
-        whole = stop
+        whole, is_entered = stop, step == 1 and tasks is None and not axis.extent.axes and not reads_data(axis.extent)
         if step > 1:
             whole = build.compute(sub, stop, build.compute(remainder, build.compute(sub, stop, start), step))
 
         def steps(build: Builder, start: Register, stop: Register, count: int, masked: bool) -> None:
-            with build.loop(start, stop, literal(count * lanes, stop.dtype), unroll) as (inner, counter):
+            with build.loop(start, stop, literal(count * lanes, stop.dtype), unroll, is_entered) as (inner, counter):
                 scope = Scope(inner, axis, counter, count, lanes)
                 if masked:
                     left = inner.cast(inner.compute(sub, stop, counter), INT32)
@@ -310,4 +317,4 @@ class Lowering:
 
     def _tasks_below(self, axis: Axis) -> Register:
         grid = self.schedule.grid
-        return self.values.indices.uniform(_task_count(grid[grid.index(axis) + 1 :], self.schedule))
+        return self.values.indices.uniform(task_count(grid[grid.index(axis) + 1 :], self.schedule))

@@ -29,7 +29,7 @@ from opwright.plan.cost import BYTE_PRICE, WORKING_BYTES, cost_of_element
 from opwright.plan.draft import Draft
 from opwright.plan.pairs.classes import parts_for_each_pair
 from opwright.plan.pairs.masks import Masks
-from opwright.plan.pairs.nests import BLOCK, in_blocks
+from opwright.plan.pairs.nests import BLOCK, groups_that_fit, in_blocks
 from opwright.plan.pairs.region import PairRegion, region_from
 from opwright.plan.sweeps.footprint import Footprint
 from opwright.target import Target
@@ -47,7 +47,7 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
     """And the pairwise tensors, of the program as it was given, that are now computed in blocks."""
     blocked: set[Definition] = set()
     has_room = program.memory.limit is None or program.memory.limit >= WORKING_BYTES // 2  # for the threads' strips
-    if not target.has_simd_registers or target.is_inside_kernel or not has_room or not any(_seeds(program, sizes)):
+    if not target.can_nest_kernels or target.is_inside_kernel or not has_room or not any(_seeds(program, sizes)):
         return program, blocked
     given, originals = program, {tensor: tensor for tensor in program.definitions}
     passed_over: set[Definition] = set()
@@ -64,6 +64,10 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
         if (region := _widest_region([seed], program, sizes)) is None:
             continue
         region = _widest_region([seed, *region.products], program, sizes) or region
+        one_sided = None
+        if not target.has_simd_registers and not _fills_device(region, program, target):
+            one_sided = _widest_region([seed, *region.products], program, sizes, reduces_rows=False)
+        region = one_sided or region
         passed_over.update(region.pairs)
         if not _can_block(region, program, sizes):
             continue
@@ -74,7 +78,8 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
         removals = [
             part for mask in masks.found for part in ([mask.removes] if mask in used else filter(repays, mask.cases))
         ]
-        if removals or _shares_products(region, program, sizes):
+        if (removals or _shares_products(region, program, target)) and _fills_device(region, program, target):
+            passed_over.difference_update([seed, *region.pairs] if one_sided else ())
             blocked.update(originals.get(tensor, tensor) for tensor in region.pairs)
             program = rewritten(None, in_blocks(region, masks, used, removals, Footprint(program, sizes, target)))
     return program if blocked else given, blocked
@@ -94,10 +99,12 @@ def _named(original: Node, node: Node, sizes: Sizes) -> Node:
     return Define(load.source.shape, node.primitive(load.source.element)).at(load.indices, load.mask)
 
 
-def _widest_region(seeds: list[Definition], program: Program, sizes: Sizes) -> PairRegion | None:
+def _widest_region(
+    seeds: list[Definition], program: Program, sizes: Sizes, reduces_rows: bool = True
+) -> PairRegion | None:
     """Either side may be the rows."""
     starts = ((seed, sides) for seed in dict.fromkeys(seeds) for sides in permutations(_sides(seed, sizes), 2))
-    regions = (region_from(seed, sides[0], sides[1], program, sizes) for seed, sides in starts)
+    regions = (region_from(seed, sides, program, sizes, reduces_rows) for seed, sides in starts)
     return max(filter(None, regions), key=lambda region: len(region.roots), default=None)
 
 
@@ -186,11 +193,19 @@ def _is_narrow(region: PairRegion, sizes: Sizes) -> bool:
     return all(sizes.at_least(_WIDEST, volume(_own_axes(root, region))) for root in region.roots)
 
 
-def _shares_products(region: PairRegion, program: Program, sizes: Sizes) -> bool:
-    has_both = any(map(region.rows.is_reduced_by, region.roots)) and any(
-        map(region.columns.is_reduced_by, region.roots)
-    )
+def _fills_device(region: PairRegion, program: Program, target: Target) -> bool:
+    """A GPU does better with two sweeps, one along each side, than with one that leaves half of it idle."""
+    if target.has_simd_registers or all(map(region.is_of_one_row, region.roots)):
+        return True
+    return region.sizes.at_least(region.members * groups_that_fit(region, program, target) * 2, target.cores)
+
+
+def _shares_products(region: PairRegion, program: Program, target: Target) -> bool:
+    """A CPU's tile can feed several reductions along one side by itself."""
+    sizes = region.sizes
+    has_both = all(any(map(side.is_reduced_by, region.roots)) for side in (region.rows, region.columns))
+    is_shared = has_both if target.has_simd_registers else len(region.roots) > 1
     is_large = sizes.at_least(region.seed.numel * 2, program.memory.allowance)
     storing = len(region.products) * region.seed.dtype.size * BYTE_PRICE  # in place of computing one of them again
     is_cheap = all(sizes.at_least(storing, _cost_of_pair([tensor], region)) for tensor in region.products)
-    return bool(region.products) and has_both and is_large and is_cheap and _is_narrow(region, sizes)
+    return bool(region.products) and is_shared and is_large and is_cheap and _is_narrow(region, sizes)

@@ -10,23 +10,24 @@
 A reduction over the rows is added to where it lies, and has a partial result for each group.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from itertools import chain
 
-from opwright.ir.definitions import Define, Definition, define, define_reduction, local_nodes
+from opwright.ir.definitions import Define, Definition, Program, define, define_reduction, local_nodes
 from opwright.ir.elementary import exp
-from opwright.ir.expressions import TRUE, Expr, NotNegative, operands_of
-from opwright.ir.index import ONE, ZERO, Axis, Index, Least, Shape, ceil_div, index, product
+from opwright.ir.expressions import TRUE, Expr, NotNegative, const, operands_of
+from opwright.ir.index import ONE, ZERO, Axis, Index, Least, Shape, axes_of, ceil_div, index, total
 from opwright.ir.kernel.buckets import COSTLY, TASKS_PER_CORE
 from opwright.ir.loops import Counter, Trips, When
-from opwright.ir.node import postorder
-from opwright.ir.primitives import select
+from opwright.ir.primitives import div, mul, select
 from opwright.ir.recurrences import with_extent
-from opwright.ir.reductions import SUM, Reduce, Reducer
+from opwright.ir.reductions import MAX, SUM, Reduce, Reducer
 from opwright.plan.cost import WORKING_BYTES, cost_of_element
 from opwright.plan.pairs.classes import BlockClass, block_classes
 from opwright.plan.pairs.masks import Mask, Masks
+from opwright.plan.pairs.online_softmax import Factors, finite, online_sums
 from opwright.plan.pairs.pieces import PairSlicer, rearranged, rows_last
 from opwright.plan.pairs.region import PairRegion
 from opwright.plan.sweeps.assembly import Array, Assembly, Body, Write, Writes, as_constants, is_worth_fixing
@@ -34,6 +35,7 @@ from opwright.plan.sweeps.footprint import Footprint
 from opwright.plan.sweeps.labels import Label
 from opwright.plan.sweeps.operands import Arrangement, Reading, as_it_is, moved_last
 from opwright.plan.sweeps.pieces import Span, Window, origin_of, shape_in
+from opwright.target import Target
 
 BLOCK = 64  # rows and columns. A few such blocks of float32 stay in the first cache.
 _FEWEST_ROWS = 16
@@ -51,6 +53,19 @@ def in_blocks(
     return _PairNest(region, masks, used, removals, footprint).build()
 
 
+def groups_that_fit(region: PairRegion, program: Program, target: Target) -> int:
+    """A power of two that gives a GPU tasks enough, or else the most whose partial results fit the allowance."""
+    shared, sizes, groups = [root for root in region.roots if not region.is_of_one_row(root)], region.sizes, 1
+    while (
+        not any(root in region.rows.dims for root in shared)
+        and not sizes.at_least(region.members * groups, target.workers)
+        and sizes.at_least(region.rows.extent, 2 * groups * BLOCK)
+        and sizes.at_least(program.memory.allowance, total(root.numel for root in shared) * 2 * groups)
+    ):
+        groups *= 2
+    return groups
+
+
 class _PairNest:
     def __init__(
         self, region: PairRegion, masks: Masks, used: list[Mask], removals: list[Expr], footprint: Footprint
@@ -61,10 +76,14 @@ class _PairNest:
         self._members = {label: Counter(f"member{n}") for n, label in enumerate(region.batches)}
         self._shared = [root for root in region.roots if not region.is_of_one_row(root)]
         self._serial = [label for label in region.batches if any(map(label.is_reduced_by, region.roots))]
+        self._in_groups = footprint.target.has_shared_memory  # a task is a work-group's, and not a thread's
+        online = online_sums(region)
+        self._online = [] if not self._in_groups and 1 + len(online) < len(region.passes) else online
+        self._roots = [[*region.passes[0], *chain(*self._online)], *region.passes[1 + len(self._online) :]]
         self._kept = self._kept_in_strips()
-        self._groups = self._count_groups()
-        self._row_block = (index(_ROW) - 1) * self._groups + _GROUP - 1 if self._groups > 1 else index(_ROW) - 1
         self._height = self._block_height()
+        self._groups = self._count_groups()
+        self._row_block = (index(_ROW) - 1) * self._groups + (ZERO if self._groups is ONE else index(_GROUP) - 1)
         self._spans = {label: Span(index(counter) - 1, ONE) for label, counter in self._members.items()}
         self._spans[region.rows] = self._span(region.rows, self._row_block, self._height)
         self._spans[region.columns] = self._span(region.columns, index(_COLUMN) - 1, BLOCK)
@@ -82,14 +101,15 @@ class _PairNest:
             (own[root], array, origin_of(self._window(root))) for root, array in self._results.items() if root in own
         ]
         blocks = ceil_div(rows.extent, self._height)
-        count = blocks if self._groups == 1 else (blocks - _GROUP) // self._groups + 1
-        body: Body = [Trips(_ROW, count, (Writes([*starts, *self._transposed.values()]), *passes, Writes(ends)))]
+        count = blocks if self._groups is ONE else (blocks - _GROUP) // self._groups + 1
+        each = Writes([*starts, *self._transposed.values()]), *passes, Writes(ends)
+        body: Body = [Trips(_ROW, ONE if self._groups is blocks else count, each, is_entered=self._in_groups)]
         for label in self._serial:
-            body = [Trips(self._members[label], label.extent, tuple(body))]
+            body = [Trips(self._members[label], label.extent, tuple(body), is_entered=True)]
         body = [Writes(list(map(self._cleared, self._shared))), *body]
 
         grid = [(counter, label.extent) for label, counter in self._members.items() if label not in self._serial]
-        grid += [(_GROUP, index(self._groups))] * (self._groups > 1)
+        grid += [(_GROUP, self._groups)] * (self._groups is not ONE)
         labelled = [label.extent for label in (rows, region.columns, *region.batches)]
         looped = dict.fromkeys(
             axis.extent for t in (*region.products, *region.roots) for load in t.loads for axis in load.axes
@@ -99,25 +119,29 @@ class _PairNest:
         )
         fixed = as_constants(extents, labelled, self._sizes)
         underflows = any(operands_of(node, exp) for t in region.pairs for node in local_nodes(t.children[-1:]))
-        results = self._assembly.sweep(body, list(self._results.values()), tuple(grid), fixed, underflows)
+        results = self._assembly.sweep(
+            body, list(self._results.values()), tuple(grid), fixed, self._computed(), underflows
+        )
         return {root: self._combined(root, result) for root, result in zip(self._results, results, strict=True)}
 
-    def _passes(self, own: dict[Definition, Array]) -> list[Trips[Writes]]:
+    def _passes(self, own: dict[Definition, Array]) -> list[Writes | Trips[Writes]]:
         region, columns = self._region, ceil_div(self._region.columns.extent, BLOCK)
         table = self._table()
         known: dict[Definition, Definition] = {}
-        found = []
-        for roots, kept in zip(region.passes, self._kept, strict=True):
+        found: list[Writes | Trips[Writes]] = []
+        for roots, kept in zip(self._roots, self._kept, strict=True):
             strips = {tensor: self._strip(tensor) for tensor in kept}
             partial_block, full_block = (self._block(roots, strips, own, known, is_full) for is_full in (False, True))
-            body: Body = [partial_block]
+            body: Body = partial_block
             if table is not None:
                 variants = [(BlockClass.PARTIAL, partial_block), (BlockClass.FULL, full_block)]
-                if partial_block.pieces == full_block.pieces:
-                    variants = [(BlockClass.PARTIAL | BlockClass.FULL, full_block)]
-                body = [When(Counter("when"), ONE, (writes,), *table, int(kind)) for kind, writes in variants]
-            found.append(Trips(_COLUMN, columns, tuple(body)))
+                if partial_block[0].pieces == full_block[0].pieces or self._in_groups:
+                    variants = [(BlockClass.PARTIAL | BlockClass.FULL, partial_block)]
+                body = [When(Counter("when"), ONE, tuple(writes), *table, int(kind)) for kind, writes in variants]
+            found.append(Trips(_COLUMN, columns, tuple(body), is_entered=True))
             known.update((root, own[root]) for root in roots if root in own)
+            if roots is self._roots[0]:
+                found += (self._completed(sums, own, known) for sums in self._online)
             for tensor, (array, origin) in strips.items():
                 arrangement = rows_last(tensor, self._shape(tensor), region)
                 known[tensor] = arrangement.view_of(array.part(origin, arrangement.shape), self._shape(tensor))
@@ -130,15 +154,36 @@ class _PairNest:
         own: dict[Definition, Array],
         known: dict[Definition, Definition],
         is_full: bool,
-    ) -> Writes:
+    ) -> list[Writes]:
         """A full block has no pair that a mask removes, or that the block before it has."""
         spans = {label: replace(span, overlap=ZERO) if is_full else span for label, span in self._spans.items()}
         assumed = partial(self._masks.when_none_removes, masks=self._used if is_full else [])
-        slicer = PairSlicer(self._region, spans, known, self._array_for, assumed, self._transposed)
-        writes: list[Write] = []
-        for root in roots:
+        slicer = PairSlicer(
+            self._region, spans, known, self._array_for, assumed, None if self._in_groups else self._transposed
+        )
+        sums = {root: factors for sums in self._online for root, factors in sums.items() if root in roots}
+        tops = {
+            top: Define(own[top].shape, MAX.combine(own[top].element, slicer.piece(top).element))
+            for top in filter(None, (factors.top for factors in sums.values()))
+        }
+        for factors in sums.values():
+            assert factors.shift and factors.top
+            shift = Define(tops[factors.top].shape, finite(tops[factors.top].element))
+            slicer.assume(factors.shift, self._spread(factors.top, shift, factors.shift))
+            for tensor in (*factors.times, *factors.over):
+                slicer.assume(tensor, Define(self._shape(tensor), const(1, tensor.dtype)))
+        # The sums read the old maxima, so the new ones take their place afterwards.
+        raised = {top: Array(own[top], True, piece.shape, piece.dtype) for top, piece in tops.items()}
+        writes: list[Write] = [(tops[top], array, _zeros(array.shape)) for top, array in raised.items()]
+        for root in (root for root in roots if root not in tops):
             piece, combine = slicer.piece(root), _reducer(root).combine
-            if root in own:
+            if root in sums and (top := sums[root].top):
+                scale = self._spread(
+                    top, Define(own[top].shape, exp(own[top].element - finite(tops[top].element))), root
+                )
+                summed = Define(piece.shape, own[root].element * scale.body + piece.element)
+                writes.append((summed, own[root], _zeros(piece.shape)))
+            elif root in own:
                 writes.append(
                     (Define(piece.shape, combine(own[root].element, piece.element)), own[root], _zeros(piece.shape))
                 )
@@ -147,7 +192,33 @@ class _PairNest:
         for tensor, place in strips.items():
             slicer.piece(tensor)
             writes.append((slicer.in_memory[tensor], *place))
-        return Writes(writes, slicer.sizes)
+        return [Writes(writes, slicer.sizes), Writes([(new, own[t], _zeros(new.shape)) for t, new in raised.items()])]
+
+    def _completed(
+        self,
+        sums: Mapping[Definition, Factors],
+        own: Mapping[Definition, Array],
+        known: Mapping[Definition, Definition],
+    ) -> Writes:
+        """Online sums take the factors that they were computed without."""
+        slicer = PairSlicer(self._region, self._spans, known, self._array_for, lambda tensor: {}, None)
+        writes: list[Write] = []
+        for root, factors in sums.items():
+
+            def late(tensor: Definition | None, root: Definition = root) -> Expr:
+                assert tensor is not None
+                return self._spread(tensor, slicer.piece(tensor), root).body
+
+            scale = reduce(mul, map(late, factors.times), exp(finite(late(factors.top)) - late(factors.shift)))
+            scale = reduce(div, map(late, factors.over), scale)
+            writes.append((Define(own[root].shape, own[root].element * scale), own[root], _zeros(own[root].shape)))
+        return Writes(writes)
+
+    def _spread(self, tensor: Definition, piece: Definition, like: Definition) -> Define:
+        """The piece of a tensor that has one value for each row, in the shape of another's piece."""
+        dims, shape = self._region.rows.dims, self._shape(like)
+        row = index(axes_of(shape)[dims[like]])
+        return Define(shape, piece.at(with_extent(_zeros(piece.shape), dims[tensor], row)))
 
     def _added(self, root: Definition, piece: Definition, window: Window) -> Write:
         arrangement, group = self._arrangement(root, piece.shape), self._group(root)
@@ -176,8 +247,8 @@ class _PairNest:
 
     def _combined(self, root: Definition, result: Definition) -> Definition:
         groups, arrangement = result.shape[: len(self._group(root))], self._arrangement(root, root.shape)
-        total = define_reduction(_reducer(root), arrangement.shape, groups, lambda i, group: result.at((*group, *i)))
-        return arrangement.view_of(total, root.shape)
+        whole = define_reduction(_reducer(root), arrangement.shape, groups, lambda i, group: result.at((*group, *i)))
+        return arrangement.view_of(whole, root.shape)
 
     def _table(self) -> tuple[Array, Shape] | None:
         """Of the blocks' classes, and the place of the current block in it."""
@@ -195,7 +266,12 @@ class _PairNest:
         return self._assembly.operand(table), tuple(map(places.__getitem__, own))
 
     def _kept_in_strips(self) -> list[list[Definition]]:
-        """For each pass, the pairs that it computes and a later one would otherwise compute again at some cost."""
+        """For each pass, the pairs that it computes and a later one would otherwise compute again at some cost.
+
+        Work-groups are too many to have a strip each.
+        """
+        if self._in_groups or self._online:
+            return [[] for _ in self._roots]
         region = self._region
         kept: list[list[Definition]] = []
         first: dict[Definition, int] = {}  # the pass that computes each
@@ -205,18 +281,19 @@ class _PairNest:
                 below = max((costs.get(source, 0) for source in tensor.sources if source not in strips), default=0)
                 costs[tensor] = below + (COSTLY if tensor in region.products else cost_of_element(tensor))
             strips.update(t for t, cost in costs.items() if cost >= COSTLY and cost_of_element(t) and t.dtype.is_float)
-
-            def parts(
-                tensor: Definition, strips: set[Definition] = strips, roots: list[Definition] = roots
-            ) -> Sequence[Definition]:
-                return tensor.sources if tensor in roots or (region.is_pair(tensor) and tensor not in strips) else ()
-
-            for tensor in filter(region.is_pair, postorder(roots, parts)):
+            for tensor in filter(region.is_pair, region.read_by(roots, strips)):
                 if tensor in strips and tensor not in kept[first[tensor]]:
                     kept[first[tensor]].append(tensor)
                 first.setdefault(tensor, len(kept))
             kept.append([])
         return kept
+
+    def _computed(self) -> Iterator[Definition]:
+        """The pairs and the roots, once for each pass that computes them."""
+        strips: set[Definition] = set()
+        for roots, kept in zip(self._roots, self._kept, strict=True):
+            yield from (tensor for tensor in self._region.read_by(roots, strips) if tensor not in strips)
+            strips.update(kept)
 
     def _strip(self, tensor: Definition) -> tuple[Array, Shape]:
         """One block after another, and the place of the current one."""
@@ -235,15 +312,19 @@ class _PairNest:
             height //= 2
         return height
 
-    def _count_groups(self) -> int:
+    def _count_groups(self) -> Index:
         """The groups take blocks of rows in turn, so that a triangle is shared out evenly."""
-        cores, sizes = self._footprint.target.cores, self._sizes
-        members = product(label.extent for label in self._members if label not in self._serial)
+        target, sizes = self._footprint.target, self._sizes
+        cores, members = target.cores, self._region.members
+        if self._in_groups and not self._shared:
+            return ceil_div(self._region.rows.extent, self._height)
+        if self._in_groups:
+            return index(groups_that_fit(self._region, self._footprint.program, target))
         if any(root in self._region.rows.dims for root in self._shared) or sizes.at_least(
             members, TASKS_PER_CORE * cores
         ):
-            return 1
-        return next(n for n in range(1, cores + 1) if sizes.equal(members * n % cores, 0))
+            return ONE
+        return index(next(n for n in range(1, cores + 1) if sizes.equal(members * n % cores, 0)))
 
     def _span(self, label: Label, number: Index, size: int) -> Span:
         if self._sizes.equal(label.extent % size, 0):
@@ -264,13 +345,13 @@ class _PairNest:
 
     def _group(self, root: Definition) -> Shape:
         """Where the task's partial result is, if there are several."""
-        return (index(_GROUP) - 1,) if self._groups > 1 and root in self._shared else ()
+        return (index(_GROUP) - 1,) if self._groups is not ONE and root in self._shared else ()
 
     def _result_array(self, root: Definition) -> Array:
         return Array(
             root,
             False,
-            (*[index(self._groups)] * len(self._group(root)), *self._arrangement(root, root.shape).shape),
+            (*[self._groups] * len(self._group(root)), *self._arrangement(root, root.shape).shape),
             root.dtype,
         )
 

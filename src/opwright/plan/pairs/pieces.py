@@ -16,7 +16,7 @@ from opwright.plan.sweeps.pieces import Slicer, Span, Window, origin_of, window_
 
 
 class PairSlicer(Slicer):
-    """`transposed` gains the rows' operands of the products, which are turned round once for all the columns."""
+    """Any `transposed` gains the rows' operands of the products, which are turned round once for all the columns."""
 
     def __init__(
         self,
@@ -25,7 +25,7 @@ class PairSlicer(Slicer):
         known: Mapping[Definition, Definition],
         array_for: Callable[[Definition, Reading], Definition | None],
         assumed: Callable[[Definition], Mapping[Node, Expr]],
-        transposed: dict[Array, Write],
+        transposed: dict[Array, Write] | None,
     ) -> None:
         self._region, self._assumed, self._transposed = region, assumed, transposed
         self.in_memory: dict[Definition, Definition] = {}  # each pair's piece, as it would be stored
@@ -51,7 +51,7 @@ class PairSlicer(Slicer):
             return (yield super()._source(reader, load, spans))
         dims = [dim for dim, position in enumerate(load.indices) if position.atom is region.rows.axes[reader]]
         window = window_read(load, spans)
-        if len(dims) != 1 or window[dims[0]] is None:
+        if self._transposed is None or len(dims) != 1 or window[dims[0]] is None:
             return (yield super()._source(reader, load, spans))
         piece = yield self._piece(load.source, window)
         arrangement = moved_last(piece.shape, dims[0])

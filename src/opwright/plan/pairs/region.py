@@ -4,12 +4,12 @@ What reduces over the columns may be read by later pairs of its own row, as a so
 of rows passes over the columns several times. What reduces over the rows is known only at the end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from opwright.ir.definitions import Define, Definition, Load, Program
-from opwright.ir.index import ONE, axes_of
+from opwright.ir.index import ONE, Index, axes_of, product
 from opwright.ir.node import postorder
 from opwright.ir.recurrences import dependents
 from opwright.ir.sizes import Sizes
@@ -59,6 +59,11 @@ class PairRegion:
     def batches(self) -> list[Label]:
         return lane_labels(self.rows, [self.seed], {}, self.columns)
 
+    @property
+    def members(self) -> Index:
+        """How many parts of the batch share no result."""
+        return product(label.extent for label in self.batches if not any(map(label.is_reduced_by, self.roots)))
+
     @cached_property
     def passes(self) -> list[list[Definition]]:
         """The roots of each pass over the columns."""
@@ -84,14 +89,27 @@ class PairRegion:
         labelled = {label.dims.get(tensor) for label in (self.rows, self.columns, *self.batches)}
         return [dim for dim, extent in enumerate(tensor.shape) if extent is not ONE and dim not in labelled]
 
+    def read_by(self, roots: Sequence[Definition], kept: Container[Definition]) -> list[Definition]:
+        """The roots and the pairs under them, down to those that are `kept`."""
+
+        def parts(tensor: Definition) -> Sequence[Definition]:
+            return () if tensor in kept else [s for s in tensor.sources if self.is_pair(s)]
+
+        return postorder(roots, parts)
+
     def parts(self, tensor: Definition) -> Sequence[Definition]:
         return tensor.sources if tensor in self.rows.axes else ()
 
 
-def region_from(seed: Definition, row_dim: int, column_dim: int, program: Program, sizes: Sizes) -> PairRegion | None:
-    """What follows from the seed, pair by pair or row by row, and the other pairwise tensors that this reads."""
+def region_from(
+    seed: Definition, dims: Sequence[int], program: Program, sizes: Sizes, reduces_rows: bool = True
+) -> PairRegion | None:
+    """What follows from the seed, pair by pair or row by row, and the other pairwise tensors that this reads.
+
+    `dims` are the seed's row and column. Unless the region `reduces_rows`, that is left to a second one.
+    """
     axes = axes_of(seed.shape)
-    rows, columns = (Label(seed.shape[dim], {seed: dim}, {seed: axes[dim]}) for dim in (row_dim, column_dim))
+    rows, columns = (Label(seed.shape[dim], {seed: dim}, {seed: axes[dim]}) for dim in dims)
     region = PairRegion(seed, rows, columns, sizes)
     late: set[Definition] = set()  # what is known only when the sweep is over
     in_memory = set(program.outputs)
@@ -109,7 +127,7 @@ def region_from(seed: Definition, row_dim: int, column_dim: int, program: Progra
 
     def is_result(tensor: Definition) -> bool:
         if not region.is_pair(tensor):
-            return tensor in columns.axes
+            return tensor in columns.axes and (reduces_rows or tensor in rows.dims)
         return tensor in in_memory and isinstance(tensor, Define) and not isinstance(tensor.body, Load)
 
     region.results = list(filter(is_result, postorder(program.outputs, lambda t: () if is_result(t) else t.sources)))

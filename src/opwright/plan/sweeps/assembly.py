@@ -1,5 +1,6 @@
 """Putting a sweep together from the pieces that it writes, and the loops around them."""
 
+import collections
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -53,6 +54,7 @@ class Assembly:
         results: Sequence[Array],
         grid: tuple[tuple[Counter, Index], ...] | None,
         fixed: Mapping[Node, Index],
+        computes: Iterable[Definition],
         flushes_subnormals: bool = False,
     ) -> tuple[LoopResult, ...]:
         own = dict.fromkeys(array for writes in leaves(body) for _, array, _ in writes.pieces if array.is_own)
@@ -74,7 +76,7 @@ class Assembly:
             program = Program(inputs, replaced(pieces, given), rule, (None,) * len(pieces))
             return Assignment(program, tuple(map(arrays.index, places)), origins)
 
-        nest = Nest(inputs, finished(body), grid, fixed, flushes_subnormals)
+        nest = Nest(inputs, finished(body), grid, fixed, collections.Counter(computes), flushes_subnormals)
         return Sweep(nest, tuple((array.shape, array.dtype) for array in results), tuple(self._operands)).results
 
 

@@ -1,7 +1,7 @@
-"""Sharing a sweep between threads.
+"""Sharing a sweep between threads, or between work-groups.
 
-Either each thread takes blocks of the lanes through all the steps, inside one kernel, or each step is a few launches
-that the threads share. The first has no cost for each step and keeps the states in cache, but needs lanes enough.
+Either each takes blocks of the lanes through all the steps, inside one kernel, or each step is a few launches
+that they all share. The first has no cost for each step and keeps the states in cache, but needs lanes enough.
 """
 
 import math
@@ -25,14 +25,20 @@ _STEP = 64 * LANES  # to find a step's places in memory, and enter its loops
 _IN_FLIGHT = 4  # vectors that hide the latency of a chain of operations
 _ACROSS_LANES = 8 * LANES  # to combine the lanes of a vector
 
+# A GPU's times are in its cycles, and are rough figures for a recent one.
+_GPU_LAUNCH = 8_000  # the host's part of it
+_GPU_WAIT = 500  # for memory, after a barrier
+_GPU_LANES = 128  # of a compute unit
+_GPU_BYTES = 32  # that a compute unit reads in a cycle
+
 
 def choose_blocks(region: Region, labels: Sequence[Label], stretch: int, sizes: Sizes, target: Target) -> Blocks | None:
     """None if launches are faster. `stretch` is how many replayed steps are kept at once."""
     if target.is_inside_kernel:
         return {}
-    if not target.has_simd_registers:
+    if not target.can_nest_kernels:
         return None
-    estimate = _Estimate(region, labels, stretch, sizes, target)
+    estimate = (_WorkGroupEstimate if target.work_groups else _Estimate)(region, labels, stretch, sizes, target)
 
     def improved(blocks: Blocks) -> Blocks:
         while True:
@@ -129,3 +135,28 @@ class _Estimate:
     def _bytes(self, tensor: Definition, blocks: Blocks) -> float:
         share = math.prod(size / self.extents[label] for label, size in blocks.items() if tensor in label.dims)
         return self._sizes.hint(tensor.numel) / self._sizes.hint(self._region.time.extent) * share * tensor.dtype.size
+
+
+class _WorkGroupEstimate(_Estimate):
+    def in_kernel(self, blocks: Blocks) -> float:
+        groups = self._target.inside_kernel.work_groups
+        assert groups is not None
+        tasks = math.prod(-(-self.extents[label] // size) for label, size in blocks.items())
+        partials = [r for r in self._region.results if any(label.is_reduced_by(r) for label in blocks)]
+        moved = self._weight_bytes + 2 * sum(self._bytes(result, blocks) for result in partials)
+        busy = self._operations(blocks, groups.items) / _GPU_LANES + moved / _GPU_BYTES
+        waiting, workers = self._launches * _GPU_WAIT, self._target.workers
+        return busy * -(-tasks // self._target.cores) + waiting * -(-tasks // workers) + tasks / workers  # fewer, in a tie
+
+    @property
+    def in_launches(self) -> float:
+        busy = self._operations({}, 1) / _GPU_LANES + self._weight_bytes / _GPU_BYTES
+        return busy / self._target.cores + self._launches * _GPU_LAUNCH
+
+    def _operations(self, blocks: Blocks, items: int) -> int:
+        """Counting those of the work-items that have no point."""
+
+        def points(work: _Work) -> int:
+            return math.prod(blocks.get(n, self.extents[n]) if isinstance(n, Label) else n for n in work.loops)
+
+        return sum(work.cost * -(-points(work) // items) * items for work in self._works)

@@ -34,6 +34,7 @@ class _Expansion:
         self._is_kernel = step.nest.grid is not None and not target.is_inside_kernel
         self._target = target.inside_kernel if self._is_kernel else target.without_libraries
         self._own: list[Strided] = []
+        self._temporaries: list[Strided] = []  # of those, the ones that last for one assignment
         self._places = [*step.results, *step.operands]
         for array in step.nest.arrays[len(self._places) :]:
             strides = dense_strides(array.shape, tuple(range(len(array.shape))))
@@ -57,7 +58,7 @@ class _Expansion:
                     When(step.counter, ONE, self._expanded(step.body), self._buffer(table.slot), (offset,), step.bits)
                 )
             elif isinstance(step, Trips):
-                found.append(Trips(step.counter, step.count, self._expanded(step.body)))
+                found.append(replace(step, body=self._expanded(step.body)))
             else:
                 found += self._kernels(step)
         return tuple(found)
@@ -81,8 +82,9 @@ class _Expansion:
         }
         names: dict[Size | None, Index] = {old: index(new) for old, new in counts.items()}
         slots = {slot: place.slot for slot, place in enumerate(places)}
+        idle = list(self._temporaries)
         for temporary in planned.temporaries:
-            slots[temporary.slot] = self._allocated(replace(temporary, shape=replaced(temporary.shape, names))).slot
+            slots[temporary.slot] = self._reused(replace(temporary, shape=replaced(temporary.shape, names)), idle).slot
 
         def moved(step: Step) -> Step:
             if isinstance(step, When):
@@ -94,6 +96,15 @@ class _Expansion:
             return replace(step.rewritten({**buffers, **names}), split_count=counts.get(step.split_count))
 
         return list(map(moved, planned.steps))
+
+    def _reused(self, tensor: Strided, idle: list[Strided]) -> Strided:
+        """Inside a kernel, fewer temporaries are more likely to stay in the first cache or fit in shared memory."""
+        if found := next((other for other in idle if replace(other, slot=tensor.slot) == tensor), None):
+            idle.remove(found)
+            return found
+        found = self._allocated(tensor)
+        self._temporaries += [found] * self._is_kernel
+        return found
 
     def _allocated(self, tensor: Strided) -> Strided:
         if self._is_kernel:

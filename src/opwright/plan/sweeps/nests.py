@@ -123,7 +123,9 @@ class _NestBuilder:
             inner = Counter(f"step{replay.along}")
             step = first + length - inner if replay.is_reversed else first + inner - 1
             body.append(Trips(inner, length - 1, (self._step(replay, replayed, step)[0],)))
-        return Trips(counter, count, (*body, self._steps(states, sums, replayed, first, length)))
+        return Trips(
+            counter, count, (*body, self._steps(states, sums, replayed, first, length)), is_entered=count is not ZERO
+        )
 
     def _steps(
         self,
@@ -144,7 +146,7 @@ class _NestBuilder:
                 writes.pieces.append(sums[tensor].set(step + 1, new))
             elif tensor in self._region.time.dims:
                 writes.pieces.append(self._result(tensor, slicer.piece(tensor), step))
-        return Trips(counter, length, (Writes(writes.pieces, slicer.sizes),))
+        return Trips(counter, length, (Writes(writes.pieces, slicer.sizes),), is_entered=length is not ZERO)
 
     def _step(self, recurrence: Recurrence, states: dict[Definition, _Turns], step: Index) -> tuple[Writes, Slicer]:
         time = self._region.time
@@ -238,8 +240,9 @@ class _NestBuilder:
         extents = dict.fromkeys(n for history in self._region.histories for n in history.shape if n not in split)
         others = [n for n in extents if n is not self._main.length and is_worth_fixing(n, self._sizes)]
         fixed = as_constants([*others, *self._in_panels], [self._main.length], self._sizes)
+        computed = [tensor for tensor in self._region.time.tensors if isinstance(tensor, Define)]
         results = self._assembly.sweep(
-            body, list(self._results.values()), None if self._blocks is None else grid, fixed
+            body, list(self._results.values()), None if self._blocks is None else grid, fixed, computed
         )
         return {tensor: self._combined(tensor, result) for tensor, result in zip(self._results, results, strict=True)}
 

@@ -74,6 +74,10 @@ class Slicer:
     def piece(self, tensor: Definition, window: Window | None = None) -> Definition:
         return run_steps(self._piece(tensor, window or self.window(tensor)))
 
+    def assume(self, tensor: Definition, piece: Definition) -> None:
+        """What is sliced from now on reads this in place of the tensor's own piece."""
+        self._pieces[tensor, self.window(tensor)] = piece
+
     def _is_stepped(self, tensor: Definition) -> bool:
         return self._step is not None and (tensor in self._time.dims or tensor in self._time.axes)
 

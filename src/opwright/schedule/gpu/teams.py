@@ -55,7 +55,9 @@ class _Teams:
         row_lane = self.lane if self.is_across else None
         rows = count_of(self.rows, row_lane)
         team = self._team_size(rows)
-        group = choose("group", min(256 if self.is_across else 128, self.most_items), powers(32, self.most_items))
+        group = self.most_items
+        if not self.target.is_inside_kernel:
+            group = choose("group", min(256 if self.is_across else 128, group), powers(32, group))
         self.member = Axis("member", index(team))
         teams = self.teams = Axis("team", index(max(1, group // team)))
         together = Axis("together", index(self._rows_together(rows)))
@@ -129,6 +131,8 @@ class _Teams:
         kernel, best = self.kernel, self.best
         if best is None or kernel.scatters or self.is_ragged:
             return None
+        if self.target.is_inside_kernel and (kernel.reductions or kernel.summed):
+            return None  # its operands are in cache, and each lane would be combined across the team on its own
         loads = [(node.source, node.indices[0]) for node in kernel.nodes if isinstance(node, Load)]
         accesses = [*loads, *((write.buffer, write.offset) for write in kernel.writes)]
         widths = [buffer.dtype.size for buffer, offset in accesses if offset.stride(best) is ONE]
