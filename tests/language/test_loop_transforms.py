@@ -36,6 +36,44 @@ def test_second_derivatives(body):
     assert_scans(body, *arguments(dtype=torch.float64), order=2)
 
 
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return SineBackward.apply(gradient, *ctx.saved_tensors)
+
+
+class SineBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, gradient, x):
+        ctx.save_for_backward(gradient, x)
+        return gradient * x.cos()
+
+    @staticmethod
+    def backward(ctx, outer):
+        gradient, x = ctx.saved_tensors
+        return outer * x.cos(), -outer * (2 * gradient) * x.sin()  # not the true one, so that ignoring it shows
+
+
+class SineOnce(Sine):
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+@pytest.mark.parametrize(("function", "order"), [(SineOnce, 1), (Sine, 2)])
+def test_a_step_may_apply_a_function_whose_backward_has_a_gradient_rule(function, order):
+    def body(scan, x, h, w):
+        return scan(lambda h, x: (function.apply(h * w[0] + x), h), h, x)
+
+    assert_scans(body, *arguments(dtype=torch.float64), order=order)
+
+
 @pytest.mark.parametrize("in_dims", [(1, None, None), pytest.param((None, 0, 2), marks=thorough)])
 def test_vmap(in_dims):
     given = [

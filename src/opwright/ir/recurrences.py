@@ -174,17 +174,28 @@ def parts_of(tensor: Definition) -> Sequence[Definition]:
         return tensor.sources
     rule, gradients = tensor.rule, list(filter(None, tensor.rule.gradients))
     bound = bound_by(rule)
-    read = (*gradients, *(source for part in bound for source in part.sources))
+    read = (*gradients, *(source for part in bound for source in parts_of(part)))
     return (*rule.arguments, *rule.results, *(part for part in read if part not in bound))
 
 
 @lru_cache(maxsize=256)
 def bound_by(rule: GradientRule) -> dict[Definition, None]:
-    """Its cotangents, and what its gradients compute from them."""
+    """Its cotangents, and what its gradients compute from them. So may the gradients of the rules that they apply."""
     bound: dict[Definition, None] = dict.fromkeys(rule.cotangents)
-    for tensor in postorder(filter(None, rule.gradients), lambda part: () if part in rule.arguments else part.sources):
-        if any(source in bound for source in tensor.sources):
-            bound[tensor] = None
+
+    def operands(tensor: Definition) -> Sequence[Definition]:
+        if tensor in rule.arguments or tensor in bound:
+            return ()
+        return (*tensor.rule.arguments, *tensor.rule.results) if isinstance(tensor, RuleResult) else tensor.sources
+
+    def add(roots: Iterable[Definition]) -> None:
+        for tensor in postorder(roots, operands):
+            if any(operand in bound for operand in operands(tensor)):
+                bound[tensor] = None
+                if isinstance(tensor, RuleResult):
+                    add(parts_of(tensor))
+
+    add(filter(None, rule.gradients))
     return bound
 
 
