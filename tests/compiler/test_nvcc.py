@@ -22,7 +22,7 @@ def of_many_kinds(x, rows, narrow):
     return picked.half(), (narrow.exp() / narrow).bfloat16(), distances, x.double().sin().erf(), x.T.contiguous()
 
 
-@pytest.mark.parametrize("options", ["-cubin -arch=sm_75", "-cubin -arch=sm_90"])
+@pytest.mark.parametrize("options", ["-cubin -arch=sm_75", "-c -arch=sm_90"])
 def test_source_compiles_with_nvcc(options, tmp_path):
     tensors = torch.ones(50, 64), torch.ones(70, dtype=torch.int64), torch.ones(70, 64).half()
     source = of_many_kinds.source(*tensors, target="cuda")

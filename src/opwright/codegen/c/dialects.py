@@ -86,7 +86,7 @@ extern "C" __device__ void __assertfail(const char *, const char *, unsigned, co
 #endif
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T lanes[N]; };
 template <class To, class From> FUNCTION To as(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
 FUNCTION float widen_half(unsigned short x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
 FUNCTION unsigned short round_half(float x) {
   unsigned short y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
