@@ -80,6 +80,7 @@ def convolutions(x, a, b):
 
 CHUNKED = {
     "carried and stacked": (mlp, [(1001, 8), (8, 70), (70, 90), (90, 5)]),
+    "weights larger than the activations": (mlp, [(200, 8), (8, 400), (400, 500), (500, 5)]),
     "flattened rows": (lambda x, a, b: (x @ a).tanh().flatten(0, 1) @ b, [(3, 331, 8), (8, 200), (200, 20)]),
     "rows in the middle": (lambda x, a, b: F.gelu(a @ x).transpose(0, 1) @ b, [(9, 1003), (150, 9), (150, 20)]),
     "a loss": (lambda x, w, y: ((x @ w).logsumexp(1) - y).square().mean(), [(700, 40), (40, 400), (700,)]),
@@ -113,6 +114,16 @@ def test_a_limit_is_kept_by_chunks(name):
     assert_close((found, gradients[0]), (expected, gradients[1]), check_dtype=False, rtol=2e-3, atol=2e-3)
     with torch.no_grad():
         assert_close(f(*args), expected, check_dtype=False, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("limit", [1_800_000, 2_100_000])
+def test_a_limit_leaves_room_for_the_sorted_rows_of_a_grouped_product(limit):
+    def experts(x, a, b, choice):
+        hidden = F.gelu(torch.einsum("td,tkdf->tkf", x, a[choice]))
+        return torch.einsum("tkf,tkfd->td", hidden, b[choice])
+
+    args = [torch.randn(shape, requires_grad=True) for shape in [(701, 40), (7, 40, 72), (7, 72, 40)]]
+    assert "peak memory" in ow.op(experts, memory_limit=limit).explain(*args, torch.randint(7, (701, 2)))
 
 
 def test_a_limit_that_cannot_be_kept_says_what_is_needed():

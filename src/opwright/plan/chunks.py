@@ -71,11 +71,12 @@ def in_chunks(program: Program, chunk_bytes: int, sizes: Sizes, target: Target) 
             return replace(chunked, program=program.with_memory(rule.settled(largest)))
         pivot = max(pivots, key=lambda tensor: sizes.hint(tensor.numel))
         best: Chunker | None = None
+        uncounted = set() if rule.limit is None else in_outputs(program)  # such as the gradient of a large weight
         long = [dim for dim, extent in enumerate(pivot.shape) if extent is not ONE]
         for label in (label for label in _LABELS if label[-1] < len(long)):
             if region := region_around(pivot, tuple(long[n] for n in label), program, is_large):
                 found = Chunker(program, region, set(stored), sizes)
-                if any(sizes.at_least(result.numel, pivot.numel) for result in found.results):
+                if any(sizes.at_least(t.numel, pivot.numel) for t in found.results if t not in uncounted):
                     continue  # as much would be stored anyway
                 best = found if best is None or not sizes.at_least(found.row_bytes, best.row_bytes) else best
                 if sizes.at_least(chunk_bytes, best.row_bytes):

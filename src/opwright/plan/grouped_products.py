@@ -17,6 +17,7 @@ from opwright.ir.definitions import (
     Define,
     Definition,
     Load,
+    Program,
     Scan,
     Scatter,
     Workspace,
@@ -55,16 +56,21 @@ _LEAST_SIDE = 16
 
 
 def group_products(draft: Draft) -> None:
+    draft.program = with_grouped_products(draft.program, draft.sizes)
+
+
+def with_grouped_products(program: Program, sizes: Sizes) -> Program:
     def grouped(original: Node, node: Node) -> Node:
         if isinstance(node, Scatter):
-            return _grouped_scatter(node, draft.sizes) or node
+            return _grouped_scatter(node, sizes) or node
         is_sum = isinstance(node, Define) and isinstance(node.body, Reduce) and node.body.reducer is SUM
-        if isinstance(node, Define) and is_sum and draft.sizes.at_least(draft.program.memory.allowance, node.numel):
-            return _grouped_sum(node, draft.sizes) or node
+        if isinstance(node, Define) and is_sum and sizes.at_least(program.memory.allowance, node.numel):
+            return _grouped_sum(node, sizes) or node
         return node
 
-    if any(grouped(tensor, tensor) is not tensor for tensor in draft.program.definitions):
-        draft.program = draft.program.rewritten(grouped)
+    if any(grouped(tensor, tensor) is not tensor for tensor in program.definitions):
+        return program.rewritten(grouped)
+    return program
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ from opwright.plan.cost import (
     peak,
 )
 from opwright.plan.draft import Draft
+from opwright.plan.grouped_products import with_grouped_products
 from opwright.plan.inlining import Inliner
 from opwright.plan.statements import is_tiny_reduction
 from opwright.plan.storage import in_outputs, stored_definitions, stored_sources
@@ -185,6 +186,8 @@ class MemoryChoice:
         return [tensor for tensor in stored if tensor not in results]
 
     def _peak(self, program: Program, rule: MemoryRule) -> Index:
+        if rule.limit is not None:  # the sorted copies count towards it
+            program = with_grouped_products(program.with_memory(rule), self._sizes)
         sizes, stored = self._sizes, self._stored(program, rule)
         counted = [t for t in stored if rule.limit is not None or not sizes.at_least(self._allowance, t.numel)]
         kept = set(stored_definitions(program.with_memory(rule), set(), sizes, ANY_TARGET))
