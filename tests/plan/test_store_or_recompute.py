@@ -150,3 +150,10 @@ def test_gradients_taken_in_forward_survive_a_retained_graph_and_a_second_deriva
 def test_an_activation_between_narrow_layers_is_stored_for_the_tile_that_broadcasts_it():
     _, steps = training_steps(lambda x, a, b: F.silu(x @ a) @ b, (12288, 3), (3, 100), (100, 16))
     assert not steps[0].reductions
+
+
+def test_a_short_sum_of_costly_terms_is_stored_for_a_window():
+    def body(x, grid):
+        return F.avg_pool2d(F.grid_sample(x, grid, align_corners=False), 3, 1, 1)
+
+    assert small(body, (4, 32, 41, 43), (4, 41, 43, 2)).temporaries()

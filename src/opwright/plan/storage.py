@@ -231,8 +231,8 @@ def _inlined_costs(program: Program, sizes: Sizes) -> dict[Definition, int]:
         above = max((costs[source] for source in tensor.sources), default=0)
         if isinstance(tensor, Define) and not tensor.is_reduction:
             costs[tensor] = above + _own_cost(tensor)
-        elif is_tiny_reduction(tensor, sizes):
-            costs[tensor] = (above + 1) * 2
+        elif isinstance(tensor, Define) and is_tiny_reduction(tensor, sizes):
+            costs[tensor] = (above + max(1, _own_cost(tensor))) * 2
         else:
             costs[tensor] = above if isinstance(tensor, RuleResult) else 0
     return costs
