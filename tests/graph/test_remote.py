@@ -76,6 +76,16 @@ def test_mapped_variables_live_in_their_files(tmp_path):
         run()
 
 
+def test_two_names_for_one_mapped_file_are_refused(tmp_path):
+    with popxl.Ir().main_graph:
+        factory = popxl.VariableFactory(lambda: np.ones(2))
+        factory.create_tensor("w", memmap_dir=tmp_path)
+        if not (twin := tmp_path / "W.npy").exists():  # as it does where case is ignored
+            twin.hardlink_to(tmp_path / "w.npy")
+        with pytest.raises(popxl.GraphError, match="would share the file"):
+            factory.create_tensor("W", memmap_dir=tmp_path)
+
+
 def test_misuse_of_a_buffer_is_named(tmp_path):
     with popxl.Ir().main_graph:
         buffer, factory = popxl.remote_buffer((2,), popxl.float32), popxl.VariableFactory(lambda: np.ones(2))

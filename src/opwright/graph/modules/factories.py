@@ -100,7 +100,9 @@ class VariableFactory:
         if not memmap_dir:
             return self._drawn(layout, empty), layout
         path = file_for(memmap_dir, name)
-        if any(isinstance(other, Variable) and getattr(other.data, "filename", None) == path for other in ir.variables):
+        taken = (getattr(other.data, "filename", None) for other in ir.variables if isinstance(other, Variable))
+        # Names that differ in case alone are one file on macOS.
+        if path.exists() and any(other and other.exists() and path.samefile(other) for other in taken):
             raise mistake(f"two variables would share the file {path}. Give each set of variables its own prefix.")
         if is_new := not path.exists():
             create_file(path, self._drawn(layout, empty))
