@@ -427,6 +427,23 @@ def test_a_running_maximum_follows_scores_of_any_size(fused):
     assert_near([ow.op(body)(*arguments)], [body(*(x.double() for x in arguments))])
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda w, t: w.where(~w.isnan(), 1 / KEYS),
+        lambda w, t: w.where(w.isfinite(), 1 / KEYS),
+        lambda w, t: torch.where(t.isinf(), 1, w.nan_to_num()),
+    ],
+    ids=["isnan", "isfinite", "isinf"],
+)
+def test_a_formula_that_tests_for_nan_or_infinity_finds_it_under_the_mask(body):
+    def attention(q, k, v, t):
+        return body(weights(scores(q, k), lag(q, k) >= 140), t) @ v
+
+    arguments = *heads(), randn(QUERIES, KEYS).index_fill(1, torch.tensor(300), inf)
+    assert_near([ow.op(attention)(*arguments)], [attention(*(x.double() for x in arguments))])
+
+
 @pytest.mark.slow
 def test_dropout_has_one_mask_in_forward_and_backward():
     op, (q, k, v) = ow.op(lambda q, k, v: F.dropout(weights(scores(q, k), lag(q, k) >= 0), 0.25) @ v), heads()

@@ -1,7 +1,8 @@
 """Finding the masks of a pairwise formula: conditions under which every term is its reducer's identity.
 
 Nothing is matched. Each condition that the formula tests is assumed in turn, and constants are followed from there, as
-from a score of -inf to a weight of 0 and on to a term of 0. Whatever is not known is taken to be finite.
+from a score of -inf to a weight of 0 and on to a term of 0. Whatever is not known is taken to be finite,
+except where the formula itself tests that.
 """
 
 import math
@@ -15,7 +16,23 @@ from opwright.ir.expressions import FALSE, TRUE, Apply, Const, Expr, IndexValue,
 from opwright.ir.index import Axis, index, never_negative
 from opwright.ir.inlining import open_load
 from opwright.ir.node import Node, postorder, rewrite
-from opwright.ir.primitives import CAST, add, bit_and, bit_not, bit_or, div, eq, mul, ne, select, sqrt, sub, where
+from opwright.ir.primitives import (
+    CAST,
+    add,
+    bit_and,
+    bit_not,
+    bit_or,
+    div,
+    eq,
+    le,
+    lt,
+    mul,
+    ne,
+    select,
+    sqrt,
+    sub,
+    where,
+)
 from opwright.ir.reductions import SUM, Reduce
 from opwright.plan.pairs.region import PairRegion
 from opwright.plan.sweeps.labels import Label
@@ -152,6 +169,8 @@ def _filling(tensor: Definition) -> Const | None:
 
 def _folded(node: Apply, operands: list[Expr | None]) -> Expr | None:
     primitive, constants = node.primitive, [operand for operand in operands if isinstance(operand, Const)]
+    if _tests_finiteness(node, constants):
+        return None
     if len(constants) == len(operands):
         return Apply.build(primitive, tuple(constants), node.dtype)
     if primitive in (where, select):
@@ -169,6 +188,16 @@ def _folded(node: Apply, operands: list[Expr | None]) -> Expr | None:
     if is_constant(known, 0) and (primitive in (mul, bit_and) or (primitive is div and is_first)):
         return known
     return known if primitive is bit_or and known is TRUE else None
+
+
+def _tests_finiteness(node: Apply, constants: Sequence[Const]) -> bool:
+    """Of a value that is only taken to be finite, as the weights of a row with no pairs are. They are NaN."""
+    if node.primitive not in (eq, ne, lt, le):
+        return False
+    literals = (_filling(x.source) if isinstance(x, Load) else x for x in node.operands)
+    is_with_infinity = any(isinstance(x, Const) and math.isinf(x.value) for x in literals)
+    is_decided = len(constants) == 2 and (node.primitive in (eq, ne) or all(math.isinf(x.value) for x in constants))
+    return node.operands[0] is node.operands[1] or (is_with_infinity and not is_decided)
 
 
 def _is_positive(expr: Expr) -> bool:
