@@ -209,6 +209,13 @@ def softmax_divided_last(q, k, v):
 
 
 @case()
+def softmax_with_the_position_of_its_maximum(q, k, v):
+    s = scores(q, k).masked_fill((lag(q, k) - 30).abs() > 70, -inf)
+    top, position = s.max(-1, keepdim=True)
+    return (s - top).exp() @ v + top * position / 100
+
+
+@case()
 def exp_of_log_softmax(q, k, v):
     return scores(q, k).masked_fill(lag(q, k) < 0, -inf).log_softmax(-1).exp() @ v
 

@@ -63,6 +63,7 @@ def test_a_gpu_with_few_heads_sweeps_along_each_side_and_keeps_no_strip(heads, s
         ("s.softmax(-1)", True),
         ("(e := (s - s.amax(-1, keepdim=True)).exp()) / e.sum(-1, keepdim=True)", True),
         ("(s - s.logsumexp(-1, keepdim=True)).exp()", True),
+        ("(s - s.max(-1, keepdim=True).values).exp()", True),
         ("s.log_softmax(-1).exp()", True),
         ("s.softmax(-1).square()", False),
         ("s.softmax(-1).bfloat16().float()", False),

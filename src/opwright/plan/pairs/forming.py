@@ -30,6 +30,7 @@ from opwright.plan.draft import Draft
 from opwright.plan.pairs.classes import parts_for_each_pair
 from opwright.plan.pairs.masks import Masks
 from opwright.plan.pairs.nests import BLOCK, groups_that_fit, in_blocks
+from opwright.plan.pairs.positions import as_plain_reductions
 from opwright.plan.pairs.region import PairRegion, region_from
 from opwright.plan.sweeps.footprint import Footprint
 from opwright.target import Target
@@ -51,6 +52,7 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
         return program, blocked
     given, originals = program, {tensor: tensor for tensor in program.definitions}
     passed_over: set[Definition] = set()
+    half_done: set[Definition] = set()  # swept along one side
 
     def rewritten(rule: Callable[[Node, Node], Node] | None, results: Mapping[Definition, Definition]) -> Program:
         nonlocal originals
@@ -58,6 +60,8 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
         originals = {new[tensor]: original for tensor, original in originals.items() if tensor in new}
         return program.rewritten(rule, results)
 
+    plain = as_plain_reductions(program, lambda tensor: bool(_sides(tensor, sizes)))
+    program = rewritten(None, plain) if plain else program
     program = rewritten(partial(_named, sizes=sizes), {})
     while seed := next((tensor for tensor in _seeds(program, sizes) if tensor not in passed_over), None):
         passed_over.add(seed)
@@ -78,8 +82,11 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
         removals = [
             part for mask in masks.found for part in ([mask.removes] if mask in used else filter(repays, mask.cases))
         ]
-        if (removals or _shares_products(region, program, target)) and _fills_device(region, program, target):
-            passed_over.difference_update([seed, *region.pairs] if one_sided else ())
+        pays = removals or seed in half_done or _shares_products(region, program, target)
+        if pays and _fills_device(region, program, target):
+            if one_sided:
+                half_done.update([seed, *region.pairs])
+                passed_over.difference_update([seed, *region.pairs])
             blocked.update(originals.get(tensor, tensor) for tensor in region.pairs)
             program = rewritten(None, in_blocks(region, masks, used, removals, Footprint(program, sizes, target)))
     return program if blocked else given, blocked

@@ -21,7 +21,7 @@ from opwright.ir.expressions import TRUE, Expr, NotNegative, const, operands_of
 from opwright.ir.index import ONE, ZERO, Axis, Index, Least, Shape, axes_of, ceil_div, index, total
 from opwright.ir.kernel.buckets import COSTLY, TASKS_PER_CORE
 from opwright.ir.loops import Counter, Trips, When
-from opwright.ir.primitives import div, mul, select
+from opwright.ir.primitives import div, mul, select, sub
 from opwright.ir.recurrences import with_extent
 from opwright.ir.reductions import MAX, SUM, Reduce, Reducer
 from opwright.plan.cost import WORKING_BYTES, cost_of_element
@@ -170,8 +170,8 @@ class _PairNest:
             assert factors.shift and factors.top
             shift = Define(tops[factors.top].shape, finite(tops[factors.top].element))
             slicer.assume(factors.shift, self._spread(factors.top, shift, factors.shift))
-            for tensor in (*factors.times, *factors.over):
-                slicer.assume(tensor, Define(self._shape(tensor), const(1, tensor.dtype)))
+            for tensor in (*factors.less, *factors.times, *factors.over):
+                slicer.assume(tensor, Define(self._shape(tensor), const(tensor not in factors.less, tensor.dtype)))
         # The sums read the old maxima, so the new ones take their place afterwards.
         raised = {top: Array(own[top], True, piece.shape, piece.dtype) for top, piece in tops.items()}
         writes: list[Write] = [(tops[top], array, _zeros(array.shape)) for top, array in raised.items()]
@@ -209,7 +209,8 @@ class _PairNest:
                 assert tensor is not None
                 return self._spread(tensor, slicer.piece(tensor), root).body
 
-            scale = reduce(mul, map(late, factors.times), exp(finite(late(factors.top)) - late(factors.shift)))
+            scale = exp(reduce(sub, map(late, (factors.shift, *factors.less)), finite(late(factors.top))))
+            scale = reduce(mul, map(late, factors.times), scale)
             scale = reduce(div, map(late, factors.over), scale)
             writes.append((Define(own[root].shape, own[root].element * scale), own[root], _zeros(own[root].shape)))
         return Writes(writes)

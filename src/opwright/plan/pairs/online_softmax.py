@@ -26,10 +26,11 @@ from opwright.plan.pairs.region import PairRegion
 
 @dataclass(frozen=True)
 class Factors:
-    """A value is exp(top - shift), times and over some late values, times a part that has no late value."""
+    """A value is exp(top - shift - sum(less)), times and over some late values, times a part that has no late value."""
 
     shift: Definition | None = None
     top: Definition | None = None  # the maximum of the scores that the shift is taken from
+    less: tuple[Definition, ...] = ()
     times: tuple[Definition, ...] = ()
     over: tuple[Definition, ...] = ()
 
@@ -43,10 +44,11 @@ class _Late:
 
 @dataclass(frozen=True)
 class _Shifted:
-    """Scores less a late value."""
+    """Scores less some late values."""
 
     shift: Definition
     top: Definition
+    less: tuple[Definition, ...] = ()
 
 
 _Form = Factors | _Late | _Shifted | None  # None is any other function of a late value
@@ -64,10 +66,11 @@ def online_sums(region: PairRegion) -> list[Mapping[Definition, Factors]]:
     for roots in region.passes[1:]:
         sums = {root: factors for root in roots if (factors := forms.of_sum(root))}
         every = [factors for earlier in (*found, sums) for factors in earlier.values()]
-        # A late value has one stand-in: either 1, or one running maximum.
+        # A late value has one stand-in: either 0, 1, or one running maximum.
         shifts = Counter(shift for shift, _ in {(factors.shift, factors.top) for factors in every})
         shifts.update({tensor for factors in every for tensor in (*factors.times, *factors.over)})
-        if len(sums) < len(roots) or max(shifts.values()) > 1:
+        shifts.update({tensor for factors in every for tensor in factors.less})
+        if len(sums) < len(roots) or max(shifts.values(), default=0) > 1:
             break
         found.append(sums)
     return found
@@ -130,8 +133,10 @@ class _Forms:
         if primitive is sub and first is _EARLY and isinstance(others[0], _Late):
             scores = self._scores(node.operands[0])
             return _Shifted(others[0].tensor, self._tops[scores]) if scores and scores in self._tops else None
+        if primitive is sub and isinstance(first, _Shifted) and isinstance(others[0], _Late):
+            return replace(first, less=(*first.less, others[0].tensor))
         if primitive is exp and isinstance(first, _Shifted):
-            return Factors(first.shift, first.top)
+            return Factors(first.shift, first.top, first.less)
         forms = [Factors(times=(form.tensor,)) if isinstance(form, _Late) else form for form in (first, *others)]
         a, b = forms[0], forms[-1]
         if not (isinstance(a, Factors) and isinstance(b, Factors)):

@@ -146,7 +146,9 @@ class _WorkGroupEstimate(_Estimate):
         moved = self._weight_bytes + 2 * sum(self._bytes(result, blocks) for result in partials)
         busy = self._operations(blocks, groups.items) / _GPU_LANES + moved / _GPU_BYTES
         waiting, workers = self._launches * _GPU_WAIT, self._target.workers
-        return busy * -(-tasks // self._target.cores) + waiting * -(-tasks // workers) + tasks / workers  # fewer, in a tie
+        return (
+            busy * -(-tasks // self._target.cores) + waiting * -(-tasks // workers) + tasks / workers
+        )  # fewer, in a tie
 
     @property
     def in_launches(self) -> float:
