@@ -49,7 +49,7 @@ def kernels_in(step: Step) -> Iterator[tuple[Any, Index]]:
 def workloads_of(executable: Executable, number: int, values: SizeValues) -> Iterator[Workload]:
     """One for a kernel or a library's call, and for a loop over time one for each of its parts."""
     whole = executable.plan.steps[number]
-    may_skip = isinstance(whole, KernelNest) and bool(tests_in(whole.body))
+    may_skip = isinstance(whole, KernelNest) and not all(test.is_exhaustive for test in tests_in(whole.body))
     for step, times in kernels_in(whole):
         once, count = _workload(step, executable, values), times.evaluate(values)
         yield Workload(once.operations * count, once.bytes * count, once.dtype, once.is_upper_bound or may_skip)

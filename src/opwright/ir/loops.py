@@ -77,6 +77,7 @@ class When(Trips[S]):
     table: Any  # an array of the nest, and once that is planned, a buffer
     place: Shape
     bits: int
+    is_exhaustive: bool = field(default=False, kw_only=True)  # this one or another of the same body is taken
 
     @property
     def slots(self) -> list[int]:

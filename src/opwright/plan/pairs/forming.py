@@ -60,8 +60,8 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
         originals = {new[tensor]: original for tensor, original in originals.items() if tensor in new}
         return program.rewritten(rule, results)
 
-    plain = as_plain_reductions(program, lambda tensor: bool(_sides(tensor, sizes)))
-    program = rewritten(None, plain) if plain else program
+    while plain := as_plain_reductions(program, lambda tensor: bool(_sides(tensor, sizes))):
+        program = rewritten(None, plain)
     program = rewritten(partial(_named, sizes=sizes), {})
     while seed := next((tensor for tensor in _seeds(program, sizes) if tensor not in passed_over), None):
         passed_over.add(seed)

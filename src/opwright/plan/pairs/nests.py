@@ -137,7 +137,8 @@ class _PairNest:
                 variants = [(BlockClass.PARTIAL, partial_block), (BlockClass.FULL, full_block)]
                 if partial_block[0].pieces == full_block[0].pieces or self._in_groups:
                     variants = [(BlockClass.PARTIAL | BlockClass.FULL, partial_block)]
-                body = [When(Counter("when"), ONE, tuple(writes), *table, int(kind)) for kind, writes in variants]
+                when = partial(When, Counter("when"), ONE, is_exhaustive=not self._removals)
+                body = [when(tuple(writes), *table, int(kind)) for kind, writes in variants]
             found.append(Trips(_COLUMN, columns, tuple(body), is_entered=True))
             known.update((root, own[root]) for root in roots if root in own)
             if roots is self._roots[0]:
@@ -254,7 +255,7 @@ class _PairNest:
     def _table(self) -> tuple[Array, Shape] | None:
         """Of the blocks' classes, and the place of the current block in it."""
         region, axes = self._region, self._masks.axes
-        if not self._removals and all(span.overlap is ZERO for span in self._spans.values()):
+        if not self._removals and (self._in_groups or all(span.overlap is ZERO for span in self._spans.values())):
             return None
         sides = {region.rows: (self._height, self._row_block), region.columns: (BLOCK, index(_COLUMN) - 1)}
         numbers = {

@@ -8,16 +8,17 @@ That is how `x.max(-1).values` becomes the maximum of a softmax.
 
 from collections.abc import Callable
 
-from opwright.ir.definitions import Define, Definition, Load, Program
+from opwright.ir.definitions import Define, Definition, Load, Program, is_local
 from opwright.ir.dtypes import INT64
-from opwright.ir.expressions import TRUE, IndexValue, Lookup
+from opwright.ir.expressions import TRUE, IndexValue, Lookup, operands_of
 from opwright.ir.index import axes_of, index, substitute
-from opwright.ir.primitives import eq, is_nan, select
+from opwright.ir.node import Node, rewrite
+from opwright.ir.primitives import eq, is_nan, select, with_gradient_of
 from opwright.ir.reductions import ARGMAX, MAX, MIN, Reduce
 
 
 def as_plain_reductions(program: Program, is_pairwise: Callable[[Definition], bool]) -> dict[Definition, Definition]:
-    """For the extremes of tensors that go on to other pairs, and so take several passes anyway."""
+    """For the first extreme of a tensor that goes on to other pairs, and so takes several passes anyway."""
     defines = [tensor for tensor in program.definitions if isinstance(tensor, Define)]
     going_on = {source for t in defines if not t.is_reduction for source in t.sources if source.shape == t.shape}
     found: dict[Definition, Definition] = {}
@@ -28,11 +29,18 @@ def as_plain_reductions(program: Program, is_pairwise: Callable[[Definition], bo
         if not (isinstance(score := body.body, Load) and score.mask is TRUE and score.source in going_on):
             continue
         (axis,), place = body.over, Lookup.build(search.at(map(index, axes_of(search.shape))))
-        gather = Define(search.shape, substitute(score, {axis: place}))
-        if gather in defines and is_pairwise(score.source):
+        gather = substitute(score, {axis: place})
+        readers = [tensor for tensor in defines if gather in tensor.loads and tensor.shape == search.shape]
+        if readers and is_pairwise(score.source):
             best = Define(search.shape, Reduce(MAX if body.reducer is ARGMAX else MIN, body.over, score))
-            position = select(
-                eq(score, best.element) | is_nan(score), IndexValue.build(index(axis)), MIN.identity(INT64)
-            )
-            found |= {gather: best, search: Define(search.shape, Reduce(MIN, body.over, position))}
+            is_best = eq(score, best.element) | is_nan(score)
+            position = select(is_best, IndexValue.build(index(axis)), MIN.identity(INT64))
+            found[search] = Define(search.shape, Reduce(MIN, body.over, position))
+            given = {gather: best.element}
+            found.update((t, Define(t.shape, rewrite([t.body], _value, given, is_local)[t.body])) for t in readers)
+            break
     return found
+
+
+def _value(original: Node, node: Node) -> Node:
+    return next(iter(operands_of(node, with_gradient_of)), node)

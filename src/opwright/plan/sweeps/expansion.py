@@ -54,9 +54,8 @@ class _Expansion:
             if isinstance(step, When):
                 table = self._places[step.table.slot]
                 offset = table.start + total(map(Index.__mul__, step.place, table.strides))
-                found.append(
-                    When(step.counter, ONE, self._expanded(step.body), self._buffer(table.slot), (offset,), step.bits)
-                )
+                body = self._expanded(step.body)
+                found.append(replace(step, body=body, table=self._buffer(table.slot), place=(offset,)))
             elif isinstance(step, Trips):
                 found.append(replace(step, body=self._expanded(step.body)))
             else:
