@@ -18,6 +18,7 @@ from timing import CONSOLE, duration, extra_megabytes, side_by_side, verdict
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import opwright as ow
+from opwright.backends.cpu.memory import forget_kept
 
 HEADS = 4
 SDPA = "scaled_dot_product_attention"
@@ -96,6 +97,7 @@ def growth(name, case, options):
 def megabytes_beyond_results(case):
     step = training_step(case.op(), case.arguments())
     step()  # compiles
+    forget_kept()
     results, peak = extra_megabytes(step)
     return peak - sum(tensor.nbytes for tensor in results) / 2**20
 

@@ -6,6 +6,7 @@ extern Dimensions threadIdx, blockIdx;
 void wait_for_block(int kind);
 unsigned long long exchange_in_warp(unsigned long long bits, int distance);
 void fail_assertion();
+const unsigned (*offer_fragments(const unsigned *six))[6];
 }
 
 #define __global__
@@ -29,6 +30,33 @@ template <class T> T __shfl_xor_sync(unsigned, T x, int distance) {
 
 inline float widen_half(unsigned short x) { _Float16 y; memcpy(&y, &x, 2); return y; }
 inline unsigned short round_half(float x) { _Float16 y = x; unsigned short z; memcpy(&z, &y, 2); return z; }
+
+// The layouts are those of the PTX manual's "Matrix Fragments" for m16n8k16 and m16n8k8, element by element.
+template <int TERMS, class Widen> void multiply_fragments(float *const (&c)[4], const unsigned (&own)[6], Widen widen) {
+  const unsigned (*warp)[6] = offer_fragments(own);
+  auto element = [&](int lane, int first, int i) {
+    return TERMS == 16 ? widen(warp[lane][first + i / 2] >> 16 * (i % 2) & 0xffff) : widen(warp[lane][first + i]);
+  };
+  auto a = [&](int row, int k) {
+    return TERMS == 16 ? element(row % 8 * 4 + k % 8 / 2, 0, k % 2 + 2 * (row / 8) + 4 * (k / 8))
+                       : element(row % 8 * 4 + k % 4, 0, row / 8 + 2 * (k / 4));
+  };
+  auto b = [&](int k, int column) {
+    return TERMS == 16 ? element(column * 4 + k % 8 / 2, 4, k % 2 + 2 * (k / 8)) : element(column * 4 + k % 4, 4, k / 4);
+  };
+  for (int i = 0, lane = threadIdx.x % 32; i < 4; i++) {
+    double sum = *c[i];
+    for (int k = 0; k < TERMS; k++) sum += (double)a(lane / 4 + 8 * (i / 2), k) * b(k, lane % 4 * 2 + i % 2);
+    *c[i] = sum;
+  }
+  wait_for_block(5);
+}
+inline float from_bits(unsigned bits) { float x; memcpy(&x, &bits, 4); return x; }
+#define MMA(type, terms, widened) \
+  template <class... U> void mma_##type(float &c0, float &c1, float &c2, float &c3, U... words) { \
+    multiply_fragments<terms>({&c0, &c1, &c2, &c3}, {words...}, [](unsigned x) { return widened; }); \
+  }
+MMA(f16, 16, widen_half(x)) MMA(bf16, 16, from_bits(x << 16)) MMA(tf32, 8, from_bits(x & 0xffffe000))
 
 inline float rough_divide(float a, float b) { return a / b; }
 inline float rough_exp(float x) { return __builtin_expf(x); }
@@ -78,6 +106,13 @@ unsigned long long exchange_in_warp(unsigned long long bits, int distance) {
   bits = offered[threadIdx.x ^ distance];
   wait_for_block(3);
   return bits;
+}
+
+const unsigned (*offer_fragments(const unsigned *six))[6] {
+  static unsigned fragments[1024][6];
+  memcpy(fragments[threadIdx.x], six, sizeof fragments[0]);
+  wait_for_block(4);
+  return fragments + threadIdx.x / 32 * 32;
 }
 
 void fail_assertion() { failed = failed ? failed : 1; }

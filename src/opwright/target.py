@@ -19,7 +19,16 @@ class Language(StrEnum):
 
 class Library(Enum):
     BLAS = auto()
-    CONVOLUTIONS = auto()
+    CONVOLUTIONS = auto()  # oneDNN
+    CUDNN = auto()
+
+
+class MatrixInstruction(StrEnum):
+    """The values name the self-test's cases, and so are stored in its verdicts."""
+
+    FLOAT16 = "mma: float16"
+    BFLOAT16 = "mma: bfloat16"
+    TF32 = "mma: tf32"
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,8 @@ class Target:
     caches: Caches = Caches()
     libraries: frozenset[Library] = frozenset()  # those of PyTorch's that may be faster than our kernels
     argument_bytes: int | None = None  # the most that a kernel's parameters may take, if more must be packed
+    matrix_instructions: frozenset[MatrixInstruction] = frozenset()
+    allows_tf32: bool = False  # a product's float32 operands may be rounded to it
     is_inside_kernel: bool = False  # the plan is one step of a loop in a kernel: nothing is launched between its parts
 
     # How work is shared out
@@ -84,8 +95,8 @@ class Target:
 
     @property
     def without_libraries(self) -> "Target":
-        """For the steps of a loop over time, whose tensors lie elsewhere at each."""
-        return replace(self, libraries=frozenset())
+        """For the steps of a loop over time, whose tensors lie elsewhere at each. A replay gets the same bits."""
+        return replace(self, libraries=frozenset(), matrix_instructions=frozenset())
 
     @property
     def can_nest_kernels(self) -> bool:
@@ -186,5 +197,6 @@ ANY_CUDA_GPU = Target(
     132,
     Language.CUDA,
     WorkGroups(1024, 48 << 10, 32),
-    libraries=frozenset([Library.BLAS]),
+    libraries=frozenset([Library.BLAS, Library.CUDNN]),
+    matrix_instructions=frozenset(MatrixInstruction),
 )

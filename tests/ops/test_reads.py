@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import sys
 import types
 from pathlib import Path
@@ -27,6 +28,7 @@ box = Box(); box.scale = 2.0
 space = types.SimpleNamespace(scale=2.0)
 X = torch.tensor([1.0, 2.0])
 """
+_NUMBERS = itertools.count()
 _BLOCKS = Path(__file__).with_name("ways_to_read.txt").read_text().split("\n# ")[1:]
 WAYS = {title: lines for title, *lines in (block.strip().splitlines() for block in _BLOCKS)}
 FOLLOWED = [title for title in WAYS if not title.startswith(("refused", "unseen"))]
@@ -48,7 +50,9 @@ def path(request):
 def user(title, path, monkeypatch, tmp_path):
     """The module that a way describes, with its `body`, and its `change` as a function."""
     *setup, result, change = WAYS[title]
-    package, settings, module = (types.ModuleType(f"users_package{name}") for name in ("", ".settings", ".model"))
+    # Dynamo remembers a module by its name.
+    parts = "", ".settings", f".model_{next(_NUMBERS)}"
+    package, settings, module = (types.ModuleType(f"users_package{name}") for name in parts)
     package.__path__, package.settings, settings.SCALE, module.__package__ = [], settings, 2.0, package.__name__
     for each in (package, settings, module):
         monkeypatch.setitem(sys.modules, each.__name__, each)

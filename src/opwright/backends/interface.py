@@ -74,8 +74,8 @@ class BackEnd(ABC):
     def fail(self, status: int) -> NoReturn:
         raise OpwrightError(f"a kernel failed with the status {status}.")
 
-    def detours(self, plan: LaunchPlan, launcher: Callable[[Target], Launcher]) -> Sequence[Detour]:
-        """`launcher` compiles the same program for a variant of the target."""
+    def detours(self, plan: LaunchPlan, target: Target, launcher: Callable[[Target], Launcher]) -> Sequence[Detour]:
+        """`launcher` compiles the same program for a variant of the plan's `target`."""
         return ()
 
     @property

@@ -84,14 +84,17 @@ def compile_program(program: Program, layout: CallLayout, sizes: Sizes, target: 
             return step
         if isinstance(step, Trips):
             inner = counters if target.is_inside_kernel else (*counters, step.counter)
-            parts = tuple(compiled(part, target.without_libraries, inner) for part in step.body)
+            each = target if target.is_inside_kernel else target.without_libraries
+            parts = tuple(compiled(part, each, inner) for part in step.body)
             prefetches = target.is_inside_kernel and target.has_simd_registers
             own = [part for part in step.body if isinstance(part, Kernel) and prefetches]
             ahead = lines_ahead((kernel.rewritten(splits) for kernel in own), step.counter, sizes)
             known = [lines for lines in ahead if set(counters).isdisjoint(local_nodes([lines.offset]))]
             return replace(step, body=(*known, *parts))
         if isinstance(step, KernelNest):
-            body = tuple(compiled(part, target.inside_kernel, counters) for part in step.body)
+            instructions = frozenset() if step.needs_same_bits else target.matrix_instructions
+            each = replace(target.inside_kernel, matrix_instructions=instructions)
+            body = tuple(compiled(part, each, counters) for part in step.body)
             return CompiledNest(replace(step, body=body, own=tuple(map(with_splits, step.own))), step.slots, target)
         kernel = normalise(step.rewritten(splits) if splits else step, sizes, target)
         if target.calls_blas and (gemm := as_gemm(kernel, sizes)):

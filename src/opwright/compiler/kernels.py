@@ -23,8 +23,8 @@ from opwright.ir.primitives import cast
 from opwright.runtime.launch_plan import BufferUse, KernelLaunch
 from opwright.schedule.context import Scheduled
 from opwright.schedule.cpu.prefetching import Lines
-from opwright.schedule.record import Schedule
-from opwright.target import Language, Target
+from opwright.schedule.record import Schedule, Strategy
+from opwright.target import Language, MatrixInstruction, Target
 
 
 @dataclass(eq=False)
@@ -115,4 +115,8 @@ def _launch(
         function.items,
         next(scratch, None),
         any(part.schedule.aligned for part in parts),
+        any(
+            p.schedule.strategy is Strategy.TILE and MatrixInstruction.TF32 in p.target.matrix_instructions
+            for p in parts
+        ),
     )

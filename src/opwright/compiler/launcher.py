@@ -63,6 +63,7 @@ def _launcher(request: Request, values: SizeValues, back_end: BackEnd, allocator
     def for_target(target: Target) -> Launcher:
         with COMPILING, rare_collections():
             plan = fitted_plan(replace(request, target=target), values, back_end)
-            return generate_launcher(plan, values, back_end, back_end.detours(plan, for_target), allocator, trips_of)
+            detours = back_end.detours(plan, target, for_target)
+            return generate_launcher(plan, values, back_end, detours, allocator, trips_of)
 
     return for_target(back_end.target)

@@ -122,6 +122,7 @@ class Nest:
     fixed: Mapping[Node, Index]  # the sizes that the assignments have as constants
     computes: Mapping[Definition, int]  # how many times over, for `explain`
     flushes_subnormals: bool = False  # it may take them for zeros
+    needs_same_bits: bool = True  # its sums may be compared with those that another kernel has computed
 
     def __repr__(self) -> str:
         return "Nest"  # a node's digest is the same in every process

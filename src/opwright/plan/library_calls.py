@@ -28,9 +28,12 @@ def expand_convolutions(draft: Draft) -> None:
 
 
 def calls_convolution(convolution: Convolution, sizes: Sizes, target: Target) -> bool:
-    """oneDNN copies its tensors into blocks of channels and back. It wins where dense arithmetic repays that."""
+    """oneDNN copies its tensors into blocks of channels and back. It wins where dense arithmetic repays that.
+
+    cuDNN takes every dense one that is not a plain product.
+    """
     window, (image, _, response) = convolution.window, convolution.sides
-    if Library.CONVOLUTIONS not in target.libraries or convolution.dtype is not FLOAT32:
+    if target.libraries.isdisjoint([Library.CONVOLUTIONS, Library.CUDNN]) or convolution.dtype is not FLOAT32:
         return False
     settings = zip(image.shape[2:], response.shape[2:], *window.fields[:4], strict=True)
     spare = [n + width * 2 - (count - 1) * step - (taps - 1) * gap - 1 for n, count, taps, step, width, gap in settings]
@@ -40,6 +43,8 @@ def calls_convolution(convolution: Convolution, sizes: Sizes, target: Target) ->
     fills_blocks = sizes.at_least(window.channels, lanes)
     if taps is ONE:
         return False  # a plain product
+    if Library.CUDNN in target.libraries:
+        return window.groups is ONE
     if window.groups is not ONE and not (
         fills_blocks and sizes.equal(window.filters % lanes + window.channels % lanes, 0)
     ):

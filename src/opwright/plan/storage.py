@@ -88,6 +88,14 @@ def stored_definitions(program: Program, never_read: set[Definition], sizes: Siz
     return stored[::-1]
 
 
+def is_spared_for_blas(tensor: Definition, program: Program, sizes: Sizes, target: Target) -> bool:
+    """Whether it is a product that is stored for a BLAS's sake, even beyond the allowance."""
+    body = tensor.body if isinstance(tensor, Define) else None
+    if not (target.calls_blas and program.memory.limit is None and isinstance(body, Reduce)):
+        return False
+    return bool(factors_of(body.reducer, body.over, body.body, sizes)) and sizes.at_least(_MOST_FOR_BLAS, tensor.numel)
+
+
 def in_outputs(program: Program) -> set[Definition]:
     """The outputs, and what needs no memory beyond theirs: what they only rearrange, or start a scatter from."""
 

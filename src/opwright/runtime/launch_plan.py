@@ -48,6 +48,7 @@ class KernelLaunch:
     items: int = 1  # of a work-group
     scratch_bytes: Index | None = None  # for each thread or work-group
     needs_alignment: bool = False  # of its buffers, to 16 bytes
+    may_use_tf32: bool = False  # where PyTorch's setting allows
 
     @property
     def slots(self) -> list[int]:

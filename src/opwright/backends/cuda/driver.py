@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from opwright.backends.cuda import nvrtc
-from opwright.target import ANY_CUDA_GPU
+from opwright.backends.cuda import nvrtc, readiness
+from opwright.backends.verdicts import has_passed
+from opwright.target import ANY_CUDA_GPU, Library, MatrixInstruction
 from opwright.torch_internals import for_cuda
 
 # The same on every GPU from compute capability 7.0, with any driver that PyTorch supports.
@@ -22,7 +23,14 @@ class Gpu:
 
         properties = torch.cuda.get_device_properties(index)
         self.index = index
-        self.target = replace(ANY_CUDA_GPU, cpu=properties.name, cores=properties.multi_processor_count)
+        proven = (each for each in MatrixInstruction if has_passed(readiness.subject(index), each))
+        self.target = replace(
+            ANY_CUDA_GPU,
+            cpu=properties.name,
+            cores=properties.multi_processor_count,
+            libraries=frozenset([Library.BLAS, *[Library.CUDNN] * torch.backends.cudnn.is_available()]),
+            matrix_instructions=frozenset(proven if properties.major >= 8 else ()),
+        )
         # The types whose products cuBLAS can give in float32.
         self.blas_widens = {torch.float16, torch.bfloat16} if properties.major >= 8 else {torch.float16}
         self.launch = driver.cuLaunchKernel

@@ -37,7 +37,7 @@ class Cuda(BackEnd):
     def bind(self, kernels: Sequence[KernelLaunch], values: SizeValues) -> list[Invoke]:
         return [self._bound(kernel, values) for kernel in kernels]
 
-    def detours(self, plan: LaunchPlan, launcher: Callable[[Target], Launcher]) -> Sequence[Detour]:
+    def detours(self, plan: LaunchPlan, target: Target, launcher: Callable[[Target], Launcher]) -> Sequence[Detour]:
         gpu = self._gpu
 
         def on_own_device(*given: Any) -> Any:
@@ -45,7 +45,10 @@ class Cuda(BackEnd):
                 return launcher(self.target)(*given)
 
         def unaligned(*given: Any) -> Any:
-            return launcher(replace(self.target, is_aligned=False))(*given)
+            return launcher(replace(target, is_aligned=False))(*given)
+
+        def in_tf32(*given: Any) -> Any:
+            return launcher(replace(target, allows_tf32=True))(*given)
 
         def addresses(kernels: Iterable[KernelLaunch]) -> list[AddressIn]:
             slots = {slot for kernel in kernels for slot in c_kernel(kernel).buffers}
@@ -53,6 +56,8 @@ class Cuda(BackEnd):
 
         detours = [Detour(Invoke(operator.ne, Invoke(gpu.current_device), gpu.index), on_own_device)]
         detours += [Detour(Invoke(operator.eq, address, 0), _refuse_freed) for address in addresses(plan.kernels)]
+        if not target.allows_tf32 and any(kernel.may_use_tf32 for kernel in plan.kernels):
+            detours.append(Detour(Invoke(_allows_tf32), in_tf32))
         if wide := addresses(kernel for kernel in plan.kernels if kernel.needs_alignment):
             bits = reduce(partial(Invoke, operator.or_), wide)  # type: ignore[arg-type]
             detours.append(Detour(Invoke(operator.and_, bits, 15), unaligned))
@@ -94,6 +99,10 @@ class Cuda(BackEnd):
             launch((*buffers, scratch.data_ptr(), *numbers))
 
         return Invoke(launch_with_scratch, addresses, numbers)
+
+
+def _allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _refuse_freed(*given: Any) -> NoReturn:

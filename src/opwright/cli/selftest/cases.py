@@ -18,6 +18,7 @@ from opwright.library.recurrences import gated_delta_rule, selective_scan
 from opwright.ops.check import compare
 from opwright.ops.op import Op
 from opwright.runtime.counters import COUNTERS
+from opwright.target import MatrixInstruction, Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,32 @@ class Case(Job):
         if COUNTERS.launches == before:
             raise CheckError("no kernel was launched, so nothing was proved.")
         return Outcome(Status.PASSED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MatrixCase(Case):
+    """It is named for its instruction, which is launched only once it has passed."""
+
+    def run(self, device: torch.device) -> Outcome:
+        matmul = torch.backends.cuda.matmul
+        before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if self.dtype is float32 else "ieee"
+        try:
+            return super().run(device)
+        finally:
+            matmul.fp32_precision = before
+
+
+def _small_integers() -> f.Tensors:
+    """Their products are exact in every instruction. None of these is large enough for a BLAS."""
+    return tuple(randint(-3, 4, shape).float() for shape in ((2, 131, 83), (2, 83, 77), (2, 77, 45)))
+
+
+def _of_instruction(instruction: MatrixInstruction, dtype: torch.dtype) -> Case:
+    def needs(target: Target) -> bool:
+        return instruction in target.matrix_instructions
+
+    body = f.products_without_gradients if dtype is float32 else f.clipped_products  # TF32 would round a cotangent
+    return _MatrixCase(instruction.value, body, _small_integers, dtype, needs=needs, is_optional=True)
 
 
 def _normal(*shapes: tuple[int, ...]) -> Callable[[], f.Tensors]:
@@ -65,6 +92,9 @@ def _of_each_strategy(dtype: torch.dtype) -> list[Case]:
 
 
 CASES = [
+    _of_instruction(MatrixInstruction.TF32, float32),  # first, since the gradients in float16 use it
+    _of_instruction(MatrixInstruction.FLOAT16, float16),
+    _of_instruction(MatrixInstruction.BFLOAT16, bfloat16),
     *(case for dtype in (float32, float64, float16, bfloat16) for case in _of_each_strategy(dtype)),
     Case("map: elementary functions", f.elementary, _normal((10_007,))),
     Case("map: transposed", f.transposed_gate, _normal((301, 257), (257, 301))),

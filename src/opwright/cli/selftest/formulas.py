@@ -60,6 +60,14 @@ def gated_product(x: Tensor, y: Tensor) -> Tensor:
     return (x @ y / math.sqrt(x.shape[-1])).tanh()
 
 
+def clipped_products(x: Tensor, y: Tensor, z: Tensor) -> Tensor:
+    return (x @ y).clamp(-4.5, 4.5) @ z
+
+
+def products_without_gradients(x: Tensor, y: Tensor, z: Tensor) -> Tensor:
+    return clipped_products(x, y, z).detach()
+
+
 def l1_distances(x: Tensor, y: Tensor) -> Tensor:
     return (x[:, None] - y).abs().sum(-1)
 

@@ -1,6 +1,7 @@
 """Blocks of the loop IR in C."""
 
 from opwright.codegen.c.arithmetic import compute
+from opwright.codegen.c.matrix_instructions import matrix_function
 from opwright.codegen.c.memory import base_of, read, store
 from opwright.codegen.c.text import CWriter, Pieces
 from opwright.codegen.loop_ir import nodes as ir
@@ -25,6 +26,9 @@ def print_block(out: CWriter, block: ir.Block) -> None:
                 kind, promote = out.type(source.dtype), "+" * (source.dtype.size < 4)
                 texts = (out.dialect.exchange.format(x=promote + x, distance=distance) for x in out.pieces(source))
                 names[result] = tuple([out.define(kind, text) for text in texts])
+            case ir.MultiplyAccumulate(instruction, sums, fragments):
+                arguments = [*(names[variable][0] for variable in sums), *(out.pieces(x)[0] for x in fragments)]
+                out.line(f"{matrix_function(out, instruction)}({', '.join(arguments)});")
             case ir.MemoryRead(result, address):
                 names[result] = read(out, address, result.lanes)
             case ir.MemoryWrite(address, value):

@@ -6,6 +6,7 @@ from typing import Any
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import Expr, Primitive
 from opwright.ir.index import Index
+from opwright.target import MatrixInstruction
 
 
 @dataclass(eq=False)
@@ -80,6 +81,15 @@ class WarpShuffle:
     result: Register
     source: Register
     distance: int
+
+
+@dataclass
+class MultiplyAccumulate:
+    """All of a warp's work-items add the product of their fragments to their `sums`."""
+
+    instruction: MatrixInstruction
+    sums: tuple[Local, ...]
+    fragments: tuple[Register, ...]
 
 
 @dataclass
@@ -158,7 +168,8 @@ class Fail:
 
 
 _Access = MemoryRead | MemoryWrite | Prefetch | Fetch | Assign
-Operation = Arithmetic | Shuffle | AnyLane | WarpShuffle | Barrier | _Access | For | DoWhile | If | Fail
+_Together = WarpShuffle | MultiplyAccumulate | Barrier
+Operation = Arithmetic | Shuffle | AnyLane | _Together | _Access | For | DoWhile | If | Fail
 Block = list[Operation]
 
 

@@ -38,6 +38,8 @@ class _Printer:
                 return f"{declared(result)} = any({name(source)})"
             case ir.WarpShuffle(result, source, distance):
                 return f"{declared(result)} = exchange({name(source)}, {distance})"
+            case ir.MultiplyAccumulate(instruction, sums, fragments):
+                return f"{', '.join(map(name, sums))} += {instruction}({', '.join(map(name, fragments))})"
             case ir.MemoryRead(result, address):
                 return f"{declared(result)} = {self._address(address)}"
             case ir.MemoryWrite(address, value):

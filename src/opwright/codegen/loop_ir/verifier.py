@@ -36,7 +36,7 @@ def _verify_block(function: ir.Function, block: ir.Block, visible: set[object], 
 
 def _operands(statement: ir.Operation) -> Sequence[ir.Register | None]:
     match statement:
-        case ir.Arithmetic(_, _, operands) | ir.Shuffle(_, operands):
+        case ir.Arithmetic(_, _, operands) | ir.Shuffle(_, operands) | ir.MultiplyAccumulate(_, _, operands):
             return operands
         case ir.AnyLane(_, source) | ir.WarpShuffle(_, source) | ir.Assign(_, source) | ir.If(source):
             return [source]

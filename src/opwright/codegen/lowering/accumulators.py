@@ -3,14 +3,15 @@
 from functools import partial
 
 from opwright.codegen.loop_ir.builder import Builder, literal
-from opwright.codegen.loop_ir.nodes import Local, Register
-from opwright.codegen.lowering.scopes import Copy, Scopes, restrict
+from opwright.codegen.loop_ir.nodes import Local, MultiplyAccumulate, Register
+from opwright.codegen.lowering.scopes import FIRST, Copy, Scopes, restrict
 from opwright.codegen.lowering.teamwork import State, Teamwork
 from opwright.codegen.lowering.terms import Term, split_term
 from opwright.codegen.lowering.values import Values
 from opwright.codegen.maths.machine import EITHER_ZERO
 from opwright.ir.dtypes import FLOAT64, INT32, INT64
 from opwright.ir.index import ONE, capacity, flatten, index
+from opwright.ir.kernel.nodes import MatrixProduct
 from opwright.ir.primitives import add, bit_and, bit_not, bit_or, eq, fma, le, lt, mul, select
 from opwright.ir.reductions import ARGMAX, SUM, Reduce, Reducer
 from opwright.schedule.record import Schedule, Strategy
@@ -64,6 +65,8 @@ class Accumulators:
     def accumulate(self) -> None:
         node, scopes, values = self.node, self._scopes, self._values
         build, axes = scopes.current.builder, node.axes.union(node.over)
+        if isinstance(node.body, MatrixProduct):
+            return self._multiply_matrices(node.body)
         vector = scopes.vector_of(axes)
         tail = vector.mask if vector and self._across_lanes else None
         for copy in scopes.copies(axes):
@@ -77,6 +80,19 @@ class Accumulators:
                 wanted = build.both(tail, mask[n % len(mask)] if mask else None)
                 for variable, before, after in zip(variables, old, self._step(build, old, term), strict=True):
                     build.assign(variable, build.compute(select, wanted, after, before) if wanted else after)
+
+    def _multiply_matrices(self, term: MatrixProduct) -> None:
+        scope, values = self._scopes.current, self._values
+        build, known = scope.builder, scope.values
+        with build.when(values.of(term.mask, FIRST)[0]) as inner:
+            scope.builder, scope.values = inner, dict(known)
+            for copy in self._scopes.copies(term.axes - {term.half, term.pair}):
+                own = (restrict(copy | more, self.node.axes) for more in self._scopes.copies([term.half, term.pair]))
+                sums = tuple(self._running[each][0][0] for each in own)
+                fragments = tuple(values.of(register, copy)[0] for register in term.registers)
+                for first in range(0, len(fragments), 6):
+                    inner.block.append(MultiplyAccumulate(term.instruction, sums, fragments[first : first + 6]))
+            scope.builder, scope.values = build, known
 
     def end_block(self, build: Builder) -> None:
         for copy, totals in self._totals.items():

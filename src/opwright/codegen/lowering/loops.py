@@ -24,7 +24,7 @@ from opwright.ir.definitions import Load, is_local, reads_data
 from opwright.ir.dtypes import INT32
 from opwright.ir.expressions import Apply, NotNegative
 from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product, substitute, volume
-from opwright.ir.kernel.nodes import Accumulation, Buffer, Kernel, SharedTile, Stage, Write
+from opwright.ir.kernel.nodes import Accumulation, Buffer, Kernel, NextTile, SharedTile, Stage, Write
 from opwright.ir.kernel.traits import is_gathered
 from opwright.ir.node import Node, postorder
 from opwright.ir.primitives import add, lt, maximum, minimum, mul, quotient, remainder, select, sub
@@ -71,6 +71,7 @@ class Lowering:
         self.teamwork = Teamwork(target.work_groups.warp if target.work_groups else 1)
         self.scopes = Scopes(build)
         self.values = Values(self.function, schedule, target, self.scopes, on_host)
+        self._next_tiles: list[NextTile] = []
         self.claimed: set[tuple[Node, Scope]] = set()
         self.waits_for: dict[Node, tuple[Reduce | Stage, ...]] = {}  # the nearest reductions and stages below a node
         for node in kernel.nodes:
@@ -154,6 +155,10 @@ class Lowering:
             node = job.node
             if job.accumulators:
                 job.accumulators.accumulate()
+            if isinstance(node, NextTile):  # its loads are in flight until the end of the trip
+                self._load_early([job])
+                self._next_tiles.append(node)
+                continue
             for copy in scopes.copies(node.axes.union(node.loops)) if isinstance(node, Stage) else ():
                 assert isinstance(node, Stage)
                 value = values.of(node.body, copy)
@@ -168,6 +173,18 @@ class Lowering:
                 values.access.store(values.access.shared_memory(tile), tile.place, copy, value, None)
             build.barrier()
         lower_writes([job.node for job in jobs if isinstance(job.node, Write)], scopes, values, self.target)
+
+    def _fill_next_tiles(self, axis: Axis) -> None:
+        """At the end of a trip of the loop over `axis`."""
+        values, tiles = self.values, [tile for tile in self._next_tiles if self.scopes.home(tile).axis is axis]
+        for tile in tiles:
+            self._next_tiles.remove(tile)
+            for copy in self.scopes.copies(tile.axes.union(tile.loops)):
+                values.access.store(
+                    values.access.shared_memory(tile), tile.place, copy, values.of(tile.body, copy), None
+                )
+        if tiles:
+            self.scopes.current.builder.barrier()
 
     def _accumulated(self, stage: Accumulation, copy: Copy, terms: Bundle) -> Bundle:
         build, dtype = self.scopes.current.builder, stage.body.dtype
@@ -256,6 +273,7 @@ class Lowering:
                     if axis in schedule.prefetch and not masked:
                         self._prefetch(axis)
                     self._run(jobs, self._inner_tasks(inner, axis, counter, tasks))
+                    self._fill_next_tiles(axis)
 
         summing = [job.accumulators for job in jobs if job.accumulators]
         if axis in schedule.blocks and summing:

@@ -6,12 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from opwright.ir.definitions import Definition, Load, is_local, local_nodes
-from opwright.ir.dtypes import DType
+from opwright.ir.dtypes import FLOAT32, DType
 from opwright.ir.expressions import Expr
 from opwright.ir.index import ONE, Axis, Index, Shape, Size
 from opwright.ir.kernel.steps import Strided
 from opwright.ir.node import NO_AXES, Node, rewrite
 from opwright.ir.reductions import Reduce, Reducer, axes_outside, bound_axes
+from opwright.target import MatrixInstruction
 
 # Stands in the offset of a partial result for the number of its split, until a schedule splits the reduction's range.
 SPLIT = Size("part")
@@ -103,6 +104,29 @@ class SharedTile(Stage):
     body: Expr
     place: Index
     size: int
+
+
+class NextTile(SharedTile):
+    """Double buffering: each trip of a loop reads one half of it, and meanwhile fills the other for the next."""
+
+    over: tuple[Axis, ...]
+    body: Expr
+    place: Index
+    size: int
+
+
+class MatrixProduct(Expr):
+    """As the term of a sum, what a warp's matrix instructions add to one result where `mask` holds.
+
+    Each takes six `registers`, and gives a work-item the four results along `half` and `pair`.
+    """
+
+    instruction: MatrixInstruction
+    registers: tuple[Expr, ...]
+    half: Axis
+    pair: Axis
+    mask: Expr
+    dtype = FLOAT32
 
 
 class StageLoad(Expr):

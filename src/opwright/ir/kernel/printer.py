@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opwright.ir.expressions import TRUE
 from opwright.ir.index import Axis
-from opwright.ir.kernel.nodes import Accumulation, Kernel, SharedTile, Stage, StageLoad
+from opwright.ir.kernel.nodes import Accumulation, Kernel, MatrixProduct, SharedTile, Stage, StageLoad
 from opwright.ir.node import Node
 from opwright.ir.printer import format_node
 
@@ -14,9 +14,11 @@ def format_kernel(kernel: Kernel) -> str:
     stages = {node: f"stage{n}" for n, node in enumerate(node for node in kernel.nodes if isinstance(node, Stage))}
 
     def text(root: Node) -> str:
-        return format_node(root, lambda buffer: f"buffer{buffer.fields[0]}", stage_load)
+        return format_node(root, lambda buffer: f"buffer{buffer.fields[0]}", own_text)
 
-    def stage_load(node: Node) -> str | None:
+    def own_text(node: Node) -> str | None:
+        if isinstance(node, MatrixProduct):
+            return f"{node.instruction.name.lower()}_mma({', '.join(map(text, node.registers))} if {text(node.mask)})"
         return f"{stages[node.stage]}[{', '.join(map(text, node.indices))}]" if isinstance(node, StageLoad) else None
 
     def loops(axes: Sequence[Axis]) -> str:

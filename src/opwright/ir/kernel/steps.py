@@ -72,6 +72,7 @@ class KernelNest(Generic[S]):
     body: tuple[S | Trips[S], ...]
     own: tuple[Strided, ...]  # each task's buffers, which have negative slots
     flushes_subnormals: bool = False
+    needs_same_bits: bool = True
 
     @property
     def slots(self) -> list[int]:

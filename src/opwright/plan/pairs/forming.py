@@ -32,6 +32,7 @@ from opwright.plan.pairs.masks import Masks
 from opwright.plan.pairs.nests import BLOCK, groups_that_fit, in_blocks
 from opwright.plan.pairs.positions import as_plain_reductions
 from opwright.plan.pairs.region import PairRegion, region_from
+from opwright.plan.storage import is_spared_for_blas
 from opwright.plan.sweeps.footprint import Footprint
 from opwright.target import Target
 
@@ -82,7 +83,10 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
         removals = [
             part for mask in masks.found for part in ([mask.removes] if mask in used else filter(repays, mask.cases))
         ]
-        pays = removals or seed in half_done or _shares_products(region, program, target)
+        pays = bool(removals) or seed in half_done or _shares_products(region, program, target)
+        if any(is_spared_for_blas(tensor, program, sizes, target) for tensor in region.products):
+            # Only skipping repays giving that up. And a BLAS has other bits, so it must serve both sides of a tie.
+            pays = bool(removals) and not region.has_ties
         if pays and _fills_device(region, program, target):
             if one_sided:
                 half_done.update([seed, *region.pairs])

@@ -120,7 +120,7 @@ class _PairNest:
         fixed = as_constants(extents, labelled, self._sizes)
         underflows = any(operands_of(node, exp) for t in region.pairs for node in local_nodes(t.children[-1:]))
         results = self._assembly.sweep(
-            body, list(self._results.values()), tuple(grid), fixed, self._computed(), underflows
+            body, list(self._results.values()), tuple(grid), fixed, self._computed(), underflows, region.has_ties
         )
         return {root: self._combined(root, result) for root, result in zip(self._results, results, strict=True)}
 

@@ -56,6 +56,7 @@ class Assembly:
         fixed: Mapping[Node, Index],
         computes: Iterable[Definition],
         flushes_subnormals: bool = False,
+        needs_same_bits: bool = True,
     ) -> tuple[LoopResult, ...]:
         own = dict.fromkeys(array for writes in leaves(body) for _, array, _ in writes.pieces if array.is_own)
         arrays = [*results, *self._operands.values(), *own]
@@ -76,7 +77,9 @@ class Assembly:
             program = Program(inputs, replaced(pieces, given), rule, (None,) * len(pieces))
             return Assignment(program, tuple(map(arrays.index, places)), origins)
 
-        nest = Nest(inputs, finished(body), grid, fixed, collections.Counter(computes), flushes_subnormals)
+        nest = Nest(
+            inputs, finished(body), grid, fixed, collections.Counter(computes), flushes_subnormals, needs_same_bits
+        )
         return Sweep(nest, tuple((array.shape, array.dtype) for array in results), tuple(self._operands)).results
 
 

@@ -45,7 +45,8 @@ class _Expansion:
         if not _kernels_in(body):  # all its tensors are empty
             return []
         if self._is_kernel:
-            return [KernelNest(self._nest.grid or (), body, tuple(self._own), self._nest.flushes_subnormals)]
+            nest = self._nest
+            return [KernelNest(nest.grid or (), body, tuple(self._own), nest.flushes_subnormals, nest.needs_same_bits)]
         return list(body) if self._target.is_inside_kernel else [Trips(Counter("once"), ONE, body)]
 
     def _expanded(self, steps: Iterable[Assignment | Trips[Assignment]]) -> tuple[Step, ...]:

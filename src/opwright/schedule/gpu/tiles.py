@@ -7,19 +7,21 @@ into a tile in shared memory.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from opwright.ir.definitions import Load, loads_in, local_nodes
 from opwright.ir.expressions import Expr
 from opwright.ir.index import ONE, Axis, Index, Least, capacity, ceil_div, index, product, substitute, volume
 from opwright.ir.kernel.buckets import SHARED_TILE_SUM_BLOCK
-from opwright.ir.kernel.nodes import SPLIT, Kernel, NestedAxis, SharedTile, StageLoad, is_nested
+from opwright.ir.kernel.nodes import SPLIT, Buffer, Kernel, NestedAxis, SharedTile, StageLoad, Write, is_nested
 from opwright.ir.kernel.traits import cost, memory_order
 from opwright.ir.node import Node, postorder, rewrite
-from opwright.ir.reductions import Reduce, bound_axes
+from opwright.ir.reductions import Reduce, Reducer, bound_axes
 from opwright.ir.sizes import Sizes
 from opwright.schedule.context import Choose, Scheduled
 from opwright.schedule.gpu.digits import Spread, spread, spread_at
+from opwright.schedule.gpu.matrix_tiles import MatrixTile, matrix_tile
 from opwright.schedule.record import Schedule, Strategy
 from opwright.target import Target
 
@@ -57,11 +59,40 @@ class _Side:
         return spread(self.axes, (self.grid, self.held[0], self.item, self.held[1]))
 
 
+class _ScalarTile:
+    """Each work-item combines its own results' terms, whatever they are."""
+
+    def __init__(self, rows: _Side, columns: _Side, reduced: list[Axis], operands: list[Expr]) -> None:
+        self._rows, self._columns, self._reduced, self._operands = rows, columns, reduced, operands
+        self.depth = rows.item.extent.constant or 1  # the terms of a block
+        self.grid, self.items = (rows.grid, columns.grid), (rows.item, columns.item)
+        self.held: tuple[Axis, ...] = ()
+        self.loops: tuple[Axis, ...] = ()
+
+    def total(self, reducer: Reducer, body: Expr, first: Index, blocks: Index) -> Expr:
+        rows, columns, reduced, block = self._rows, self._columns, self._reduced, Axis("block", blocks)
+        start = (first + block) * self.depth
+        term = Axis("term", Least.build(index(self.depth), volume(reduced) - start))
+        along = Spread(bound_axes((block, term)), spread_at(reduced, start + term, ()).point)
+        staged = {}
+        for operand in self._operands:
+            own = rows if operand.axes.intersection(rows.axes) else columns
+            staged[operand] = _staged(operand, own, reduced, start, term, rows.item, columns.item)
+        fills = [axis for value in staged.values() for axis in value.stage.over if axis not in self.items]
+        self.held, self.loops = bound_axes((*fills, *rows.held, *columns.held)), along.digits
+        in_tile = rewrite([body], given=staged, enter=lambda node: not node.axes.isdisjoint(reduced))
+        return along.reduced(reducer, in_tile[body])
+
+    def written(self, write: Write, updated: Iterable[Buffer]) -> Write:
+        return self._columns.results().written(self._rows.results().written(write, updated), updated)
+
+
 def shared_tile_schedule(kernel: Kernel, sizes: Sizes, target: Target, choose: Choose) -> Scheduled | None:
     """None unless two sets of axes each share an operand."""
     assert target.work_groups is not None
     reductions = [r for r in kernel.reductions if not is_nested(r)]
-    terms = [r.body for r in reductions] + [write.value for write in kernel.writes if write.reducer]
+    combined = [(r.reducer, r.body) for r in reductions] + [(w.reducer, w.value) for w in kernel.writes if w.reducer]
+    terms = [term for _, term in combined]
     ranges = {frozenset(r.over) for r in reductions} | ({kernel.summed} if kernel.summed else set())
     side = 16 if target.work_groups.items >= 256 else 8
     if (
@@ -75,50 +106,37 @@ def shared_tile_schedule(kernel: Kernel, sizes: Sizes, target: Target, choose: C
     sets = _sharing_sets(kernel, terms, free, reduced, sizes)
     if sets is None or any(r in reductions for r in local_nodes(terms)):
         return None
-    operands = _operands(terms, reduced, *sets)
-    counts = _results_each(kernel, terms, operands, reduced, sets, side, sizes, target, choose)
-    if counts is None:
-        return None
-    rows, columns = (_Side(s, Axis(name, index(side)), n) for s, name, n in zip(sets, "yx", counts, strict=True))
-    batch = [axis for axis in free if axis not in rows.axes + columns.axes]
+    batch = [axis for axis in free if axis not in sets[0] + sets[1]]
+    tile: MatrixTile | _ScalarTile | None = matrix_tile(combined, sets, reduced, volume(batch), sizes, target, choose)
+    if tile is None:
+        operands = _operands(terms, reduced, *sets)
+        if (counts := _results_each(kernel, terms, operands, reduced, sets, side, sizes, target, choose)) is None:
+            return None
+        rows, columns = (_Side(s, Axis(name, index(side)), n) for s, name, n in zip(sets, "yx", counts, strict=True))
+        tile = _ScalarTile(rows, columns, reduced, operands)
 
-    blocks, grid = ceil_div(volume(reduced), side), [*batch, rows.grid, columns.grid]
+    blocks, grid = ceil_div(volume(reduced), tile.depth), [*batch, *tile.grid]
     first, part = index(0), Axis("part", ONE)
     if kernel.summed:
         length = ceil_div(blocks, Least.build(ceil_div(4 * target.cores, volume(grid)), ceil_div(blocks, 8)))
         part = Axis("part", ceil_div(blocks, length))
         first, blocks = length * part, Least.build(length, blocks - length * part)
-    block = Axis("block", blocks)
-    start = (first + block) * side
-    term = Axis("term", Least.build(index(side), volume(reduced) - start))
-    along = Spread(bound_axes((block, term)), spread_at(reduced, start + term, ()).point)
 
-    staged = {}
-    for operand in operands:
-        own = rows if operand.axes.intersection(rows.axes) else columns
-        staged[operand] = _staged(operand, own, reduced, start, term, rows.item, columns.item)
-
-    def in_tile(body: Expr) -> Expr:
-        return rewrite([body], given=staged, enter=lambda node: not node.axes.isdisjoint(reduced))[body]
-
-    kernel = kernel.rewritten({r: along.reduced(r.reducer, in_tile(r.body)) for r in reductions})
+    kernel = kernel.rewritten({r: tile.total(r.reducer, r.body, first, blocks) for r in reductions})
     writes, updated = [], kernel.updated
     for write in kernel.writes:
         if write.reducer:
-            total = along.reduced(write.reducer, in_tile(write.value))
+            total = tile.total(write.reducer, write.value, first, blocks)
             write = write.changed(loops=(*free, part), value=total, reducer=None)
-        writes.append(columns.results().written(rows.results().written(write, updated), updated))
+        writes.append(tile.written(write, updated))
     kernel = replace(kernel, writes=tuple(writes))
     kernel = kernel.rewritten({SPLIT: index(part)}) if kernel.summed else kernel
 
-    items = rows.item, columns.item
-    fills = [axis for value in staged.values() for axis in value.stage.over if axis not in items]
-    held = bound_axes((*fills, *rows.held, *columns.held))
-    ambient = (*bound_axes((part, *grid)), *items, *held)
-    order = (*ambient, *along.digits, *(axis for axis in kernel.axes if isinstance(axis, NestedAxis)))
-    unroll = {axis: axis.extent.constant or 1 for axis in held}
+    ambient = (*bound_axes((part, *grid)), *tile.items, *tile.held)
+    order = (*ambient, *tile.loops, *(axis for axis in kernel.axes if isinstance(axis, NestedAxis)))
+    unroll = {axis: axis.extent.constant or 1 for axis in tile.held}
     schedule = Schedule(Strategy.TILE, order, bound_axes((part, *grid)), frozenset(), 1, unroll, splits=part.extent)
-    return kernel, replace(schedule, items=items, held=held, grid_is_launched=True)
+    return kernel, replace(schedule, items=tile.items, held=tile.held, grid_is_launched=True)
 
 
 def _sharing_sets(

@@ -1,0 +1,129 @@
+"""Tiles that use `mma.sync`: their source on a model of the instruction, and their machine code for a real GPU."""
+
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from language import test_attention_variants as variants
+from oracle import assert_conforms, formula
+from torch import bfloat16, float16, float32
+
+import opwright as ow
+from opwright.backends.cuda import nvrtc
+from opwright.backends.cuda.launch import Cuda
+from opwright.cli.selftest.cases import CASES
+from opwright.cli.selftest.jobs import Status
+from opwright.compiler import launcher
+from opwright.target import ANY_CUDA_GPU, MatrixInstruction
+
+pytestmark = [pytest.mark.cpu_only, pytest.mark.skipif(not shutil.which("g++"), reason="the emulation needs g++")]
+
+
+@pytest.fixture
+def used(request, monkeypatch):
+    """The types of the instructions in the kernels that are loaded. With two compute units, tiles are large."""
+    from cuda_emulation import EmulatedGpu
+
+    found = set()
+
+    class Watched(EmulatedGpu):
+        target = replace(ANY_CUDA_GPU, cores=2, **getattr(request, "param", {}))
+
+        def function(self, source, name):
+            found.update(re.findall(r"void mma_(\w+)", source))
+            return super().function(source, name)
+
+    back_end = Cuda(Watched())
+    monkeypatch.setattr(launcher, "back_end_for", lambda device: back_end)
+    monkeypatch.setattr(nvrtc, "architectures", list)  # the last test compiles for a GPU
+    return found
+
+
+@pytest.fixture
+def matmul():
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize(
+    ("text", "x", "y", "dtype", "types"),
+    [
+        ("x @ y", (141, 45), (45, 77), bfloat16, {"bf16"}),
+        pytest.param("x.mT @ y.mT", (45, 141), (77, 45), float16, {"f16"}, marks=pytest.mark.thorough),
+        pytest.param("(x @ y).tanh()", (3, 17, 100), (100, 19), float16, {"f16", "tf32"}, marks=pytest.mark.thorough),
+        pytest.param("x.sin() @ y", (70, 33), (33, 50), bfloat16, {"bf16"}, marks=pytest.mark.thorough),
+        pytest.param("x.tril() @ y[::2]", (70, 33), (66, 50), bfloat16, {"bf16"}, marks=pytest.mark.thorough),
+        pytest.param("x @ y / 64", (21, 5003), (5003, 33), bfloat16, {"bf16"}, marks=pytest.mark.thorough),
+        pytest.param("x @ y", (141, 45), (45, 77), float32, set(), marks=pytest.mark.thorough),
+    ],
+)
+def test_values_and_gradients_are_pytorchs(used, text, x, y, dtype, types):
+    assert_conforms(formula(text), torch.randn(x).to(dtype), torch.randn(y).to(dtype))
+    assert used == types
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("dtype", "bits"), [(bfloat16, 15), (float16, 20)])
+def test_a_float32_operand_keeps_its_bits(used, dtype, bits):
+    x, y = torch.rand(40, 24) * 1e6, torch.rand(24, 40).to(dtype)
+    found = ow.op(lambda x, y: x @ y.float())(x, y)
+    torch.testing.assert_close(found.double(), x.double() @ y.double(), rtol=2**-bits, atol=0)
+    assert used
+
+
+@pytest.mark.thorough
+def test_float32_is_rounded_only_while_pytorch_allows(used, matmul):
+    op, x, y = ow.op(torch.matmul), torch.rand(40, 24), torch.eye(24)
+    x[3, 5] = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(float32)
+    exact = op(x, y)
+    matmul.fp32_precision = "tf32"
+    rounded = op(x, y)
+    torch.testing.assert_close(exact, x @ y, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(rounded, exact, rtol=2**-11, atol=0, equal_nan=True)
+    assert not rounded[0].equal(exact[0]) and used == {"tf32"}
+    matmul.fp32_precision = "ieee"
+    assert op(x, y)[0].equal(exact[0])
+
+
+@pytest.mark.thorough
+def test_an_infinity_in_the_last_term_is_not_repeated_as_padding(used):
+    x, y = torch.ones(20, 21, dtype=bfloat16), torch.ones(21, 20, dtype=bfloat16)
+    x[2, -1] = y[-1, 3] = torch.inf
+    assert ow.op(torch.matmul)(x, y).equal(x @ y) and used
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("name", "types"), [("window", {"bf16"}), ("softmax_by_hand", set())])
+def test_attention_uses_them_unless_its_gradient_looks_for_ties(used, name, types):
+    body, _, _ = variants.CASES[name]
+    assert_conforms(body, *torch.randn(3, 1, 1, 270, 32).bfloat16())
+    assert used == types
+
+
+@pytest.mark.parametrize("used", [{"matrix_instructions": frozenset([MatrixInstruction.FLOAT16])}], indirect=True)
+def test_an_instruction_that_has_not_passed_is_not_launched(used):
+    x = torch.randint(4, (20, 20)).bfloat16()
+    assert ow.op(torch.matmul)(x, x).equal(x @ x) and not used
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("instruction", "kind"), [*zip(MatrixInstruction, ["f16", "bf16", "tf32"], strict=True)])
+def test_the_self_test_of_an_instruction_runs_it(used, instruction, kind):
+    (case,) = (case for case in CASES if case.name == instruction)
+    assert case.run(torch.device("cpu")).status is Status.PASSED and kind in used
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(not nvrtc.architectures(), reason=nvrtc.MISSING)
+@pytest.mark.parametrize("dtype", [bfloat16, float16])
+@pytest.mark.parametrize(
+    ("body", "shapes"),
+    [(variants.causal, [(2, 8, 4096, 64)] * 3), (torch.matmul, [(4096, 24, 512), (4096, 512, 256)])],
+)
+def test_the_machine_code_spills_no_registers(body, shapes, dtype):
+    source = ow.op(body).source(*(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes), target="cuda")
+    _, log = nvrtc.compile_with_log(source, "sm_90", "--ptxas-options=-v")
+    assert "mma.sync" in source and set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
