@@ -76,7 +76,7 @@ def test_a_softmax_takes_one_pass_if_its_factors_can_wait(weights, is_online, ta
     def body(q, k, v):
         return weigh((q @ k.mT).masked_fill(torch.ones(q.shape[-2], k.shape[-2]).tril() == 0, -torch.inf)) @ v
 
-    (nest,) = nests_of(small(body, *[(4, 2048, 64)] * 3, target=target))
+    (nest,) = nests_of(small(body, *[(4, 8192, 64)] * 3, target=target))
     passes = [step for step in nest.body[-1].body if isinstance(step, Trips)]
     assert (len(passes) == 1) == is_online
 

@@ -24,7 +24,7 @@ from opwright.errors import CheckError
 def main() -> None:
     faulthandler.enable()
     opening = json.loads(input())
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # results are held to float32
+    torch.backends.cudnn.allow_tf32 = False  # results are held to float32
     verdicts.presume_passes(opening["failed"])
     try:
         device = parse_device(opening["device"])

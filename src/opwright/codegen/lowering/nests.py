@@ -35,7 +35,7 @@ def lower_nest(grid: Sequence[tuple[Counter, Index]], body: Body, own: Sequence[
     types = (step[1].index_type for step in leaves(body) if not isinstance(step, Lines))
     index_type = max(types, key=lambda dtype: dtype.size)
     function = Function(Register(index_type), Register(index_type), Register(index_type), tasks)
-    bounds = function.begin, function.end, literal(1, index_type)
+    bounds: tuple[Register, Register, Register] = function.begin, function.end, literal(1, index_type)
     if groups:  # no more of them than run at once, since each needs scratch memory
         function.tasks, function.items = Least.build(index(target.workers), tasks), groups.items
         function.shares_writes = True
@@ -115,7 +115,7 @@ class _NestLowering:
 
         No barrier then lies behind a branch, which PoCL's compiler never finishes.
         """
-        (when,) = trips.body
+        (when,) = (step for step in trips.body if isinstance(step, When))
         axis = _TripAxis(trips.counter.name, replaced([trips.count], axes)[0])
         stop, axes = (
             build.cast(self._value(axis.extent, build, counters), INT64),

@@ -30,6 +30,7 @@ from opwright.plan.draft import Draft
 from opwright.plan.pairs.classes import parts_for_each_pair
 from opwright.plan.pairs.masks import Masks
 from opwright.plan.pairs.nests import BLOCK, groups_that_fit, in_blocks
+from opwright.plan.pairs.online_softmax import online_sums
 from opwright.plan.pairs.positions import as_plain_reductions
 from opwright.plan.pairs.region import PairRegion, region_from
 from opwright.plan.storage import is_spared_for_blas
@@ -212,11 +213,14 @@ def _fills_device(region: PairRegion, program: Program, target: Target) -> bool:
 
 
 def _shares_products(region: PairRegion, program: Program, target: Target) -> bool:
-    """A CPU's tile can feed several reductions along one side by itself."""
+    """A CPU's tile can feed several reductions along one side too, but reads every column for each few rows."""
     sizes = region.sizes
-    has_both = all(any(map(side.is_reduced_by, region.roots)) for side in (region.rows, region.columns))
-    is_shared = has_both if target.has_simd_registers else len(region.roots) > 1
     is_large = sizes.at_least(region.seed.numel * 2, program.memory.allowance)
+    if not (region.products and len(region.roots) > 1 and is_large and _is_narrow(region, sizes)):
+        return False
+    if len(online_sums(region)) == len(region.passes) - 1 > 0 and target.has_simd_registers:
+        return not sizes.at_least(target.caches.second, region.column_bytes * region.columns.extent)
+    has_both = all(any(map(side.is_reduced_by, region.roots)) for side in (region.rows, region.columns))
     storing = len(region.products) * region.seed.dtype.size * BYTE_PRICE  # in place of computing one of them again
     is_cheap = all(sizes.at_least(storing, _cost_of_pair([tensor], region)) for tensor in region.products)
-    return bool(region.products) and is_shared and is_large and is_cheap and _is_narrow(region, sizes)
+    return (is_cheap and has_both) or not target.has_simd_registers

@@ -8,9 +8,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from opwright.ir.definitions import Define, Definition, Load, Program, loads_in, local_nodes
+from opwright.ir.definitions import Define, Definition, Load, Program, domain_of, loads_in, local_nodes
 from opwright.ir.expressions import Apply, Expr, operands_of
-from opwright.ir.index import ONE, Index, axes_of, product
+from opwright.ir.index import ONE, Index, axes_of, product, total, volume
 from opwright.ir.node import Node, postorder
 from opwright.ir.primitives import detach, eq, ne
 from opwright.ir.recurrences import dependents
@@ -61,6 +61,16 @@ class PairRegion:
     @cached_property
     def batches(self) -> list[Label]:
         return lane_labels(self.rows, [self.seed], {}, self.columns)
+
+    @property
+    def column_bytes(self) -> Index:
+        """What its sums read, and add to, for each column."""
+        labels = (self.rows, self.columns, *self.batches)
+        return total(
+            volume(axis for axis in domain_of(tensor) if axis not in {label.axes.get(tensor) for label in labels})
+            * tensor.dtype.size
+            for tensor in (*self.products, *self.roots)
+        )
 
     @property
     def members(self) -> Index:

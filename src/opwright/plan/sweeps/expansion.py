@@ -58,7 +58,7 @@ class _Expansion:
                 body = self._expanded(step.body)
                 found.append(replace(step, body=body, table=self._buffer(table.slot), place=(offset,)))
             elif isinstance(step, Trips):
-                found.append(replace(step, body=self._expanded(step.body)))
+                found.append(Trips(step.counter, step.count, self._expanded(step.body), is_entered=step.is_entered))
             else:
                 found += self._kernels(step)
         return tuple(found)

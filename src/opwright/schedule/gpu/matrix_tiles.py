@@ -201,7 +201,7 @@ def _packed(terms: Sequence[Expr], dtype: DType) -> Expr:
 
 def _bits(x: Expr, dtype: DType) -> Expr:
     """A value that was widened is moved as it was read."""
-    masks = []
+    masks: list[Expr] = []
     while (choice := operands_of(x, select)) and is_constant(choice[2], 0):
         masks, x = [*masks, choice[0]], choice[1]
     bits = cast(bitcast(cast(x, dtype), UINT16), UINT32)
