@@ -3,7 +3,7 @@
 from opwright.ir.definitions import Load
 from opwright.ir.expressions import TRUE, Apply
 from opwright.ir.index import ONE, Axis, Index, volume
-from opwright.ir.kernel.buckets import PARALLEL_WORK
+from opwright.ir.kernel.buckets import COSTLY, PARALLEL_WORK
 from opwright.ir.kernel.nodes import Kernel, NestedAxis
 from opwright.ir.kernel.segments import ragged_axes
 from opwright.ir.kernel.traits import best_vector_axis, contiguity, cost, crossed_axis, is_gathered, memory_order
@@ -75,6 +75,10 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
         ):
             # A short row is one long chain of dependent steps, so several rows go side by side.
             unroll = {outer[-1]: 4}
+            # Rows overlap only as far as the CPU looks ahead, whereas the operations of two vectors are interleaved.
+            is_deep = any(isinstance(node, Apply) and node.primitive.cost >= COSTLY for node in kernel.nodes)
+            if is_deep and (best.extent.constant or 1) % (2 * width) == 0:
+                unroll[best] = 2
         elif target.is_inside_kernel and kernel.rows is None and _is_costly_alone(kernel, best, order):
             order = [best, *(axis for axis in order if axis is not best)]  # all is in cache, so any order will do
         elif kernel.summed and best not in kernel.summed and not kernel.reductions and body <= 16:
