@@ -10,7 +10,8 @@ from opwright.autodiff.transforms import backward_program
 from opwright.compiler import plans
 from opwright.compiler.executable import compile_program
 from opwright.compiler.tuning.policy import Policy
-from opwright.ir.index import product
+from opwright.compiler.workload import kernels_in
+from opwright.ir.index import product, volume
 from opwright.ir.kernel.steps import KernelNest
 from opwright.ir.loops import Trips
 from opwright.ir.recurrences import Checkpoints, History
@@ -192,3 +193,37 @@ def test_a_launched_step_may_hold_a_sweep_in_one_kernel(blocks, device, monkeypa
         nests, "choose_blocks", lambda region, *rest: choose(region, *rest) if region.recurrence.along else None
     )
     agrees(layers, lambda *args: layers(*args, scan=python_scan), (9, 32), (3, 32), device=device)
+
+
+def delay_line(line, x, gain, scan=ow.scan):
+    """Its position is carried, and it reads what it has just written."""
+
+    def step(carry, row):
+        line, position = carry
+        y = row[0] + gain * line[:, position % line.shape[1]]
+        line = line.clone()
+        line[:, position % line.shape[1]] = y.tanh()
+        return (line, position + 3), y + line[:, 1]
+
+    (line, _), y = scan(step, (line, torch.tensor(2)), (x,))
+    return torch.cat([line.flatten(), y.flatten()])
+
+
+def cache_of_steps(cache, x, gain, scan=ow.scan):
+    """The last steps are past its end, and write nothing."""
+
+    def step(cache, row):
+        t, x = row
+        y = (cache[:, t // 3] * gain + x).tanh()
+        return torch.where(torch.arange(cache.shape[1]) == t, y[:, None], cache), y
+
+    cache, y = scan(step, cache, (torch.arange(x.shape[0]), x))
+    return torch.cat([cache.flatten(), y.flatten()])
+
+
+@pytest.mark.parametrize("body", [delay_line, cache_of_steps])
+def test_a_step_writes_only_the_slice_that_it_changes(body, device):
+    case = small(body, (8, 100_000), (300, 8), (8,), device="cpu")
+    runs = [(kernel, case.sizes.hint(times)) for step in case.plan().steps for kernel, times in kernels_in(step)]
+    assert sum(case.sizes.hint(volume(kernel.axes)) * times for kernel, times in runs) < 10 * 8 * 100_000
+    agrees(body, lambda *args: body(*args, scan=python_scan), (5, 31), (70, 5), (5,), device=device)

@@ -75,7 +75,7 @@ class Assembly:
             largest = maximum_of([*step.storable, *(piece.numel for piece in pieces)], self._sizes)
             rule = STORE_ANYTHING.settled(replaced([largest], fixed)[0])
             program = Program(inputs, replaced(pieces, given), rule, (None,) * len(pieces))
-            return Assignment(program, tuple(map(arrays.index, places)), origins)
+            return Assignment(program, tuple(map(arrays.index, places)), tuple(replaced(o, given) for o in origins))
 
         nest = Nest(
             inputs, finished(body), grid, fixed, collections.Counter(computes), flushes_subnormals, needs_same_bits

@@ -6,6 +6,7 @@
             for each step of the stretch: take the step, and write its pieces of the results
 
 A state has two places, which the steps read and write in turn, so that no step overwrites what it still has to read.
+If each step changes only a slice of it, it has one place, and the slice is written there after the rest of the step.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from opwright.ir.definitions import (
     define,
     define_reduction,
 )
+from opwright.ir.expressions import Lookup
 from opwright.ir.index import ONE, ZERO, Index, Least, Shape, ceil_div, index
 from opwright.ir.loops import Counter, LoopResult, Trips
 from opwright.ir.recurrences import Checkpoints, Final, History, Recurrence, RecurrenceResult, with_extent
@@ -31,6 +33,7 @@ from opwright.plan.sweeps.labels import Label, lane_labels
 from opwright.plan.sweeps.operands import Arrangement, Reading, arrangement_for, as_it_is
 from opwright.plan.sweeps.pieces import Slicer, Span, Window, origin_of, shape_in
 from opwright.plan.sweeps.region import Region
+from opwright.plan.sweeps.slices import changed_slice
 
 R = TypeVar("R", bound=RecurrenceResult)
 
@@ -44,7 +47,7 @@ class _Turns:
     first: Index | None = None  # of the stretch
 
     def origin(self, step: Index) -> Shape:
-        place = step % 2 if self.first is None else step - self.first
+        place = step % self.array.shape[self.dim] if self.first is None else step - self.first
         return with_extent((ZERO,) * len(self.array.shape), self.dim, place)
 
     def at(self, step: Index) -> Definition:
@@ -67,7 +70,9 @@ class _NestBuilder:
         resumed = [own.interval for own in (main, *region.replays) if own.is_resumed]
         self._interval = next(iter([*checkpoints, *resumed]), None)
         nexts = {h: n for own in (*region.replays, main) for h, n in zip(own.histories, own.opened, strict=True)}
+        self._slices = {h: found for h in main.histories if (found := changed_slice(h, nexts[h]))}
         labels = lane_labels(region.time, nexts, nexts)  # type: ignore[arg-type]
+        labels = [label for label in labels if all(label.dims.get(h) != s.dim for h, s in self._slices.items())]
         stretch = self._sizes.hint(self._interval or 1)
         self._blocks = choose_blocks(region, labels, stretch, self._sizes, footprint.target)
         self._counters = {label: Counter(f"block{main.along}_{n}") for n, label in enumerate(self._blocks or ())}
@@ -82,7 +87,7 @@ class _NestBuilder:
     def build(self) -> dict[Definition, Definition]:
         main, time, length = self._main, self._region.time, self._main.length
         first_step, past_last = (length - 1, -ONE) if main.is_reversed else (ZERO, length)
-        states = [self._turns(history, main.along) for history in main.histories]
+        states = [self._turns(history, main.along, 1 if history in self._slices else 2) for history in main.histories]
         sums = {t: self._sum(t) for t in self._results if time.is_reduced_by(t)}
         before, after = Writes(), Writes()
         for tensor, turns in sums.items():
@@ -137,7 +142,7 @@ class _NestBuilder:
     ) -> Trips[Writes]:
         main, counter = self._main, Counter(f"step{self._main.along}")
         step = first + length - counter if main.is_reversed else first + counter - 1
-        writes, slicer = self._step(main, {**replayed, **dict(zip(main.histories, states, strict=True))}, step)
+        writes, last, slicer = self._step(main, {**replayed, **dict(zip(main.histories, states, strict=True))}, step)
         for tensor in self._results:
             if tensor in sums:
                 term, old = slicer.piece(tensor), sums[tensor].at(step)
@@ -146,16 +151,28 @@ class _NestBuilder:
                 writes.pieces.append(sums[tensor].set(step + 1, new))
             elif tensor in self._region.time.dims:
                 writes.pieces.append(self._result(tensor, slicer.piece(tensor), step))
-        return Trips(counter, length, (Writes(writes.pieces, slicer.sizes),), is_entered=length is not ZERO)
+        return Trips(counter, length, (Writes(writes.pieces, slicer.sizes), last), is_entered=length is not ZERO)
 
-    def _step(self, recurrence: Recurrence, states: dict[Definition, _Turns], step: Index) -> tuple[Writes, Slicer]:
+    def _step(
+        self, recurrence: Recurrence, states: dict[Definition, _Turns], step: Index
+    ) -> tuple[Writes, Writes, Slicer]:
+        """The second writes are of slices, and come when the step has read all that it needs."""
         time = self._region.time
         entering = {history: turns.at(step) for history, turns in states.items()}
         slicer = Slicer(time, {**self._lanes, time: Span(step, ONE)}, entering, self._array_for)
         following = step - 1 if recurrence.is_reversed else step + 1
-        pairs = zip(recurrence.histories, recurrence.opened, strict=True)
-        pieces = [states[h].set(following, slicer.piece(new, slicer.window(h))) for h, new in pairs]
-        return Writes(pieces, slicer.sizes), slicer
+        pieces: list[Write] = []
+        last = Writes()
+        for history, new in zip(recurrence.histories, recurrence.opened, strict=True):
+            piece, turns = slicer.piece(new, slicer.window(history)), states[history]
+            if (changed := self._slices.get(history)) is None:
+                pieces.append(turns.set(following, piece))
+                continue
+            window = tuple(Span(step, ONE) if dim == recurrence.along else None for dim in range(len(piece.shape)))
+            aside, update = _set_aside(piece, changed.dim, slicer.piece(changed.position, window), turns.array)
+            pieces += aside
+            last.pieces.append(update)
+        return Writes(pieces, slicer.sizes), last, slicer
 
     def _started(self, recurrence: Recurrence, states: Sequence[_Turns], step: Index, stretch: Index) -> list[Write]:
         windows = (self._window(history, stretch) for history in recurrence.histories)
@@ -253,6 +270,19 @@ class _NestBuilder:
         shape = arrangement.shape
         total = define_reduction(_reducer(tensor), shape, counts, lambda i, blocks: result.at((*blocks, *i)))
         return arrangement.view_of(total, tensor.shape)
+
+
+def _set_aside(new: Definition, dim: int, position: Definition, state: Array) -> tuple[list[Write], Write]:
+    """The writes that keep a slice of the new state and its position, and the one that puts it in its place."""
+    zeros = (ZERO,) * len(new.shape)
+
+    def along(indices: Shape, held: Definition) -> Shape:
+        return with_extent(indices, dim, Lookup.build(held.at(zeros)))
+
+    part = define(with_extent(new.shape, dim, ONE), lambda i: new.at(along(i, position)))
+    kept = Array(state, True, part.shape, part.dtype)
+    place = Array(kept, True, position.shape, position.dtype)
+    return [(part, kept, zeros), (position, place, zeros)], (kept, state, along(zeros, place))
 
 
 def _reducer(tensor: Definition) -> Reducer:
