@@ -15,8 +15,11 @@ HOME = ROOT / "build" / "windows"
 PYTHON = HOME / "python"
 VERSION = "3.12"
 _MICROSOFTS = "ucrtbase,vcruntime140,vcruntime140_1,msvcp140"  # used in place of Wine's own
-# A DataLoader's worker asks for its parent, with a call that Wine 8 lacks.
-_SITE_CUSTOMIZE = "import multiprocessing, os\nos.getppid = lambda: multiprocessing.parent_process().pid\n"
+# Wine 8 lacks the calls with which a DataLoader's worker asks for its parent, and with which shutil copies a file.
+_SITE_CUSTOMIZE = """import _winapi, multiprocessing, os
+os.getppid = lambda: multiprocessing.parent_process().pid
+del _winapi.CopyFile2
+"""
 
 
 def as_windows(path):
