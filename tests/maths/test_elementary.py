@@ -31,7 +31,7 @@ def exact(name, *inputs):
     wide = [x.double() for x in inputs]
     if name == "sigmoid":
         return torch.where(wide[0] < -40, wide[0].exp(), wide[0].sigmoid())
-    if name in ("fmod", "sinh", "cosh", "log1p"):
+    if name in ("fmod", "sinh", "cosh", "log1p", "tan"):
         with np.errstate(all="ignore"):
             return torch.from_numpy(getattr(np, name)(*(x.numpy() for x in wide)))
     return getattr(torch, name)(*wide)
