@@ -232,6 +232,14 @@ def softmax_down_the_columns(q, k, v):
 
 
 @case()
+def softmax_by_hand_with_no_kept_dimension(q, k, v):
+    """Its pairs read the sum itself, and no view of it."""
+    s = scores(k[0, 0], q[0, 0]).masked_fill(lag(k, q) > 0, -inf)
+    e = (s - s.amax(0)).exp()
+    return v[0, 0].mT @ (e / e.sum(0))
+
+
+@case()
 def softmax_over_the_queries(q, k, v):
     return scores(q, k).masked_fill(lag(q, k) < -70, -inf).softmax(-2) @ v
 

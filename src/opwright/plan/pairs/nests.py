@@ -167,16 +167,12 @@ class _PairNest:
             top: Define(own[top].shape, MAX.combine(own[top].element, slicer.piece(top).element))
             for top in filter(None, (factors.top for factors in sums.values()))
         }
-        for factors in sums.values():
-            assert factors.shift and factors.top
-            shift = Define(tops[factors.top].shape, finite(tops[factors.top].element))
-            slicer.assume(factors.shift, self._spread(factors.top, shift, factors.shift))
-            for tensor in (*factors.less, *factors.times, *factors.over):
-                slicer.assume(tensor, Define(self._shape(tensor), const(tensor not in factors.less, tensor.dtype)))
         # The sums read the old maxima, so the new ones take their place afterwards.
         raised = {top: Array(own[top], True, piece.shape, piece.dtype) for top, piece in tops.items()}
         writes: list[Write] = [(tops[top], array, _zeros(array.shape)) for top, array in raised.items()]
         for root in (root for root in roots if root not in tops):
+            if root in sums:  # no sooner, since a factor may itself be one of the roots before it
+                self._stand_in(sums[root], tops, slicer)
             piece, combine = slicer.piece(root), _reducer(root).combine
             if root in sums and (top := sums[root].top):
                 scale = self._spread(
@@ -194,6 +190,14 @@ class _PairNest:
             slicer.piece(tensor)
             writes.append((slicer.in_memory[tensor], *place))
         return [Writes(writes, slicer.sizes), Writes([(new, own[t], _zeros(new.shape)) for t, new in raised.items()])]
+
+    def _stand_in(self, factors: Factors, tops: Mapping[Definition, Define], slicer: PairSlicer) -> None:
+        """The running maximum takes the place of the shift, and 0 or 1 that of each other late value."""
+        assert factors.shift and factors.top
+        shift = Define(tops[factors.top].shape, finite(tops[factors.top].element))
+        slicer.assume(factors.shift, self._spread(factors.top, shift, factors.shift))
+        for tensor in (*factors.less, *factors.times, *factors.over):
+            slicer.assume(tensor, Define(self._shape(tensor), const(tensor not in factors.less, tensor.dtype)))
 
     def _completed(
         self,
