@@ -384,6 +384,13 @@ def an_empty_sequence_of_fused_attention_is_zero(q, k, v, length):
 
 
 @case()
+def empty_rows_under_a_clamped_maximum_are_zero(q, k, v):
+    s = scores(q, k).masked_fill(lag(q, k) < 140, -inf)
+    e = (s - s.detach().amax(-1, keepdim=True).clamp_min(-1e30)).exp()
+    return e @ v / e.sum(-1, keepdim=True).clamp_min(0.5)
+
+
+@case()
 def empty_rows_of_sigmoid_are_zero(q, k, v):
     return scores(q, k).masked_fill(lag(q, k) < 140, -inf).sigmoid() @ v
 

@@ -214,7 +214,8 @@ class _PairNest:
                 assert tensor is not None
                 return self._spread(tensor, slicer.piece(tensor), root).body
 
-            scale = exp(reduce(sub, map(late, (factors.shift, *factors.less)), finite(late(factors.top))))
+            # From the maximum itself: a row of -inf has sums of 0, whose scale must not overflow however low the shift.
+            scale = exp(reduce(sub, map(late, (factors.top, factors.shift, *factors.less))))
             scale = reduce(mul, map(late, factors.times), scale)
             scale = reduce(div, map(late, factors.over), scale)
             writes.append((Define(own[root].shape, own[root].element * scale), own[root], _zeros(own[root].shape)))
