@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from graph.programs import evaluate
 from language import test_attention_variants as variants
 from oracle import assert_conforms, formula
 from torch import bfloat16, float16, float32
@@ -16,6 +17,7 @@ from opwright.backends.cuda.launch import Cuda
 from opwright.cli.selftest.cases import CASES
 from opwright.cli.selftest.jobs import Status
 from opwright.compiler import launcher
+from opwright.graph.running import routines
 from opwright.target import ANY_CUDA_GPU, MatrixInstruction
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.skipif(not shutil.which("g++"), reason="the emulation needs g++")]
@@ -86,6 +88,14 @@ def test_float32_is_rounded_only_while_pytorch_allows(used, matmul):
     assert not rounded[0].equal(exact[0]) and used == {"tf32"}
     matmul.fp32_precision = "ieee"
     assert op(x, y)[0].equal(exact[0])
+
+
+@pytest.mark.thorough
+def test_a_graph_takes_the_detour_to_tf32_with_temporaries_of_its_own(used, matmul, monkeypatch):
+    monkeypatch.setattr(routines, "back_end_for", launcher.back_end_for)
+    matmul.fp32_precision = "tf32"
+    x = torch.randint(4, (20, 20)).float().numpy()
+    assert (evaluate(lambda x: x @ x @ x, x)[0] == x @ x @ x).all() and used == {"tf32"}
 
 
 @pytest.mark.thorough

@@ -64,6 +64,7 @@ def _launcher(request: Request, values: SizeValues, back_end: BackEnd, allocator
         with COMPILING, rare_collections():
             plan = fitted_plan(replace(request, target=target), values, back_end)
             detours = back_end.detours(plan, target, for_target)
-            return generate_launcher(plan, values, back_end, detours, allocator, trips_of)
+            own = allocator if target == back_end.target else None  # a detour's plan has other temporaries
+            return generate_launcher(plan, values, back_end, detours, own, trips_of)
 
     return for_target(back_end.target)
