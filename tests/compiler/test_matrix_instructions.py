@@ -31,7 +31,7 @@ def used(request, monkeypatch):
     found = set()
 
     class Watched(EmulatedGpu):
-        target = replace(ANY_CUDA_GPU, cores=2, **getattr(request, "param", {}))
+        target = replace(ANY_CUDA_GPU, **{"cores": 2, **getattr(request, "param", {})})
 
         def function(self, source, name):
             found.update(re.findall(r"void mma_(\w+)", source))
@@ -111,6 +111,17 @@ def test_attention_uses_them_unless_its_gradient_looks_for_ties(used, name, type
     body, _, _ = variants.CASES[name]
     assert_conforms(body, *torch.randn(3, 1, 1, 270, 32).bfloat16())
     assert used == types
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("body", [variants.softmax_by_hand, lambda q, k, v: (q @ k.mT).amax(-1)])
+@pytest.mark.parametrize("used", [{"cores": 132}], indirect=True)
+def test_ties_are_found_where_only_one_of_forward_and_backward_is_in_blocks(used, matmul, body):
+    arguments = [torch.randn(300, n) for n in (16, 16, 250)]
+    expected = variants.results_and_gradients(body, arguments, torch.float64)
+    matmul.fp32_precision = "tf32"
+    for found, wanted in zip(variants.results_and_gradients(ow.op(body), arguments, float32), expected, strict=True):
+        torch.testing.assert_close(found.double(), wanted, rtol=0, atol=wanted.abs().max().item() / 100)
 
 
 @pytest.mark.parametrize("used", [{"matrix_instructions": frozenset([MatrixInstruction.FLOAT16])}], indirect=True)

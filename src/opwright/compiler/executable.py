@@ -110,7 +110,8 @@ def compile_program(program: Program, layout: CallLayout, sizes: Sizes, target: 
     def with_splits(tensor: Strided) -> Strided:
         return replace(tensor, shape=replaced(tensor.shape, splits))
 
-    steps = [compiled(step, target, ()) for step in planned.steps]
+    outside = replace(target, matrix_instructions=frozenset()) if planned.needs_same_bits else target
+    steps = [compiled(step, target if isinstance(step, KernelNest) else outside, ()) for step in planned.steps]
     temporaries = tuple(map(with_splits, planned.temporaries))
     executable = Executable(program, planned.outputs, temporaries, tuple(steps), planned)
     if (limit := program.memory.limit) is not None and not sizes.at_least(

@@ -22,3 +22,4 @@ class Plan:
     steps: tuple[Step, ...]
     scratch_elements: Index  # the most that one of a kernel's stages may hold
     slots: Mapping[Definition, int]  # where each stored definition is
+    needs_same_bits: bool  # the sums of its kernels may be compared with those that a nest has computed

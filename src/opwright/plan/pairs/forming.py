@@ -4,7 +4,7 @@ Blocks pay where a mask empties some, and where one product of pairs feeds reduc
 attention's backward: nested in each of them, it would be computed once for each.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, permutations
 
@@ -33,6 +33,7 @@ from opwright.plan.pairs.nests import BLOCK, groups_that_fit, in_blocks
 from opwright.plan.pairs.online_softmax import online_sums
 from opwright.plan.pairs.positions import as_plain_reductions
 from opwright.plan.pairs.region import PairRegion, region_from
+from opwright.plan.pairs.ties import looks_for_ties
 from opwright.plan.storage import is_spared_for_blas
 from opwright.plan.sweeps.footprint import Footprint
 from opwright.target import Target
@@ -95,6 +96,21 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
             blocked.update(originals.get(tensor, tensor) for tensor in region.pairs)
             program = rewritten(None, in_blocks(region, masks, used, removals, Footprint(program, sizes, target)))
     return program if blocked else given, blocked
+
+
+def stores_tied_pairs(draft: Draft) -> bool:
+    """Whether it looks for ties in a stored product that its forward, or its backward, may compute in blocks."""
+
+    def parts(tensor: Definition) -> Sequence[Definition]:
+        return tensor.sources if isinstance(tensor, Define) and not tensor.is_reduction else ()
+
+    program, sizes = draft.program, draft.sizes
+    tied = set(postorder([s for t in filter(looks_for_ties, program.definitions) for s in t.sources], parts))
+    return any(
+        _sides(tensor, sizes) and not is_spared_for_blas(tensor, program, sizes, draft.target)
+        for tensor in draft.stored
+        if tensor in tied and isinstance(tensor, Define) and tensor.is_reduction
+    )
 
 
 def _named(original: Node, node: Node, sizes: Sizes) -> Node:

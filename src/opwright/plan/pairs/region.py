@@ -8,14 +8,12 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from opwright.ir.definitions import Define, Definition, Load, Program, domain_of, loads_in, local_nodes
-from opwright.ir.expressions import Apply, Expr, operands_of
+from opwright.ir.definitions import Define, Definition, Load, Program, domain_of
 from opwright.ir.index import ONE, Index, axes_of, product, total, volume
-from opwright.ir.node import Node, postorder
-from opwright.ir.primitives import detach, eq, ne
+from opwright.ir.node import postorder
 from opwright.ir.recurrences import dependents
-from opwright.ir.reductions import MAX, MIN, Reduce
 from opwright.ir.sizes import Sizes
+from opwright.plan.pairs.ties import looks_for_ties
 from opwright.plan.statements import is_tiny_reduction
 from opwright.plan.sweeps.labels import Label, exact_axis, follow, lane_labels
 
@@ -91,22 +89,8 @@ class PairRegion:
 
     @cached_property
     def has_ties(self) -> bool:
-        """Whether it finds an extreme whose gradient will look for the pairs that equal it, or looks for those."""
         computed = dependents(self.tensors, self.products.__contains__)
-
-        def is_detached(expr: Expr) -> bool:
-            return bool(operands_of(expr, detach)) or (
-                isinstance(expr, Load) and isinstance(expr.source, Define) and is_detached(expr.source.body)
-            )
-
-        def matters(node: Node) -> bool:
-            if isinstance(node, Reduce):
-                return node.reducer in (MAX, MIN) and node.dtype.is_float and not is_detached(node.body)
-            is_test = isinstance(node, Apply) and node.primitive in (eq, ne) and node.operands[0].dtype.is_float
-            return is_test and all(loads_in([operand]) for operand in node.children)
-
-        bodies = [t.body for t in self.tensors if isinstance(t, Define) and t in computed and t in self.columns.axes]
-        return any(map(matters, local_nodes(bodies)))
+        return any(looks_for_ties(t) for t in self.tensors if t in computed and t in self.columns.axes)
 
     def is_pair(self, tensor: Definition) -> bool:
         return tensor in self.rows.dims and tensor in self.columns.dims
