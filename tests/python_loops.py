@@ -5,11 +5,34 @@ import math
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import opwright as ow
+from opwright.ir.interpreter import interpret
+from opwright.ir.recurrences import recurrences_in
 
 LOOPS = {}
+
+
+def program_of(body, *args):
+    return ow.op(body)._resolve(args, {}).instance.program
+
+
+def interpreted(body, *args):
+    call = ow.op(body)._resolve(args, {})
+    inputs = [np.array(7) if tensor is None else tensor.detach().numpy() for tensor in call.inputs]
+    results = interpret(call.instance.program, inputs, call.instance.values, call.floats)
+    return [torch.tensor(np.array(result)) for result in results], call.instance.program
+
+
+def assert_rolls(body, *args, recurrences=1):
+    """With `recurrences` None, any number of them will do."""
+    results, program = interpreted(body, *args)
+    assert_close(results, tree_leaves(body(*args)))
+    assert recurrences in (None, len(recurrences_in(program.definitions)))
+    return program
 
 
 def loop(recurrences=1, is_whole=True):

@@ -1,17 +1,24 @@
 import warnings
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from oracle import assert_conforms
-from python_loops import LOOPS, grid_row_by_row, indexed, saves_its_result, warping_in_a_table, warping_in_lists
+from python_loops import (
+    LOOPS,
+    assert_rolls,
+    grid_row_by_row,
+    indexed,
+    interpreted,
+    program_of,
+    saves_its_result,
+    warping_in_a_table,
+    warping_in_lists,
+)
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves
 
 import opwright as ow
 from opwright.ir.definitions import definitions_under
-from opwright.ir.interpreter import interpret
 from opwright.ir.recurrences import recurrences_in
 from opwright.trace.rolling import tape
 
@@ -24,24 +31,6 @@ def arguments(length, dtype=torch.float32):
     generator = torch.Generator().manual_seed(length)
     x, h, w = (torch.randn(shape, generator=generator, dtype=dtype) for shape in ((length, 3, 4), (3, 4), (4, 4)))
     return x, h, w / 2
-
-
-def program_of(body, *args):
-    return ow.op(body)._resolve(args, {}).instance.program
-
-
-def interpreted(body, *args):
-    call = ow.op(body)._resolve(args, {})
-    inputs = [np.array(7) if tensor is None else tensor.detach().numpy() for tensor in call.inputs]
-    results = interpret(call.instance.program, inputs, call.instance.values, call.floats)
-    return [torch.tensor(np.array(result)) for result in results], call.instance.program
-
-
-def assert_rolls(body, *args, recurrences=1):
-    results, program = interpreted(body, *args)
-    assert_close(results, tree_leaves(body(*args)))
-    assert len(recurrences_in(program.definitions)) == recurrences
-    return program
 
 
 @pytest.mark.parametrize("name", LOOPS)

@@ -20,6 +20,7 @@ from opwright.trace.trees import leaves_of, tree_map
 from opwright.trace.value import Number, Value, scalar
 
 FEWEST_STEPS = 16  # a shorter loop stays unrolled
+PEELED = 4  # the most steps at either end of a loop that are taken to differ from the rest
 
 Function = Callable[..., Any]  # of a context, and then of values and numbers. It is hashable, and depends on no more.
 Numbers = tuple[Number, ...]
@@ -34,6 +35,17 @@ class Length(int):
 
 class Draws(int):
     """A count of random draws, which may hold a multiple of a loop's length."""
+
+
+class Periodic(int):
+    """An int that may hold a multiple of a period. If a size has that value, it is written in terms of the size."""
+
+    period: int
+
+    def __new__(cls, value: int, period: int) -> "Periodic":
+        number = super().__new__(cls, value)
+        number.period = int(period)
+        return number
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +184,7 @@ def split(items: Iterable[Any], call_of: Callable[[Value], Call], operands: list
             call = item.call if kind is Recorded else item if kind is Call else call_of(item)
             operands.append(call)
             pattern.append(call.kind)
-        elif kind is int or kind is Index or kind is Length or kind is Draws:
+        elif kind is int or kind is Index or kind is Length or kind is Draws or kind is Periodic:
             numbers.append(item)
             pattern.append(int)
         elif kind is tuple or kind is list:

@@ -60,7 +60,7 @@ def _reason(context: TraceContext, column: Sequence[Call]) -> str | None:
     if _reads_many_leaves(column):
         return "each step has a scan or a recurrent layer of its own"
     alike = [call for call in column if call.form is column[half].form]
-    for progression in progressions_of(context, alike) if len(alike) > half else ():
+    for progression in progressions_of(context, alike, may_wrap=True) if len(alike) > half else ():
         start, stop = longest_run(progression.holds)
         if stop - start < len(alike) // 4:
             return _IRREGULAR

@@ -10,21 +10,21 @@ from typing import Any
 from opwright.ir.index import Index
 from opwright.ir.node import postorder
 from opwright.trace.context import TraceContext
-from opwright.trace.rolling.calls import FEWEST_STEPS, Call, Draws, Length, is_fresh
+from opwright.trace.rolling.calls import FEWEST_STEPS, PEELED, Call, Draws, Length, Periodic, is_fresh
 from opwright.trace.rolling.replay import Loop
 from opwright.trace.rolling.subscripts import is_subscript
-
-_PEELED = 4  # the most steps by which a loop is taken to fall short of its size
 
 
 class Lengths:
     def __init__(self, context: TraceContext) -> None:
         self._context = context
         self._strides: dict[int, set[int]] = {}  # by the length of a loop, how far its subscripts move at a step
+        self._starts: dict[int, set[int]] = {}  # and where those start that move by one
         self._known: dict[int, Index] = {}
 
-    def note(self, count: int, strides: Iterable[int]) -> None:
+    def note(self, count: int, strides: Iterable[int], starts: Iterable[Any] = ()) -> None:
         self._strides.setdefault(count, {1}).update(map(abs, strides))
+        self._starts.setdefault(count, set()).update(start for start in starts if isinstance(start, int))
 
     def symbolic(self, roots: Sequence[Call]) -> dict[Call, Call]:
         """Each call under `roots`, with sizes for the ints that are near them."""
@@ -44,16 +44,27 @@ class Lengths:
         for count, strides in self._strides.items():
             options = [(abs(value / k - count), k, value) for value in values for k in strides if value >= count - 1]
             distance, stride, value = min(options, default=(count, 1, 1))
-            if distance <= _PEELED and value >= FEWEST_STEPS - _PEELED:
+            if distance <= PEELED and value >= FEWEST_STEPS - PEELED:
                 size = self._known[value] = self._known.get(value) or context.size_fixed_at(value)
                 if stride > 1:
                     self._known[value // stride] = context.floor_div(size, stride)
+            elif ends := values & {start + count for start in self._starts[count] if start > 0}:  # `range(delay, n)`
+                size = self._known[max(ends)] = self._known.get(max(ends)) or context.size_fixed_at(max(ends))
+                self._known.setdefault(count, size + (count - max(ends)))
+
+    def _of_period(self, number: Periodic) -> Any:
+        period, times = number.period, round(number / number.period)
+        if not times or period < FEWEST_STEPS or period not in self._context.fixed_sizes().values():
+            return number
+        return self._context.size_fixed_at(period) * times + (number - period * times)
 
     def _number(self, number: Any, is_index: bool) -> Any:
+        if isinstance(number, Periodic) and self._strides:
+            return self._of_period(number)
         if isinstance(number, Index) and is_index:  # as `n - 1 - t` is at the last step
             offset = dict(number.terms).get((), 0)
             return number - offset + self._number(offset, is_index)
-        if not isinstance(number, int) or abs(number) < FEWEST_STEPS - _PEELED or not self._known:
+        if not isinstance(number, int) or abs(number) < FEWEST_STEPS - PEELED or not self._known:
             return number
         if number < 0:  # an index from the end
             opposite = self._number(type(number)(-number), is_index)
@@ -63,5 +74,5 @@ class Lengths:
             times = round(number / value)
             return self._known[value] * times + (number - value * times) if times else number
         value = min(self._known, key=lambda value: abs(value - number))
-        is_near = abs(value - number) <= (_PEELED if isinstance(number, Length) else 2 if is_index else -1)
+        is_near = abs(value - number) <= (PEELED if isinstance(number, Length) else 2 if is_index else -1)
         return self._known[value] + (number - value) if is_near else number

@@ -1,7 +1,8 @@
 """Guessing where a tape repeats.
 
 In a loop, the calls that are a period apart have one form, and their ints and the positions of their operands are
-arithmetic progressions. So is any linear hash of those, and its second difference is zero.
+arithmetic progressions. So is any linear hash of those, and its second difference is zero. Ints that wrap around
+are in no such progression, so a second search leaves the ints out.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from opwright.ir.index import Index
 from opwright.trace.context import TraceContext
-from opwright.trace.rolling.calls import FEWEST_STEPS, Call
+from opwright.trace.rolling.calls import FEWEST_STEPS, PEELED, Call
 
 _MULTIPLIER, _MASK = 0x9E3779B97F4A7C15, (1 << 64) - 1
 _UNSTEADY = 4  # steps at the start of a loop that may not be in progression, since they read what came before it
@@ -24,6 +25,7 @@ class Stretch(NamedTuple):
     start: int
     stop: int
     alike_from: int  # the forms alone repeat from here on
+    may_wrap: bool  # only the operands are in progression
 
 
 def stretches(context: TraceContext, tape: Sequence[Call], forms: np.ndarray) -> Iterator[Stretch]:
@@ -35,9 +37,14 @@ def stretches(context: TraceContext, tape: Sequence[Call], forms: np.ndarray) ->
         alike = forms[period:] == forms[:-period]
         for first, last in runs_of(alike, (fewest - 1) * period):
             hashes = _hashes(context, tape) if hashes is None else hashes
-            steps = hashes[first + period : last + period] - hashes[first:last]
-            for start, stop in runs_of(steps[period:] == steps[:-period], (fewest - 2) * period):
-                yield Stretch(period, first + start, first + stop + 2 * period, first)
+            steps = hashes[:, first + period : last + period] - hashes[:, first:last]
+            wired, counted = steps[:, period:] == steps[:, :-period]
+            plain = runs_of(wired & counted, (fewest - 2) * period)
+            for start, stop in runs_of(wired, (fewest - 2) * period):
+                if not any(low - start <= PEELED * period >= stop - high for low, high in plain):
+                    yield Stretch(period, first + start, first + stop + 2 * period, first, may_wrap=True)
+            for start, stop in plain:
+                yield Stretch(period, first + start, first + stop + 2 * period, first, may_wrap=False)
 
 
 def runs_of(flags: np.ndarray, shortest: int) -> list[tuple[int, int]]:
@@ -57,13 +64,16 @@ def _distances(forms: np.ndarray, often: int) -> list[int]:
 
 
 def _hashes(context: TraceContext, tape: Sequence[Call]) -> np.ndarray:
-    hashes = []
+    """A row for the operands, and one for the ints."""
+    wirings, ints = [], []
     for call in tape:
         mixed = 0
         for operand in call.operands:
             mixed = (mixed + operand.position) * _MULTIPLIER & _MASK
+        wirings.append(mixed)
+        mixed = 0
         for number in call.numbers:
             if isinstance(number, int | Index):
                 mixed = (mixed + (number if isinstance(number, int) else context.hint(number))) * _MULTIPLIER & _MASK
-        hashes.append(mixed)
-    return np.array(hashes, np.uint64)
+        ints.append(mixed)
+    return np.array([wirings, ints], np.uint64)

@@ -10,11 +10,12 @@ import numpy as np
 from opwright.ir.dtypes import FLOAT64
 from opwright.ir.elementary import power
 from opwright.ir.expressions import Const, Expr, Scalar, const
-from opwright.ir.index import Index, index
+from opwright.ir.index import Index, Quotient, index
 from opwright.ir.node import postorder, rewrite
 from opwright.trace.context import TraceContext
-from opwright.trace.rolling.calls import Draws, Length, Numbers
+from opwright.trace.rolling.calls import PEELED, Draws, Length, Numbers
 from opwright.trace.rolling.periods import runs_of
+from opwright.trace.rolling.staircases import staircase, staircase_through
 from opwright.trace.value import Number, scalar
 
 Formula = Callable[..., Number]  # of how many steps came before, and then of its parameters
@@ -78,10 +79,10 @@ class _Symbolic:
         return rewrite([self.template], given=given)[self.template]
 
 
-def fit(context: TraceContext, column: Sequence[Any], is_rounded: bool) -> Progression:
+def fit(context: TraceContext, column: Sequence[Any], is_rounded: bool, may_wrap: bool) -> Progression:
     """The formula that holds longest. Floats that `is_rounded` need only agree as float32."""
     if isinstance(column[0], int | Index):
-        return _of_ints(context, column)
+        return _of_ints(context, column, may_wrap)
     if any(isinstance(number, Expr) for number in column):
         return _of_expressions(column)
     values, best = np.array(column, np.float64), None
@@ -97,6 +98,10 @@ def fit(context: TraceContext, column: Sequence[Any], is_rounded: bool) -> Progr
     return best
 
 
+def is_strided(number: Progression) -> bool:
+    return number.formula is affine and isinstance(slope := number.parameters[1], int) and type(slope) is not Draws
+
+
 def longest_run(holds: np.ndarray) -> tuple[int, int]:
     return max(runs_of(holds, 1), key=lambda run: run[1] - run[0], default=(0, 0))
 
@@ -106,7 +111,26 @@ def _reach(guess: Progression) -> int:
     return stop - start
 
 
-def _of_ints(context: TraceContext, column: Sequence[Any]) -> Progression:
+def _of_ints(context: TraceContext, column: Sequence[Any], may_wrap: bool) -> Progression:
+    best = _line(context, column)
+    if best.holds.all() or isinstance(column[0], Draws):
+        return best
+    if symbolic := [number for number in column if isinstance(number, Index)]:
+        if _reach(best) >= len(column) - 2 * PEELED or not any(isinstance(n, Quotient) for n in postorder(symbolic)):
+            return best
+        context.fix_all(symbolic)  # each step of `t % size` has a quotient of its own, so only their values compare
+        column = list(map(context.hint, column))
+        best = _line(context, column)
+    for skipped in (0, PEELED) if may_wrap else ():
+        found = staircase_through(column[skipped : len(column) - skipped])
+        if found is not None and not found.overflows(len(column)):
+            found = found.from_step(-skipped)
+            holds = np.array([number == staircase(step, *found) for step, number in enumerate(column)])
+            return max(best, Progression(staircase, found.marked(), holds), key=_reach)
+    return best
+
+
+def _line(context: TraceContext, column: Sequence[Any]) -> Progression:
     middle = len(column) // 2
     if column.count(column[middle]) == len(column):
         return Progression(constant, (column[middle],), np.ones(len(column), bool))

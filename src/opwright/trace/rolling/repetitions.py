@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,11 @@ from opwright.trace.rolling.calls import FEWEST_STEPS, SEVERAL, Call, is_fresh
 from opwright.trace.rolling.domains import domain_around
 from opwright.trace.rolling.first_steps import FirstSteps, is_pointwise
 from opwright.trace.rolling.periods import Stretch
-from opwright.trace.rolling.progressions import Progression, affine, constant, fit, longest_run
+from opwright.trace.rolling.progressions import Progression, affine, constant, fit, is_strided, longest_run
 from opwright.trace.rolling.recorder import Likeness, Recorder
 from opwright.trace.rolling.replay import Loop
+from opwright.trace.rolling.staircases import Staircase, staircase
+from opwright.trace.rolling.subscripts import from_the_start
 
 MOST_CARRIES = 64
 _FEWEST_CALLS = 128
@@ -62,6 +64,15 @@ class Repetition:
         """Unrolled, it compiles as soon, and may run faster."""
         return len(self.rows) < 2 * FEWEST_STEPS and len(self.rows) * len(self.wiring) < _FEWEST_CALLS
 
+    @property
+    def staircases(self) -> list[Staircase]:
+        return [Staircase(*each.parameters) for own in self.numbers for each in own if each.formula is staircase]
+
+    @property
+    def subscripts(self) -> list[tuple[Any, int]]:
+        """The first value and the stride of each int that is affine."""
+        return [each.parameters for own in self.numbers for each in own if is_strided(each)]
+
     def operands(self, slot: int, operand: int) -> tuple[Call, ...]:
         return tuple([row[slot].operands[operand] for row in self.rows])
 
@@ -91,8 +102,9 @@ def repetition_in(stretch: Stretch, tape: Sequence[Call], recorder: Recorder, li
 
     while len(rows) >= FEWEST_STEPS:
         holds, numbers = np.ones(len(rows), bool), []
-        for column in zip(*rows, strict=True):
-            numbers.append(progressions_of(recorder.context, column))
+        for calls in zip(*rows, strict=True):
+            column = from_the_start(recorder.context, calls) if stretch.may_wrap else calls
+            numbers.append(progressions_of(recorder.context, column, stretch.may_wrap))
             holds &= _follows(column, numbers[-1], recorder, likeness)
         if holds.all():
             initials = _initials(rows, wiring, earlier.stand_ins)
@@ -159,12 +171,12 @@ def _initials(rows: Sequence[Row], wiring: Wiring, stand_ins: Mapping[Call, Call
     return initials
 
 
-def progressions_of(context: TraceContext, column: Sequence[Call]) -> list[Progression]:
+def progressions_of(context: TraceContext, column: Sequence[Call], may_wrap: bool) -> list[Progression]:
     """One for each number of these calls, which have one form."""
     types = {call.kind.dtype.compute for call in (column[0], *column[0].operands * is_pointwise(column[0]))}
     is_rounded = FLOAT32 in types and FLOAT64 not in types
     numbers = zip(*(call.numbers for call in column), strict=True)
-    return [fit(context, each, is_rounded) for each in numbers] if column[0].numbers else []
+    return [fit(context, each, is_rounded, may_wrap) for each in numbers] if column[0].numbers else []
 
 
 def _follows(
@@ -184,7 +196,7 @@ def _follows(
     context, outcome = recorder.context, recorder.outcome(middle.form, middle.operands, middle.numbers)
     kinds = [operand.kind for operand in middle.operands]
     numbers = list(zip(*(call.numbers for call in column), strict=True))
-    ints = [n for n in varying if progressions[n].formula is affine]
+    ints = [n for n in varying if progressions[n].formula in (affine, staircase)]
     least = dict.fromkeys(varying) | {n: min(map(context.hint, numbers[n])) for n in ints}
     if (domain := domain_around(context, middle.form, kinds, middle.numbers, least, outcome)) is None:
         return holds & False

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-from opwright.ir.index import ONE, Index, Size, index
+from opwright.ir.index import ONE, Index, Quotient, Size, index
 from opwright.ir.node import postorder, rewrite
+from opwright.ir.sizes import guards_hold
 from opwright.trace.complex import memory_of
 from opwright.trace.context import TraceContext
 from opwright.trace.lowerings.creation.constructors import filled
@@ -169,10 +170,22 @@ def _holds_at_every_step(context: TraceContext, symbol: Size, length: Index) -> 
         steps = (ONE, length) if is_monotonic else map(index, range(1, context.fix(length) + 1))
         return (rewrite([node], given={symbol: step})[node] for step in steps)
 
+    outer = {variable for step in context.steps for variable in step.variables} - {symbol}
     for (is_equality, difference), answer in guards.items():
         is_linear = symbol not in postorder(difference.divided(index(symbol)))
+        if not is_linear and _divides(difference, symbol) and outer.isdisjoint(postorder([difference])):
+            context.fix_all(node for node in postorder([difference]) if isinstance(node, Size) and node is not symbol)
+            values, guard = dict(context.values), {(is_equality, difference): answer}
+            if not all(guards_hold(guard, values | {symbol: step}) for step in range(1, context.fix(length) + 1)):
+                return False
+            continue
         ask = context.equal if is_equality else context.at_least
         if any(ask(value, 0) != answer for value in at_each(difference, is_linear and (answer or not is_equality))):
             return False
     is_settled = all(context.holds(value) == answer for key, answer in on_floats.items() for value in at_each(key))
     return is_settled and context.forget(symbol)
+
+
+def _divides(value: Index, symbol: Size) -> bool:
+    """Such a guard is evaluated at each step, which is far cheaper than asking it."""
+    return any(isinstance(node, Quotient) and symbol in postorder([node]) for node in postorder([value]))

@@ -8,14 +8,15 @@ from opwright.ir.index import index
 from opwright.ir.node import postorder
 from opwright.trace.lowerings.shapes.slices import select
 from opwright.trace.recording import OnValues
-from opwright.trace.rolling.calls import FEWEST_STEPS, LEAF, SEVERAL, Call, Draws, Kind, Length, is_fresh
+from opwright.trace.rolling.calls import FEWEST_STEPS, LEAF, SEVERAL, Call, Kind, Length, is_fresh
 from opwright.trace.rolling.joins import CAT, STACK, as_join
 from opwright.trace.rolling.lengths import Lengths
-from opwright.trace.rolling.progressions import Progression, affine
+from opwright.trace.rolling.progressions import Progression, is_strided
 from opwright.trace.rolling.recorder import Likeness, Recorder
 from opwright.trace.rolling.repetitions import Repetition, Role, Wire
 from opwright.trace.rolling.replay import Instruction, Loop, Origin, Output, Source, Step, Term
 from opwright.trace.rolling.runs import Place, Run, laid_along, pieces_of, places_in, rows_of
+from opwright.trace.rolling.staircases import Staircase, staircase
 
 _MOST_PIECES = 8  # that a sequence is put together from
 
@@ -163,9 +164,9 @@ class Rewriter:
         count, sequences = len(loop.rows), _sequences(loop)
         runs = [piece for items in sequences for piece in pieces_of(items, self._places) if isinstance(piece, Run)]
         numbers = [each for progressions in loop.numbers for each in progressions]
-        strides = [*map(self._stride, runs), *(each.parameters[1] for each in numbers if _is_subscript(each))]
+        strides = [*map(self._stride, runs), *(stride for _, stride in loop.subscripts)]
         is_reversed = sum(1 if stride > 0 else -1 for stride in strides) < 0
-        self._lengths.note(count, strides)
+        self._lengths.note(count, strides, [first for first, stride in loop.subscripts if stride == 1])
 
         carries = {key: n for n, key in enumerate(sorted(loop.initials))}
         invariants = list(dict.fromkeys(loop.rows[-1][slot].operands[n] for slot, n in loop.wired(Role.INVARIANT)))
@@ -184,7 +185,7 @@ class Rewriter:
             Instruction(
                 call.form,
                 tuple(source(slot, n, wire) for n, wire in enumerate(loop.wiring[slot])),
-                tuple(Term(each.formula, len(each.parameters), _is_subscript(each)) for each in loop.numbers[slot]),
+                tuple(Term(each.formula, len(each.parameters), _follows_time(each)) for each in loop.numbers[slot]),
                 call.kind,
             )
             for slot, call in enumerate(loop.rows[-1])
@@ -215,13 +216,15 @@ class Rewriter:
         return [each for call in self._tape for each in (call, *items.get(call, ()))]
 
 
-def _is_subscript(number: Progression) -> bool:
-    return number.formula is affine and isinstance(slope := number.parameters[1], int) and type(slope) is not Draws
+def _follows_time(number: Progression) -> bool:
+    return is_strided(number) or number.formula is staircase
 
 
 def _parameters(number: Progression, count: int, is_reversed: bool) -> Sequence[Any]:
-    if not (is_reversed and _is_subscript(number)):
+    if not (is_reversed and _follows_time(number)):
         return number.parameters
+    if number.formula is staircase:
+        return Staircase(*number.parameters).from_step(count - 1).backwards().marked()
     first: Any
     first, slope = number.parameters
     last = first + slope * (count - 1)

@@ -1,9 +1,11 @@
 """Calls that read or write a part of a tensor, under any of their names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opwright.ir.definitions import Scatter
+from opwright.ir.index import Index
 from opwright.trace.complex import Form, form_of, memory_of
 from opwright.trace.context import TraceContext
 from opwright.trace.lowerings.complex_numbers.operators import COMPLEX_OPERATORS
@@ -11,9 +13,9 @@ from opwright.trace.lowerings.indexing.subscripts import get_item, is_basic, wit
 from opwright.trace.lowerings.shapes.slices import select
 from opwright.trace.operators import Operator
 from opwright.trace.recording import OnValues
-from opwright.trace.rolling.calls import Call, Function
+from opwright.trace.rolling.calls import Call, Function, Length
 from opwright.trace.table import OPERATORS
-from opwright.trace.value import Value
+from opwright.trace.value import Value, replaced
 
 GET_ITEM, WITH_ITEM = OnValues(get_item), OnValues(with_item)
 _REAL: dict[Any, Any] = {
@@ -79,3 +81,34 @@ def as_subscript(call: Call) -> Subscript | None:
     if not is_basic(key) or any(isinstance(item, Call) for item in key):
         return None
     return Subscript(tensor, (*key, *parts), memory_of(value))  # type: ignore[arg-type]
+
+
+def spelled_out(key: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
+    """With an item for each dimension, besides the Nones."""
+    missing = [slice(None)] * (rank - sum(item is not None and item is not ... for item in key))
+    return replaced(key, key.index(...), *missing) if ... in key else (*key, *missing)
+
+
+def from_the_start(context: TraceContext, column: Sequence[Call]) -> Sequence[Call]:
+    """Calls of one form, with the same values. An index that changes sign, as `t % n - 1` does, is never negative."""
+    model = column[-1]
+    for n in range(len(model.numbers)) if is_subscript(model) else ():
+        numbers: list[Any] = [call.numbers[n] for call in column]
+        if not isinstance(numbers[0], int | Index) or len({context.hint(number) < 0 for number in numbers}) == 1:
+            continue
+        marker = Length(context.hint(numbers[-1]))
+        found = as_subscript(Call(model.form, model.operands, replaced(model.numbers, n, marker), model.kind))
+        if found is None or not any(item is marker for item in found.key):
+            continue
+        # The dimension that `select` takes is one of its numbers.
+        if _lowering(model.form.function) is select and len({call.numbers[0] for call in column}) > 1:
+            continue
+        shape = found.tensor.kind.shape
+        items = [item for item in spelled_out(found.key, len(shape)) if item is not None]
+        extent = context.fix(next(extent for extent, item in zip(shape, items, strict=True) if item is marker))
+        context.fix_all(number for number in numbers if isinstance(number, Index))
+        column = [
+            Call(call.form, call.operands, replaced(call.numbers, n, context.hint(number) % extent), call.kind)
+            for call, number in zip(column, numbers, strict=True)
+        ]
+    return column

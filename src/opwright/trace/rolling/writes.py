@@ -4,10 +4,11 @@
     out[0] = a; out[1] = b; ...   out[0:n] = stack([a, b, ...])
 
 A write is put off until something reads the tensor in another way. A loop then carries cells, and not the whole tensor.
+That fails where a step reads a cell from long ago, as in a delay line. The writes to such a tensor are then kept.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ from opwright.trace.lowerings.indexing.subscripts import with_item
 from opwright.trace.rolling.calls import FEWEST_STEPS, Call, Kind, Length
 from opwright.trace.rolling.joins import CAT, STACK
 from opwright.trace.rolling.recorder import Likeness, Recorder
-from opwright.trace.rolling.subscripts import GET_ITEM, WITH_ITEM, as_subscript, is_write
+from opwright.trace.rolling.repetitions import MOST_CARRIES
+from opwright.trace.rolling.subscripts import GET_ITEM, WITH_ITEM, as_subscript, is_write, spelled_out
 from opwright.trace.value import Number, Value, replaced
 
 _WHOLE = slice(None)
@@ -52,14 +54,20 @@ class _Buffer:
     kind: Kind  # of a cell
     writes: list[Call] = field(default_factory=list)
     cells: dict[Cell, Call] = field(default_factory=dict)
+    times: dict[Cell, int] = field(default_factory=dict)  # how many writes came before each cell's last
+    lag: int = 0  # the most writes that have come between a cell's own and a read of it, counting its own
+    lag_at_last_write: int = 0
 
 
 class Forwarder:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, kept: Collection[Call] = ()) -> None:
+        """The writes that are `kept` stay as they are."""
         self.new: dict[Call, Call] = {}
+        self._kept = kept
         self._recorder, self._likeness = recorder, Likeness(recorder.context)
         self._tape: list[Call] = []
         self._buffers: dict[Call, _Buffer] = {}  # by each write that is not on the new tape
+        self._written: dict[Call, _Buffer] = {}  # by each write on the old tape that was put off
         self._done: dict[Call, Call] = {}  # for such a write, a call with its value that is
 
     def rewritten(self, tape: Sequence[Call], roots: Sequence[Call]) -> list[Call] | None:
@@ -72,12 +80,24 @@ class Forwarder:
             call = old.with_operands([self._latest(new.get(operand, operand)) for operand in old.operands])
             found = None
             if is_write(call.form.function):
-                found = self._put_off(call)
+                found = None if old in self._kept else self._put_off(call)
+                if found is not None:
+                    self._written[old] = self._buffers[found]
             elif call.operands and call.operands[0] in self._buffers and (read := as_subscript(call)):
                 found = self._read(read.tensor, read.key, call)
             new[old] = found or self._emitted(call)
         new |= {root: self._ready(new.get(root, root)) for root in roots}
         return self._tape
+
+    def read_back(self) -> set[Call]:
+        """The writes, on the old tape, to each tensor of which a cell was forwarded."""
+        return {old for old, buffer in self._written.items() if buffer.lag}
+
+    def delayed(self) -> set[Call]:
+        """Of those, the writes to delay lines. A table is none, since an outer loop carries its rows."""
+        far = {buffer for buffer in self._written.values() if buffer.lag_at_last_write > MOST_CARRIES}
+        lines = {buffer for buffer in far if sum(len(set(parts)) > 1 for parts in zip(*buffer.cells, strict=True)) == 1}
+        return {old for old, buffer in self._written.items() if buffer in lines}
 
     def _latest(self, call: Call) -> Call:
         return self._done.get(call, call)
@@ -105,6 +125,7 @@ class Forwarder:
         if not isinstance(value, Call) or self._likeness.of_kind(value.kind) != self._likeness.of_kind(buffer.kind):
             given = self._ready(value) if isinstance(value, Call) else value
             value = self._recorder.call(self._tape, _fitted, given, buffer.kind.shape, buffer.kind.dtype)
+        buffer.times[cell], buffer.lag_at_last_write = len(buffer.writes), buffer.lag
         buffer.writes.append(call)
         buffer.cells[cell], self._buffers[call] = value, buffer
         return call
@@ -116,7 +137,8 @@ class Forwarder:
             layout = next(iter(buffer.cells))
             cell = tuple(_ALL if like == _ALL else part for part, like in zip(parts, layout, strict=True))
             if _layout(cell) == buffer.layout and (value := buffer.cells.get(cell)) is not None:
-                rest, value = _within(cell, _spelled_out(key, len(cell))), self._latest(value)
+                buffer.lag = max(buffer.lag, len(buffer.writes) - buffer.times[cell])
+                rest, value = _within(cell, spelled_out(key, len(cell))), self._latest(value)
                 return value if all(item == _WHOLE for item in rest) else self._read(value, rest)
             tensor = buffer.base if _layout(cell) == buffer.layout else tensor
         if call is None:
@@ -125,11 +147,12 @@ class Forwarder:
 
     def _cell(self, kind: Kind, key: tuple[Any, ...]) -> Cell | None:
         context = self._recorder.context
-        items = [item for item in _spelled_out(key, len(kind.shape)) if item is not None]
+        items = [item for item in spelled_out(key, len(kind.shape)) if item is not None]
         parts: list[int | Span | Open] = []
         for item, extent, hint in zip(items, kind.shape, kind.hints, strict=True):
             if isinstance(item, int | Index):
-                position = context.fix(item) if isinstance(item, Index) else int(item)
+                context.fix_all([item] if isinstance(item, Index) else [])
+                position = context.hint(item)
                 parts.append(position if position >= 0 else position + context.fix(extent))
             elif item.step is None and item.start is not None and item.stop is not None:
                 start, stop = context.static(item.start), context.static(item.stop)
@@ -182,12 +205,6 @@ class Forwarder:
         part = range(first, last + 1, abs(distance)) if isinstance(first, int) else Span(first.start, last.stop)
         join, along = STACK if isinstance(first, int) else CAT, sum(not isinstance(each, int) for each in cell[:dim])
         return replaced(cell, dim, part), self._recorder.call(self._tape, join, values, along)
-
-
-def _spelled_out(key: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
-    """With an item for each dimension, besides the Nones."""
-    missing = [_WHOLE] * (rank - sum(item is not None and item is not ... for item in key))
-    return replaced(key, key.index(...), *missing) if ... in key else (*key, *missing)
 
 
 def _within(cell: Cell, key: tuple[Any, ...]) -> tuple[Any, ...]:
