@@ -118,12 +118,12 @@ def test_a_sum_masked_by_a_count_of_any_size(shape):
 
 
 @pytest.mark.cpu_only
-def test_a_pairwise_softmax_keeps_one_block_of_scores():
-    q, k, v = leaves((64, 16), (50_000, 16), (50_000, 16))
+@pytest.mark.parametrize(("keys", "way"), [(1500, "staged for each thread: float32[256,"), (500_000, "Sweep")])
+def test_a_pairwise_softmax_keeps_one_block_of_scores(keys, way):
+    q, k, v = leaves((64, 16), (keys, 16), (keys, 16))
     f = ow.op(lambda q, k, v: (q @ k.T).softmax(-1) @ v)
     forward = f.explain(q.repeat(1000, 1), k, v).partition("saved for backward")[0]
-    assert "staged for each thread: float32[256," in forward
-    assert "[50000" not in forward
+    assert way in forward and f"[{keys}" not in forward and "MB of states" not in forward
 
 
 def test_a_streamed_softmax_handles_infinities_and_late_maxima():

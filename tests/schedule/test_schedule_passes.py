@@ -30,7 +30,7 @@ CASES = {
     "row": (Strategy.ROW, lambda x: x.softmax(-1), (300, 200)),
     "total": (Strategy.ROW, lambda x: x.sum(), (300_000,)),
     "product": (Strategy.TILE, torch.mm, (300, 200), (200, 100)),
-    "attention": (Strategy.TILE, attention, (200, 16), (9000, 16), (9000, 16)),
+    "attention": (Strategy.TILE, attention, (90_000, 16), (250, 16), (250, 16)),
     "scan": (Strategy.SCATTER, lambda x: x.cumsum(0), (300, 200)),
 }
 
