@@ -87,8 +87,8 @@ def test_a_large_tile_is_blocked_for_the_caches_and_packs_both_operands():
 
 
 def test_the_online_softmax_stages_a_block_and_never_a_row():
-    case, kernel, _ = scheduled(*CASES["attention"][1:])
-    assert [256] in stages(case, kernel) and not any(9000 in extents for extents in stages(case, kernel))
+    case, kernel, _ = scheduled(attention, *[(1500, 16)] * 3)
+    assert [256] in stages(case, kernel) and not any(1500 in extents for extents in stages(case, kernel))
 
 
 def test_a_segmented_sum_ends_at_its_count():
