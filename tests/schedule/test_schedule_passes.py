@@ -126,3 +126,14 @@ def test_a_product_with_packed_fields_has_no_masks_and_a_register_for_each_sum(j
     _, kernel, schedule = scheduled(layer, (64, 512), torch.zeros(300, 256, dtype=torch.uint8))
     assert (schedule.strategy, schedule.lanes, len(kernel.reductions)) == (Strategy.TILE, 8, 2)
     assert "select" not in format_kernel(kernel)
+
+
+@pytest.mark.parametrize("rows", [128, 512, 1024, 4096])
+def test_a_tile_takes_no_vectors_across_matrices_that_data_picks(rows):
+    def body(x, w, choice):
+        return torch.einsum("td,tfd->tf", x, w[choice])
+
+    case = small(body, (rows, 256), (8, 256, 256), torch.zeros(rows, dtype=torch.int64))
+    (product,) = (kernel for kernel in case.kernels() if kernel.pairwise and kernel.writes[0].value.dtype.is_float)
+    _, schedule = schedule_kernel(product, case.context())
+    assert all(offset.stride(axis) is not None for offset in product.offsets for axis in schedule.vector)

@@ -56,8 +56,9 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
             if is_gathered(offset, vector) and ((others and others <= load.axes) or reads_data(offset)):
                 return True
             is_dot_product = all(any(o.indices[0].stride(axis) is ONE for axis in reduced) for o in operands)
-            if is_gathered(offset, vector) and others and is_dot_product and is_long:
-                return not sizes.at_least(volume(others - load.axes), _FEW_ROWS)
+            is_turned = is_gathered(offset, vector) and others and is_dot_product and is_long
+            if is_turned and not sizes.at_least(volume(others - load.axes), _FEW_ROWS):
+                return True
         return False
 
     is_long = sizes.at_least(volume(reduced), _LONG_SUM)
