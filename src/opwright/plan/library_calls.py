@@ -50,7 +50,8 @@ def calls_convolution(convolution: Convolution, sizes: Sizes, target: Target) ->
     ):
         return False
     if convolution.side == Side.IMAGE:  # a few channels waste its lanes, while our phases and wide windows fill ours
-        is_narrow = set(window.stride) == {ONE} and sizes.at_least(_WIDE_WINDOW, taps)
+        is_compact = len(window.taps) == 1 or (len(window.taps) == 2 and set(window.dilation) == {ONE})
+        is_narrow = set(window.stride) == {ONE} and (sizes.at_least(_WIDE_WINDOW, taps) or not is_compact)
         return fills_blocks or is_narrow or not sizes.at_least(response.shape[-1], _LONG_ROW)
     if convolution.side == Side.WEIGHT:  # our tile needs pairs of vectors of channels, and long rows of pixels to sum
         is_wide = sizes.at_least(window.channels * window.filters, _MANY_PAIRS)
