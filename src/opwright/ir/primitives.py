@@ -226,6 +226,11 @@ def is_infinite(x: Expr) -> Expr:
     return eq(abs(x), np.inf) if x.dtype.is_float else FALSE
 
 
+def zero_if_infinite(top: Expr) -> Expr:
+    """What a softmax takes from its scores, given their maximum. They may all be -inf."""
+    return select(is_infinite(top), 0, top)
+
+
 def sign(x: Expr) -> Expr:
     """-1, 0 or 1, and 0 for NaN."""
     if x.dtype.is_float:

@@ -82,17 +82,14 @@ class Accumulators:
                     build.assign(variable, build.compute(select, wanted, after, before) if wanted else after)
 
     def _multiply_matrices(self, term: MatrixProduct) -> None:
-        scope, values = self._scopes.current, self._values
-        build, known = scope.builder, scope.values
-        with build.when(values.of(term.mask, FIRST)[0]) as inner:
-            scope.builder, scope.values = inner, dict(known)
+        values = self._values
+        with self._scopes.current.branch(values.of(term.mask, FIRST)[0]) as inner:
             for copy in self._scopes.copies(term.axes - {term.half, term.pair}):
                 own = (restrict(copy | more, self.node.axes) for more in self._scopes.copies([term.half, term.pair]))
                 sums = tuple(self._running[each][0][0] for each in own)
                 fragments = tuple(values.of(register, copy)[0] for register in term.registers)
                 for first in range(0, len(fragments), 6):
                     inner.block.append(MultiplyAccumulate(term.instruction, sums, fragments[first : first + 6]))
-            scope.builder, scope.values = build, known
 
     def end_block(self, build: Builder) -> None:
         for copy, totals in self._totals.items():

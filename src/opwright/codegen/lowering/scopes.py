@@ -30,6 +30,15 @@ class Scope:
     values: dict[object, Bundle] = field(default_factory=dict)
     finished: set[Node] = field(default_factory=set)  # reductions and stages whose loops are behind us
 
+    @contextmanager
+    def branch(self, condition: Register, likely: bool = True) -> Iterator[Builder]:
+        """What is lowered meanwhile goes under the condition, and is not available after it."""
+        build, known = self.builder, self.values
+        with build.when(condition, likely) as inner:
+            self.builder, self.values = inner, dict(known)
+            yield inner
+            self.builder, self.values = build, known
+
 
 class Scopes:
     def __init__(self, root: Builder) -> None:

@@ -77,17 +77,14 @@ class Values:
         conditions = self._known(condition, copy) or (yield self._lower(condition, copy))
         usuals = self._known(usual, copy) or (yield self._lower(usual, copy))
         scope, vector = self._scopes.home(expr), self._scopes.vector_of(expr.axes)
-        build, values = scope.builder, scope.values
+        build = scope.builder
         if vector:
             usuals = tuple(build.spread(value, vector.lanes) for value in usuals) * (vector.count // len(usuals))
         results = [build.variable(value) for value in usuals]
-        with build.when(self._any(expr, conditions), likely=not condition.axes) as inner:
-            # What is computed in the branch is not available after it.
-            scope.builder, scope.values = inner, dict(values)
+        with scope.branch(self._any(expr, conditions), likely=not condition.axes) as inner:
             rares = self._known(rare, copy) or (yield self._lower(rare, copy))
             for result, choice in zip(results, across(conditions, rares, usuals), strict=True):
                 inner.assign(result, inner.compute(select, *choice))
-            scope.builder, scope.values = build, values
         return tuple(map(build.fetch, results))
 
     def _check(self, expr: Apply, holds: Bundle, value: Bundle) -> Bundle:

@@ -79,18 +79,14 @@ def _masks_whole_vectors(write: Write, scopes: Scopes) -> bool:
 
 def _write_if_wanted(write: Write, scopes: Scopes, values: Values, target: Target) -> None:
     """On a GPU most of a scatter's updates belong to other work-items, and a branch passes over them."""
-    scope = scopes.current
     for node in local_nodes([write]):
         if isinstance(node, Apply) and node.primitive in CHECKS and node.axes <= scopes.by_axis.keys():
             values.of(node, FIRST)
-    build, known = scope.builder, scope.values
-    with build.when(values.of(write.mask, FIRST)[0]) as inner:
-        scope.builder, scope.values = inner, dict(known)
+    with scopes.current.branch(values.of(write.mask, FIRST)[0]):
         if write.reducer:
             _accumulate(write.changed(mask=TRUE), scopes, values)
         else:
             lower_writes([write.changed(mask=TRUE)], scopes, values, target)
-        scope.builder, scope.values = build, known
 
 
 def _accumulate(write: Write, scopes: Scopes, values: Values) -> None:

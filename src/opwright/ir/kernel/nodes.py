@@ -109,11 +109,6 @@ class SharedTile(Stage):
 class NextTile(SharedTile):
     """Double buffering: each trip of a loop reads one half of it, and meanwhile fills the other for the next."""
 
-    over: tuple[Axis, ...]
-    body: Expr
-    place: Index
-    size: int
-
 
 class MatrixProduct(Expr):
     """As the term of a sum, what a warp's matrix instructions add to one result where `mask` holds.

@@ -15,13 +15,12 @@ from opwright.ir.definitions import (
     Program,
     RuleResult,
     defined,
-    domain_of,
     loads_in,
     local_nodes,
 )
 from opwright.ir.dtypes import BOOL
 from opwright.ir.expressions import Apply, Expr
-from opwright.ir.index import ONE, Axis, Index, total, volume
+from opwright.ir.index import ONE, Index, total, volume
 from opwright.ir.kernel.buckets import COSTLY, REUSE
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.sizes import Sizes
@@ -72,7 +71,7 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
             continue
         region = _widest_region([seed, *region.products], program, sizes) or region
         one_sided = None
-        if not target.has_simd_registers and not _fills_device(region, program, target):
+        if not _fills_device(region, program, target):
             one_sided = _widest_region([seed, *region.products], program, sizes, reduces_rows=False)
         region = one_sided or region
         passed_over.update(region.pairs)
@@ -166,21 +165,15 @@ def _can_block(region: PairRegion, program: Program, sizes: Sizes) -> bool:
 
     if not any(isinstance(root, Define) and root.is_reduction for root in region.roots):
         return False
-    if not all(sizes.at_least(_WIDEST, volume(_own_axes(tensor, region))) for tensor in region.pairs):
+    if not all(sizes.at_least(_WIDEST, volume(region.own_axes(tensor))) for tensor in region.pairs):
         return False
     # What every block of rows reads must be in memory, or cheap.
     cones = postorder(region.operands, lambda t: t.sources if isinstance(t, Define) and not fits(t) else ())
     return all(map(fits, region.earlier)) and all(fits(t) for t in cones if isinstance(t, Define) and t.is_reduction)
 
 
-def _own_axes(tensor: Definition, region: PairRegion) -> list[Axis]:
-    """Those that a block has whole."""
-    labelled = {label.axes.get(tensor) for label in (region.rows, region.columns, *region.batches)}
-    return [axis for axis in domain_of(tensor) if axis not in labelled]
-
-
 def _cost_of_pair(tensors: list[Definition], region: PairRegion) -> Index:
-    return total(volume(_own_axes(tensor, region)) * cost_of_element(tensor) for tensor in tensors)
+    return total(volume(region.own_axes(tensor)) * cost_of_element(tensor) for tensor in tensors)
 
 
 def _repays(removes: Expr, masks: Masks, region: PairRegion, sizes: Sizes) -> bool:
@@ -192,7 +185,7 @@ def _repays(removes: Expr, masks: Masks, region: PairRegion, sizes: Sizes) -> bo
         return False  # it is the padding of a loss, as a rule, and there is little to save
     if not region.products and _streams_pairs(region):
         # Blocks read memory more slowly than rows do, which only a product with a triangle or a band repays.
-        is_product = any(sizes.at_least(volume(_own_axes(root, region)), REUSE) for root in region.roots)
+        is_product = any(sizes.at_least(volume(region.own_axes(root)), REUSE) for root in region.roots)
         return is_product and not loads_in([removes])
     parts = parts_for_each_pair(removes, *sides)
     if not parts:
@@ -218,12 +211,12 @@ def _streams_pairs(region: PairRegion) -> bool:
 
 
 def _is_narrow(region: PairRegion, sizes: Sizes) -> bool:
-    return all(sizes.at_least(_WIDEST, volume(_own_axes(root, region))) for root in region.roots)
+    return all(sizes.at_least(_WIDEST, volume(region.own_axes(root))) for root in region.roots)
 
 
 def _fills_device(region: PairRegion, program: Program, target: Target) -> bool:
     """A GPU does better with two sweeps, one along each side, than with one that leaves half of it idle."""
-    if target.has_simd_registers or all(map(region.is_of_one_row, region.roots)):
+    if target.has_simd_registers or not region.shared:
         return True
     return region.sizes.at_least(region.members * groups_that_fit(region, program, target) * 2, target.cores)
 

@@ -21,13 +21,13 @@ from opwright.ir.expressions import TRUE, Expr, NotNegative, const, operands_of
 from opwright.ir.index import ONE, ZERO, Axis, Index, Least, Shape, axes_of, ceil_div, index, total
 from opwright.ir.kernel.buckets import COSTLY, TASKS_PER_CORE
 from opwright.ir.loops import Counter, Trips, When
-from opwright.ir.primitives import div, mul, select, sub
+from opwright.ir.primitives import div, mul, select, sub, zero_if_infinite
 from opwright.ir.recurrences import with_extent
 from opwright.ir.reductions import MAX, SUM, Reduce, Reducer
 from opwright.plan.cost import WORKING_BYTES, cost_of_element
 from opwright.plan.pairs.classes import BlockClass, block_classes
 from opwright.plan.pairs.masks import Mask, Masks
-from opwright.plan.pairs.online_softmax import Factors, finite, online_sums
+from opwright.plan.pairs.online_softmax import Factors, online_sums
 from opwright.plan.pairs.pieces import PairSlicer, rearranged, rows_last
 from opwright.plan.pairs.region import PairRegion
 from opwright.plan.sweeps.assembly import Array, Assembly, Body, Write, Writes, as_constants, is_worth_fixing
@@ -55,7 +55,7 @@ def in_blocks(
 
 def groups_that_fit(region: PairRegion, program: Program, target: Target) -> int:
     """A power of two that gives a GPU tasks enough, or else the most whose partial results fit the allowance."""
-    shared, sizes, groups = [root for root in region.roots if not region.is_of_one_row(root)], region.sizes, 1
+    shared, sizes, groups = region.shared, region.sizes, 1
     while (
         not any(root in region.rows.dims for root in shared)
         and not sizes.at_least(region.members * groups, target.workers)
@@ -74,8 +74,7 @@ class _PairNest:
         self._removals = removals
         self._sizes, self._assembly = footprint.sizes, Assembly(footprint.sizes)
         self._members = {label: Counter(f"member{n}") for n, label in enumerate(region.batches)}
-        self._shared = [root for root in region.roots if not region.is_of_one_row(root)]
-        self._serial = [label for label in region.batches if any(map(label.is_reduced_by, region.roots))]
+        self._shared, self._serial = region.shared, region.serial
         self._in_groups = footprint.target.has_shared_memory  # a task is a work-group's, and not a thread's
         online = online_sums(region)
         self._online = [] if not self._in_groups and 1 + len(online) < len(region.passes) else online
@@ -176,7 +175,7 @@ class _PairNest:
             piece, combine = slicer.piece(root), _reducer(root).combine
             if root in sums and (top := sums[root].top):
                 scale = self._spread(
-                    top, Define(own[top].shape, exp(own[top].element - finite(tops[top].element))), root
+                    top, Define(own[top].shape, exp(own[top].element - zero_if_infinite(tops[top].element))), root
                 )
                 summed = Define(piece.shape, own[root].element * scale.body + piece.element)
                 writes.append((summed, own[root], _zeros(piece.shape)))
@@ -194,7 +193,7 @@ class _PairNest:
     def _stand_in(self, factors: Factors, tops: Mapping[Definition, Define], slicer: PairSlicer) -> None:
         """The running maximum takes the place of the shift, and 0 or 1 that of each other late value."""
         assert factors.shift and factors.top
-        shift = Define(tops[factors.top].shape, finite(tops[factors.top].element))
+        shift = Define(tops[factors.top].shape, zero_if_infinite(tops[factors.top].element))
         slicer.assume(factors.shift, self._spread(factors.top, shift, factors.shift))
         for tensor in (*factors.less, *factors.times, *factors.over):
             slicer.assume(tensor, Define(self._shape(tensor), const(tensor not in factors.less, tensor.dtype)))

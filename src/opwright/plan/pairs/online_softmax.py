@@ -18,7 +18,7 @@ from opwright.ir.elementary import exp
 from opwright.ir.expressions import TRUE, Apply, Expr
 from opwright.ir.index import ZERO
 from opwright.ir.node import Node
-from opwright.ir.primitives import detach, div, is_infinite, mul, neg, row_major, select, sub
+from opwright.ir.primitives import detach, div, mul, neg, row_major, sub
 from opwright.ir.recurrences import dependents
 from opwright.ir.reductions import MAX, SUM, Reduce
 from opwright.plan.pairs.region import PairRegion
@@ -53,11 +53,6 @@ class _Shifted:
 
 _Form = Factors | _Late | _Shifted | None  # None is any other function of a late value
 _EARLY = Factors()
-
-
-def finite(top: Expr) -> Expr:
-    """What is taken from the scores. A row may have nothing but -inf so far."""
-    return select(is_infinite(top), 0, top)
 
 
 def online_sums(region: PairRegion) -> list[Mapping[Definition, Factors]]:

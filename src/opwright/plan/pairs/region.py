@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from opwright.ir.definitions import Define, Definition, Load, Program, domain_of
-from opwright.ir.index import ONE, Index, axes_of, product, total, volume
+from opwright.ir.index import ONE, Axis, Index, axes_of, product, total, volume
 from opwright.ir.node import postorder
 from opwright.ir.recurrences import dependents
 from opwright.ir.sizes import Sizes
@@ -63,17 +63,22 @@ class PairRegion:
     @property
     def column_bytes(self) -> Index:
         """What its sums read, and add to, for each column."""
-        labels = (self.rows, self.columns, *self.batches)
-        return total(
-            volume(axis for axis in domain_of(tensor) if axis not in {label.axes.get(tensor) for label in labels})
-            * tensor.dtype.size
-            for tensor in (*self.products, *self.roots)
-        )
+        return total(volume(self.own_axes(tensor)) * tensor.dtype.size for tensor in (*self.products, *self.roots))
+
+    @cached_property
+    def shared(self) -> list[Definition]:
+        """The roots that several blocks of rows add to."""
+        return [root for root in self.roots if not self.is_of_one_row(root)]
+
+    @cached_property
+    def serial(self) -> list[Label]:
+        """The batches that a root reduces over."""
+        return [label for label in self.batches if any(map(label.is_reduced_by, self.roots))]
 
     @property
     def members(self) -> Index:
         """How many parts of the batch share no result."""
-        return product(label.extent for label in self.batches if not any(map(label.is_reduced_by, self.roots)))
+        return product(label.extent for label in self.batches if label not in self.serial)
 
     @cached_property
     def passes(self) -> list[list[Definition]]:
@@ -104,6 +109,11 @@ class PairRegion:
         """Those that a block has whole."""
         labelled = {label.dims.get(tensor) for label in (self.rows, self.columns, *self.batches)}
         return [dim for dim, extent in enumerate(tensor.shape) if extent is not ONE and dim not in labelled]
+
+    def own_axes(self, tensor: Definition) -> list[Axis]:
+        """Those of its domain that a block has whole."""
+        labelled = {label.axes.get(tensor) for label in (self.rows, self.columns, *self.batches)}
+        return [axis for axis in domain_of(tensor) if axis not in labelled]
 
     def read_by(self, roots: Sequence[Definition], kept: Container[Definition]) -> list[Definition]:
         """The roots and the pairs under them, down to those that are `kept`."""

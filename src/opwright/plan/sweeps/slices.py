@@ -65,7 +65,9 @@ def _written_out(expr: Expr, time: Axis) -> Expr:
         return select(*choice) if (choice := operands_of(node, where)) else node
 
     for _ in range(_DEEPEST):
-        expr = rewrite([expr], opened, enter=is_local)[expr]
+        if (new := rewrite([expr], opened, enter=is_local)[expr]) is expr:
+            break
+        expr = new
     return expr
 
 

@@ -16,7 +16,7 @@ from opwright.ir.elementary import exp
 from opwright.ir.expressions import Expr, operands_of
 from opwright.ir.index import Axis, Least, ceil_div, index, substitute
 from opwright.ir.kernel.nodes import Kernel, Stage, StageLoad
-from opwright.ir.primitives import div, is_infinite, mul, select, sub
+from opwright.ir.primitives import div, mul, sub, zero_if_infinite
 from opwright.ir.reductions import MAX, SUM, Reduce
 from opwright.ir.sizes import Sizes
 from opwright.schedule.context import ScheduleContext, Scheduled
@@ -43,7 +43,7 @@ def _online_softmax(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> Schedul
         return None
     (axis,) = top.over
     sums = [reduction for reduction in kernel.reductions if axis in reduction.over and reduction is not top]
-    weights = [exp(top.body - shift) for shift in (top, _finite(top))]
+    weights = [exp(top.body - shift) for shift in (top, zero_if_infinite(top))]
     parts = [_weighted(reduction, weights) for reduction in sums]
     if not sums or None in parts or sizes.at_least(_BLOCK, axis.extent):
         return None
@@ -61,7 +61,7 @@ def _online_softmax(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> Schedul
 
     score = StageLoad(Stage((scored,), in_block(top.body, scored)), (index(inner),))
     block_top = Reduce(MAX, (inner,), score)
-    weight: Expr = exp(score - _finite(block_top))
+    weight: Expr = exp(score - zero_if_infinite(block_top))
     if any(not reduction.axes <= top.axes for reduction in sums):  # it is used for each column of the values
         weight = StageLoad(Stage((inner,), weight), (index(inner),))
     replaced: dict[Expr, Expr] = {}
@@ -79,10 +79,6 @@ def _online_softmax(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> Schedul
     order[order.index(axis) : order.index(axis) + 1] = [scored, inner]
     order.insert(len(schedule.grid), block)
     return kernel, replace(schedule, order=tuple(order))
-
-
-def _finite(top: Expr) -> Expr:
-    return select(is_infinite(top), 0, top)
 
 
 def _weighted(reduction: Reduce, weights: list[Expr]) -> tuple[Expr, list[Expr], list[Expr]] | None:

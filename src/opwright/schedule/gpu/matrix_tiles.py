@@ -8,7 +8,7 @@ work-item's number in its warp written 4 g + t, it holds
     of the results         rows g and g + 8, at columns 2 t and 2 t + 1.
 
 Operands are rounded only to TF32, and only where PyTorch's setting allows. Otherwise a float32 operand of a 16-bit one
-is cut into two pieces, which keep at least 16 of its bits.
+is cut into two pieces, which keep about 16 of its bits or more.
 """
 
 from collections.abc import Iterable, Sequence
@@ -184,10 +184,17 @@ def _as_product(term: Expr, sides: Sequence[list[Axis]], reduced: list[Axis], ta
     return _Product(instruction, pieces(left, types[0]), pieces(right, types[1]))
 
 
+def _unmasked(x: Expr) -> tuple[list[Expr], Expr]:
+    """The conditions without which it is zero, and its value where they hold."""
+    masks: list[Expr] = []
+    while (choice := operands_of(x, select)) and is_constant(choice[2], 0):
+        masks, x = [*masks, choice[0]], choice[1]
+    return masks, x
+
+
 def _exact_type(x: Expr) -> DType:
     """A 16-bit type, if the value was widened from one."""
-    while (choice := operands_of(x, select)) and is_constant(choice[2], 0):
-        x = choice[1]
+    _, x = _unmasked(x)
     return next((inner.dtype for inner in operands_of(x, CAST) if inner.dtype in _TYPES.values()), FLOAT32)
 
 
@@ -201,9 +208,7 @@ def _packed(terms: Sequence[Expr], dtype: DType) -> Expr:
 
 def _bits(x: Expr, dtype: DType) -> Expr:
     """A value that was widened is moved as it was read."""
-    masks: list[Expr] = []
-    while (choice := operands_of(x, select)) and is_constant(choice[2], 0):
-        masks, x = [*masks, choice[0]], choice[1]
+    masks, x = _unmasked(x)
     bits = cast(bitcast(cast(x, dtype), UINT16), UINT32)
     for mask in masks:
         bits = select(mask, bits, 0)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from opwright.ir import elementary as el
-from opwright.ir.primitives import eq, is_infinite, select
+from opwright.ir.primitives import eq, select, zero_if_infinite
 from opwright.ir.reductions import MAX, SUM
 from opwright.trace.lowerings.creation.constructors import chosen_dtype
 from opwright.trace.lowerings.elementwise.casts import contiguous, convert, detach, labelled, widened
@@ -36,7 +36,7 @@ lowers("_log_softmax")(lambda x, dim, half_to_float: log_softmax(widened(x) if h
 
 def masked_exponentials(x: Value, dim: int) -> tuple[Value, Value, Value]:
     """exp(x - shift), its sum and the shift. A row that is all -inf has zeros, a sum of 1 and a shift of 0."""
-    shift = reduce(MAX, detach(x), dim, True).map(lambda top: select(is_infinite(top), 0, top))
+    shift = reduce(MAX, detach(x), dim, True).map(zero_if_infinite)
     weights = (x - shift).map(el.exp)
     return weights, reduce(SUM, weights, dim, True).map(lambda a: select(eq(a, 0), 1, a)), shift
 
