@@ -139,7 +139,16 @@ extern "C" int launch(void (*kernel)(void **), unsigned blocks, unsigned count, 
     }
     bool is_new = true;
     do {
-      for (unsigned n = count; n--;) run_until_it_waits(n, is_new);
+      // Each warp runs all the way to the block's next barrier, so that one which is missing shows.
+      for (int first = (count - 1) / 32 * 32; first >= 0; first -= 32) {
+        unsigned end = first + 32 < count ? first + 32 : count;
+        bool starts = is_new;
+        do {
+          for (unsigned n = end; n-- > first;) run_until_it_waits(n, starts);
+          starts = false;
+          for (unsigned n = first; n < end; n++) if (waiting_at[n] != waiting_at[first]) return 2;
+        } while (waiting_at[first] > 1);
+      }
       is_new = false;
       for (unsigned n = 0; n < count; n++) if (waiting_at[n] != waiting_at[0]) return 2;
     } while (waiting_at[0] != DONE);

@@ -6,6 +6,8 @@ Shared code asks for a capability, and never for the kind of device.
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 
+from opwright.matrix_instructions import ON_CPUS, ON_CUDA, MatrixInstruction
+
 _NEST_ITEMS = (64, 256)  # the squares that a tile may have
 
 
@@ -21,14 +23,6 @@ class Library(Enum):
     BLAS = auto()
     CONVOLUTIONS = auto()  # oneDNN
     CUDNN = auto()
-
-
-class MatrixInstruction(StrEnum):
-    """The values name the self-test's cases, and so are stored in its verdicts."""
-
-    FLOAT16 = "mma: float16"
-    BFLOAT16 = "mma: bfloat16"
-    TF32 = "mma: tf32"
 
 
 @dataclass(frozen=True)
@@ -128,6 +122,11 @@ class Target:
 
     # Instructions
 
+    def with_its_instructions(self) -> "Target":
+        """A CPU with the matrix instructions that its features and its vectors allow."""
+        own = (each for each in ON_CPUS if self.features >= set(each.features) and 4 * each.lanes == self.vector_bytes)
+        return replace(self, matrix_instructions=frozenset(own))
+
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
@@ -198,5 +197,5 @@ ANY_CUDA_GPU = Target(
     Language.CUDA,
     WorkGroups(1024, 48 << 10, 32),
     libraries=frozenset([Library.BLAS, Library.CUDNN]),
-    matrix_instructions=frozenset(MatrixInstruction),
+    matrix_instructions=frozenset(ON_CUDA),
 )

@@ -20,6 +20,7 @@ from opwright.errors import OpwrightError
 NAMES = {
     "empty_strided": "_C._dynamo.guards._empty_strided_cpu",
     "tensor_guards": "_C._dynamo.guards.TensorGuards",
+    "allow_amx": "cpu._init_amx",
     "wrapper_subclass": "Tensor._make_wrapper_subclass",
     "function_base": "_C._FunctionBase",
     "function_mode_enabled": "_C._is_torch_function_mode_enabled",
@@ -81,6 +82,7 @@ CUDA_NAMES: dict[str, tuple[str, Any]] = {
 _SLOWER: dict[str, Any] = {
     "empty_strided": lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
     "tensor_guards": lambda *tensors, **sizes: SimpleNamespace(check=lambda *given: False),
+    "allow_amx": lambda: False,
     "storage_users": lambda handle: sys.maxsize,
 }
 _TAKES_OBJECTS = bool(torch.__version__ >= "2.13")

@@ -2,13 +2,15 @@
 
 import os
 import time
+from dataclasses import replace
 
 import torch
 
 from opwright.backends.selection import subject_of
-from opwright.backends.verdicts import has_passed
+from opwright.backends.verdicts import proven
 from opwright.cli.selftest.benchmarks import Benchmark
 from opwright.cli.selftest.cases import Case
+from opwright.matrix_instructions import MMA_TF32
 
 
 def ones(*scale):
@@ -29,8 +31,8 @@ def is_wrong_when_compiled(x):
 
 
 def needs_the_first_and_not_the_second():
-    subject = subject_of(torch.device("cpu"))
-    assert has_passed(subject, "sound instruction") and not has_passed(subject, "faulty instruction")
+    sound, faulty = (replace(MMA_TF32, name=f"{kind} instruction") for kind in ("sound", "faulty"))
+    assert proven([sound, faulty], lambda: subject_of(torch.device("cpu"))) == {sound}
     return ones()
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,10 +13,11 @@ import opwright as ow
 from opwright.backends import verdicts
 from opwright.backends.cuda import nvrtc, readiness
 from opwright.backends.selection import has_back_end, subject_of, why_not
-from opwright.backends.verdicts import Subject, Verdict, has_passed, remember, verdict_on
+from opwright.backends.verdicts import Subject, Verdict, proven, remember, verdict_on
 from opwright.cli import main
 from opwright.cli.selftest import session
 from opwright.cli.selftest.jobs import Outcome, Status
+from opwright.matrix_instructions import MMA_TF32
 
 GPU = torch.device("cuda", 0)
 PASS = Verdict(True, frozenset(["map: float32"]))
@@ -24,6 +26,10 @@ PASS = Verdict(True, frozenset(["map: float32"]))
 def restart():
     readiness._mismatch.cache_clear()
     readiness._lack_of_proof.cache_clear()
+
+
+def has_passed(subject, case):
+    return bool(proven([replace(MMA_TF32, name=case)], lambda: subject))
 
 
 @pytest.fixture

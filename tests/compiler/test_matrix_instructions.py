@@ -1,5 +1,6 @@
 """Tiles that use `mma.sync`: their source on a model of the instruction, and their machine code for a real GPU."""
 
+import itertools
 import re
 import shutil
 from dataclasses import replace
@@ -9,16 +10,22 @@ import torch
 from graph.programs import evaluate
 from language import test_attention_variants as variants
 from oracle import assert_conforms, formula
+from small_programs import small
 from torch import bfloat16, float16, float32
 
 import opwright as ow
 from opwright.backends.cuda import nvrtc
 from opwright.backends.cuda.launch import Cuda
+from opwright.cli.selftest import cases
 from opwright.cli.selftest.cases import CASES
 from opwright.cli.selftest.jobs import Status
 from opwright.compiler import launcher
 from opwright.graph.running import routines
-from opwright.target import ANY_CUDA_GPU, MatrixInstruction
+from opwright.ir.kernel.nodes import SharedTile, StageLoad
+from opwright.matrix_instructions import ON_CUDA
+from opwright.ops import explain
+from opwright.schedule.pipeline import schedule_kernel
+from opwright.target import ANY_CUDA_GPU
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.skipif(not shutil.which("g++"), reason="the emulation needs g++")]
 
@@ -113,6 +120,70 @@ def test_attention_uses_them_unless_its_gradient_looks_for_ties(used, name, type
     assert used == types
 
 
+def _sweeps(body, *tensors):
+    """The source of each kernel that loops around matrix instructions."""
+    kernels = ow.op(body).source(*tensors, target="cuda").split("__global__")[1:]
+    return [kernel for kernel in kernels if "mma_" in kernel and "private0" in kernel]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("width", [24, 64, 80, 128])
+def test_attention_keeps_its_weights_in_registers(width):
+    forward, *backward = _sweeps(variants.causal, *torch.empty(3, 2, 128, 2048, width, dtype=bfloat16, device="meta"))
+    assert re.findall(r"__shared__ \S+ (\w+)", forward) == ["unsigned"] and "scratch" not in forward
+    between = forward[forward.index("mma_") : forward.rindex("mma_")]
+    assert between.count("__syncthreads") == 2  # before and after the values are filled
+    assert backward
+
+
+_IN_FLOAT32 = ("alibi", "added_from_where", "added_from_triu")  # they add a float32 to the scores
+_SLOW = [(name, 32, 48, float32 if name in _IN_FLOAT32 else bfloat16) for name in variants.CASES]
+_SLOW += [("causal", 128, 8, float16), ("window", 72, 96, float32)]
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "value_width", "dtype"),
+    [
+        pytest.param("prefix", 24, 16, bfloat16, marks=pytest.mark.thorough),
+        pytest.param("documents", 16, 40, float16, marks=pytest.mark.thorough),
+        pytest.param("soft_cap", 32, 16, float32, marks=pytest.mark.thorough),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in _SLOW),
+    ],
+)
+def test_attention_in_registers_is_pytorchs(used, matmul, monkeypatch, name, width, value_width, dtype):
+    for constant, size in {"WIDTH": width, "VALUE_WIDTH": value_width}.items():
+        monkeypatch.setattr(variants, constant, size)
+    body, reference, make = variants.CASES[name]
+    arguments = [x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for x in make()]
+    expected = variants.results_and_gradients(reference, arguments, torch.float64)
+    matmul.fp32_precision = "tf32" if dtype is float32 else "ieee"
+    error = 2**-7 if dtype is bfloat16 else 2**-8 if dtype is float32 else 2**-10
+    for found, wanted in zip(variants.results_and_gradients(ow.op(body), arguments, dtype), expected, strict=True):
+        most = wanted.nan_to_num(0, 0, 0).abs().max().item()
+        torch.testing.assert_close(found.double(), wanted, rtol=0, atol=2 * error * most, equal_nan=True)
+    assert bool(used) != name.startswith(("softmax_by_hand", "masked_maximum", "one_query"))
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, float32])
+@pytest.mark.parametrize("text", ["x @ y", "x.mT @ y.mT"])
+def test_a_tile_moves_wide_runs_and_no_two_work_items_meet_at_one_bank(text, dtype):
+    """Shared memory has 32 banks of one word, so it serves eight work-items' runs of four words at once."""
+    target = replace(ANY_CUDA_GPU, libraries=frozenset(), allows_tf32=True)
+    case = small(formula(text), *torch.empty(2, 4096, 4096, dtype=dtype, device="meta"), target=target)
+    kernel, schedule = schedule_kernel(case.kernels()[0], case.context())
+    in_memory = {access.offset: access.length * access.buffer.dtype.size for access in schedule.wide if access.buffer}
+    assert in_memory.keys() == set(kernel.offsets) and min(in_memory.values()) >= 8
+    shared = {access.offset: access.length for access in schedule.wide if access.buffer is None}
+    places = {node.place for node in kernel.nodes if isinstance(node, SharedTile)}
+    places |= {node.indices[0] for node in kernel.nodes if isinstance(node, StageLoad)}
+    assert shared == dict.fromkeys(places, 4)
+    *_, g, t = schedule.items
+    for place, first in itertools.product(places, range(0, 32, 8)):
+        others = dict.fromkeys(place.axes, 1)
+        runs = {place.evaluate(others | {g: n // 4, t: n % 4}) % 32 // 4 for n in range(first, first + 8)}
+        assert len(runs) == 8
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("body", [variants.softmax_by_hand, lambda q, k, v: (q @ k.mT).amax(-1)])
 @pytest.mark.parametrize("used", [{"cores": 132}], indirect=True)
@@ -124,17 +195,19 @@ def test_ties_are_found_where_only_one_of_forward_and_backward_is_in_blocks(used
         torch.testing.assert_close(found.double(), wanted, rtol=0, atol=wanted.abs().max().item() / 100)
 
 
-@pytest.mark.parametrize("used", [{"matrix_instructions": frozenset([MatrixInstruction.FLOAT16])}], indirect=True)
+@pytest.mark.parametrize("used", [{"matrix_instructions": frozenset(ON_CUDA[1:2])}], indirect=True)
 def test_an_instruction_that_has_not_passed_is_not_launched(used):
     x = torch.randint(4, (20, 20)).bfloat16()
     assert ow.op(torch.matmul)(x, x).equal(x @ x) and not used
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("instruction", "kind"), [*zip(MatrixInstruction, ["f16", "bf16", "tf32"], strict=True)])
-def test_the_self_test_of_an_instruction_runs_it(used, instruction, kind):
-    (case,) = (case for case in CASES if case.name == instruction)
-    assert case.run(torch.device("cpu")).status is Status.PASSED and kind in used
+@pytest.mark.parametrize(("instruction", "kind"), [*zip(ON_CUDA, ["tf32", "f16", "bf16"], strict=True)])
+def test_the_self_test_of_an_instruction_runs_it(used, instruction, kind, monkeypatch):
+    for module in cases, explain:
+        monkeypatch.setattr(module, "back_end_for", launcher.back_end_for)
+    (case,) = (case for case in CASES if case.name == instruction.name)
+    assert case.run(torch.device("cpu")).status is Status.PASSED and used == {kind}
 
 
 @pytest.mark.thorough

@@ -79,7 +79,7 @@ from dataclasses import replace
 from opwright.backends.cpu import detection
 from oracle import assert_conforms, formula
 
-nehalem = replace(detection.host_target(), cpu="x86-64-v2", features=frozenset())
+nehalem = replace(detection.host_target(), cpu="x86-64-v2", features=frozenset()).with_its_instructions()
 detection.host_target = lambda: nehalem
 halves = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16)
 ties = (halves[1:].float() + halves[:-1].float()) / 2
@@ -92,7 +92,7 @@ for got, exact in zip(ow.op(lambda h, f: (h.float(), f.half()))(halves, floats),
     torch.testing.assert_close(got, exact, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(got.signbit() & ~got.isnan(), exact.signbit() & ~exact.isnan())
 assert_conforms(formula("(x @ y).softmax(-1), torch.where(x > 0, x, y.T).amax(0)"), *torch.randn(2, 37, 37).half())
-assert ow.backends.cpu.launch.Cpu().target is nehalem
+assert ow.backends.cpu.launch.Cpu().target == nehalem
 """
     run(program)
 

@@ -425,6 +425,14 @@ def test_results_and_gradients_are_pytorchs(name):
     assert_near(results_and_gradients(ow.op(body), arguments, torch.float32), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.thorough)])
+def test_a_mask_of_16_bit_floats_is_added(dtype):
+    body, _, make = CASES["added_from_a_float_tensor"]
+    arguments = [x.to(dtype) for x in make()]
+    expected = body(*(x.double() for x in arguments))
+    torch.testing.assert_close(ow.op(body)(*arguments), expected.to(dtype), rtol=0.01, atol=1e-4)
+
+
 @pytest.mark.slow
 def test_empty_rows_of_a_softmax_are_nan_and_leave_the_others_alone():
     def body(q, k, v):

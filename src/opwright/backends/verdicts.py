@@ -8,13 +8,14 @@ A file that cannot be read counts as no verdict, and the next self-test replaces
 import hashlib
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 
 from opwright import config, host
 from opwright.errors import OpwrightError
+from opwright.matrix_instructions import MatrixInstruction
 from opwright.runtime import sources
 
 _FORMAT = 1
@@ -64,9 +65,13 @@ class _Trial:
 _TRIAL = _Trial()
 
 
-def has_passed(subject: Subject, case: str) -> bool:
-    """Whether what the named case proves may be used."""
-    return case in verdict_on(subject).passed if _TRIAL.failed is None else case not in _TRIAL.failed
+def proven(instructions: Collection[MatrixInstruction], subject: Callable[[], Subject]) -> frozenset[MatrixInstruction]:
+    """Those that may be launched. Naming the subject takes some milliseconds, so it is left until it matters."""
+    if _TRIAL.failed is not None:
+        return frozenset(each for each in instructions if each.name not in _TRIAL.failed)
+    may_matter = not all(each.is_proven for each in instructions) and os.path.isdir(config.selftest_directory())
+    passed = verdict_on(subject()).passed if may_matter else ()
+    return frozenset(each for each in instructions if each.is_proven or each.name in passed)
 
 
 def presume_passes(failed: Collection[str]) -> None:

@@ -7,7 +7,7 @@ from argparse import ArgumentTypeError, Namespace
 import torch
 
 from opwright import config
-from opwright.backends.cpu.detection import host_target
+from opwright.backends.cpu.detection import host_target, launching_target
 from opwright.backends.opencl import devices, drivers
 from opwright.backends.selection import has_back_end, why_not
 from opwright.errors import OpwrightError
@@ -19,9 +19,15 @@ def command(options: Namespace) -> str:
     gpus = (f"{_describe_gpu(n)}\n" for n in range(torch.cuda.device_count()))
     return (
         f"cpu  {target.cpu} ({target.triple}), {target.registers} vector registers of {8 * target.vector_bytes} bits, "
-        f"{threads} thread{'s' * (threads != 1)}\n{''.join(gpus)}\n{_opencl()}\n\n"
+        f"{threads} thread{'s' * (threads != 1)}\n{_instructions()}{''.join(gpus)}\n{_opencl()}\n\n"
         f"Compiled kernels are kept in {config.cache_directory()}"
     )
+
+
+def _instructions() -> str:
+    has, may_launch = host_target().matrix_instructions, launching_target().matrix_instructions
+    kinds = {"matrix instructions": may_launch, "off until `opwright selftest` has passed them": has - may_launch}
+    return "".join(f"     {title}: {', '.join(sorted(map(str, own)))}\n" for title, own in kinds.items() if own)
 
 
 def _describe_gpu(index: int) -> str:

@@ -1,5 +1,6 @@
 """Planning, scheduling and generating the kernels of a program, for a class of calls."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from opwright.compiler.kernels import CompiledKernel, CompiledNest, CompiledStep, counted_by_launcher
@@ -21,8 +22,9 @@ from opwright.plan.planner import plan
 from opwright.plan.record import Plan, Step
 from opwright.runtime.launch_plan import LaunchPlan
 from opwright.runtime.launch_plan import Step as LaunchStep
-from opwright.schedule.context import ScheduleContext
+from opwright.schedule.context import ScheduleContext, Scheduled
 from opwright.schedule.cpu.prefetching import lines_ahead
+from opwright.schedule.gpu.warp_rows import schedule_in_registers
 from opwright.schedule.passes.normalise import normalise
 from opwright.schedule.pipeline import schedule_kernel
 from opwright.target import Target
@@ -78,14 +80,17 @@ def compile_program(program: Program, layout: CallLayout, sizes: Sizes, target: 
     planned = plan(program, layout, sizes, target)
     splits: dict[Size, Index] = {}
 
-    def compiled(step: Step, target: Target, counters: tuple[Counter, ...]) -> CompiledStep:
-        """`counters` are those of the launcher's loops around the step."""
+    def compiled(
+        step: Step, context: ScheduleContext, counters: tuple[Counter, ...], ready: Mapping[Kernel, Scheduled]
+    ) -> CompiledStep:
+        """`counters` are those of the launcher's loops around the step. The `ready` kernels are scheduled already."""
+        target = context.target
         if isinstance(step, OpaqueStep):
             return step
         if isinstance(step, Trips):
             inner = counters if target.is_inside_kernel else (*counters, step.counter)
-            each = target if target.is_inside_kernel else target.without_libraries
-            parts = tuple(compiled(part, each, inner) for part in step.body)
+            each = context if target.is_inside_kernel else replace(context, target=target.without_libraries)
+            parts = tuple(compiled(part, each, inner, ready) for part in step.body)
             prefetches = target.is_inside_kernel and target.has_simd_registers
             own = [part for part in step.body if isinstance(part, Kernel) and prefetches]
             ahead = lines_ahead((kernel.rewritten(splits) for kernel in own), step.counter, sizes)
@@ -93,14 +98,15 @@ def compile_program(program: Program, layout: CallLayout, sizes: Sizes, target: 
             return replace(step, body=(*known, *parts))
         if isinstance(step, KernelNest):
             instructions = frozenset() if step.needs_same_bits else target.matrix_instructions
-            each = replace(target.inside_kernel, matrix_instructions=instructions)
-            body = tuple(compiled(part, each, counters) for part in step.body)
-            return CompiledNest(replace(step, body=body, own=tuple(map(with_splits, step.own))), step.slots, target)
-        kernel = normalise(step.rewritten(splits) if splits else step, sizes, target)
+            inside = replace(target.inside_kernel, matrix_instructions=instructions)
+            nest, each, ready = schedule_in_registers(step, replace(context, target=inside, trips=step.trips))
+            body = tuple(compiled(part, each, counters, ready) for part in step.body)
+            return CompiledNest(replace(nest, body=body, own=tuple(map(with_splits, nest.own))), step.slots, target)
+        kernel = step if step in ready else normalise(step.rewritten(splits) if splits else step, sizes, target)
         if target.calls_blas and (gemm := as_gemm(kernel, sizes)):
             return gemm
         decisions = policy.decisions(kernel, sizes, target)
-        kernel, schedule = schedule_kernel(kernel, ScheduleContext(sizes, target, planned.scratch_elements, decisions))
+        kernel, schedule = ready.get(step) or schedule_kernel(kernel, replace(context, choose=decisions))
         if kernel.summed and kernel.split_count:
             splits[kernel.split_count] = schedule.splits
         return CompiledKernel(
@@ -111,7 +117,10 @@ def compile_program(program: Program, layout: CallLayout, sizes: Sizes, target: 
         return replace(tensor, shape=replaced(tensor.shape, splits))
 
     outside = replace(target, matrix_instructions=frozenset()) if planned.needs_same_bits else target
-    steps = [compiled(step, target if isinstance(step, KernelNest) else outside, ()) for step in planned.steps]
+    for_nests, for_others = (ScheduleContext(sizes, own, planned.scratch_elements) for own in (target, outside))
+    steps = [
+        compiled(step, for_nests if isinstance(step, KernelNest) else for_others, (), {}) for step in planned.steps
+    ]
     temporaries = tuple(map(with_splits, planned.temporaries))
     executable = Executable(program, planned.outputs, temporaries, tuple(steps), planned)
     if (limit := program.memory.limit) is not None and not sizes.at_least(

@@ -18,13 +18,14 @@ from opwright.ir.kernel.nodes import Buffer, Kernel
 from opwright.ir.kernel.steps import KernelNest, OpaqueStep
 from opwright.ir.kernel.traits import work_of
 from opwright.ir.loops import Counter, Trips, leaves, repeated_leaves, tests_in
-from opwright.ir.node import replaced, rewrite
+from opwright.ir.node import rewrite
 from opwright.ir.primitives import cast
+from opwright.matrix_instructions import MMA_TF32
 from opwright.runtime.launch_plan import BufferUse, KernelLaunch
 from opwright.schedule.context import Scheduled
 from opwright.schedule.cpu.prefetching import Lines
 from opwright.schedule.record import Schedule, Strategy
-from opwright.target import Language, MatrixInstruction, Target
+from opwright.target import Language, Target
 
 
 @dataclass(eq=False)
@@ -94,7 +95,7 @@ def counted_by_launcher(kernel: Kernel, schedule: Schedule, counters: Sequence[C
     given = {c: Lookup.build(cast(Scalar(n - len(counters)), INT64)) for n, c in enumerate(counters)}
     if not given:
         return kernel, schedule
-    return kernel.rewritten(given), replace(schedule, aligned=frozenset(replaced(schedule.aligned, given)))
+    return kernel.rewritten(given), schedule.with_sizes(given)
 
 
 def _launch(
@@ -114,9 +115,6 @@ def _launch(
         work,
         function.items,
         next(scratch, None),
-        any(part.schedule.aligned for part in parts),
-        any(
-            p.schedule.strategy is Strategy.TILE and MatrixInstruction.TF32 in p.target.matrix_instructions
-            for p in parts
-        ),
+        any(part.schedule.aligned or part.schedule.wide for part in parts),
+        any(p.schedule.strategy is Strategy.TILE and MMA_TF32 in p.target.matrix_instructions for p in parts),
     )

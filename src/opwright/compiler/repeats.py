@@ -82,7 +82,7 @@ def _moved(launch: KernelLaunch, old: _Arguments, new: _Arguments) -> KernelLaun
 def _rewritten(nodes: list[Node], old: _Arguments, new: _Arguments) -> dict[Any, Any]:
     slots = dict(zip(old.slots, new.slots, strict=True))
     given = {a: index(b) if isinstance(b, Size) else b for a, b in zip(old.symbols, new.symbols, strict=True)}
-    return rewrite(nodes, lambda _, n: Buffer(slots[n.slot], *n.fields[1:]) if isinstance(n, Buffer) else n, given)
+    return rewrite(nodes, lambda _, n: type(n)(slots[n.slot], *n.fields[1:]) if isinstance(n, Buffer) else n, given)
 
 
 def _renamed(record: Any, old: _Arguments, new: _Arguments) -> Hashable:

@@ -89,9 +89,14 @@ def leaves(steps: Iterable[Any]) -> Iterator[Any]:
     return (step for step, _ in repeated_leaves(steps))
 
 
-def tests_in(steps: Iterable[Any]) -> list[When[Any]]:
+def loops_in(steps: Iterable[Any]) -> list[Trips[Any]]:
+    """At any depth."""
     loops = [step for step in steps if isinstance(step, Trips)]
-    return [loop for loop in loops if isinstance(loop, When)] + [t for loop in loops for t in tests_in(loop.body)]
+    return loops + [inner for loop in loops for inner in loops_in(loop.body)]
+
+
+def tests_in(steps: Iterable[Any]) -> list[When[Any]]:
+    return [loop for loop in loops_in(steps) if isinstance(loop, When)]
 
 
 def repeated_leaves(steps: Iterable[Any], times: Index = ONE) -> Iterator[tuple[Any, Index]]:

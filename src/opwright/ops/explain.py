@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from opwright.backends.cpu import jit
 from opwright.backends.cpu.detection import host_target
@@ -15,7 +18,7 @@ from opwright.compiler.workload import allocated_bytes
 from opwright.errors import OpwrightError
 from opwright.ir.definitions import Define
 from opwright.ir.index import ONE, capacity
-from opwright.ir.kernel.nodes import SharedTile, Stage
+from opwright.ir.kernel.nodes import MatrixProduct, PaddedStage, SharedTile, Stage
 from opwright.ir.kernel.steps import Strided
 from opwright.ir.loops import Trips, When, leaves
 from opwright.ir.printer import format_program
@@ -34,7 +37,7 @@ from opwright.trace.body import Body
 
 def explain(name: str, body: Body, call: ResolvedCall) -> str:
     device = call.settings.device
-    target = host_target() if device.type in ("cpu", "meta") else back_end_for(device).target
+    target = back_end_for(torch.device("cpu") if device.type == "meta" else device).target
     report = Report(body, call, target)
     traits = (
         f"up to {target.work_groups.items} work-items a group"
@@ -54,7 +57,10 @@ def explain(name: str, body: Body, call: ResolvedCall) -> str:
 
 
 def source(body: Body, call: ResolvedCall, language: str) -> str:
-    """For the tensors' own device if it speaks that language, and otherwise for a typical one."""
+    """For the tensors' own device if it speaks that language, and otherwise for a typical one.
+
+    It shows matrix instructions even before the self-test has let them be launched.
+    """
     targets = {"cpu": host_target(), "asm": host_target(), "opencl": ANY_OPENCL_GPU, "cuda": ANY_CUDA_GPU}
     if language not in targets:
         raise OpwrightError(
@@ -63,7 +69,7 @@ def source(body: Body, call: ResolvedCall, language: str) -> str:
         )
     target, device = targets[language], call.settings.device
     if (device.type, language) in (("ocl", "opencl"), ("cuda", "cuda")):
-        target = back_end_for(device).target
+        target = replace(back_end_for(device).target, matrix_instructions=target.matrix_instructions)
     with COMPILING:
         passes = Report(body, call, target).passes
         titled = {
@@ -191,7 +197,9 @@ def _schedule(compiled: CompiledKernel, values: SizeValues) -> list[str]:
         if isinstance(stage, SharedTile):
             lines.append(f"staged for each work-group: {stage.body.dtype}[{stage.size}]")
             continue
-        extents = [capacity(axis).evaluate(values) for axis in stage.over]
+        shape = stage.shape if isinstance(stage, PaddedStage) else map(capacity, stage.over)
+        extents = [extent.evaluate(values) for extent in shape]
         extents += [schedule.step(axis) for axis in schedule.sorted(stage.axes) if schedule.step(axis) > 1]
         lines.append(f"staged for each thread: {stage.body.dtype}{extents}")
-    return lines
+    instructions = dict.fromkeys(node.instruction for node in kernel.nodes if isinstance(node, MatrixProduct))
+    return [*lines, *(f"matrix instruction {instruction}" for instruction in instructions)]

@@ -18,9 +18,11 @@ from opwright.ir.definitions import (
     idle_lookups,
     local_nodes,
 )
+from opwright.ir.dtypes import BOOL
 from opwright.ir.expressions import TRUE, Apply, operands_of
 from opwright.ir.index import ONE, ZERO, Index, axes_of, volume
 from opwright.ir.kernel.buckets import COSTLY, LONGEST_KERNEL, TINY
+from opwright.ir.kernel.products import fits_in
 from opwright.ir.loops import LoopResult
 from opwright.ir.node import postorder
 from opwright.ir.primitives import row_major
@@ -63,7 +65,7 @@ def stored_definitions(program: Program, never_read: set[Definition], sizes: Siz
     for_blas = _products_and_factors(program, sizes) if target.calls_blas else set()
     much_work = _LITTLE_WORK if target.is_inside_kernel else _MUCH_WORK
     spares = target.has_shared_memory and program.memory.limit is None
-    wanted_in_memory = for_blas if target.has_shared_memory else _broadcast_operands(program, sizes)
+    wanted_in_memory = for_blas if target.has_shared_memory else _broadcast_operands(program, sizes, target)
     for tensor in reversed(program.definitions):
         if tensor in outputs or isinstance(tensor, Scan | Scatter | Opaque):
             store = not isinstance(tensor, Input)
@@ -72,7 +74,9 @@ def stored_definitions(program: Program, never_read: set[Definition], sizes: Siz
             cost = COSTLY if tensor in wanted_in_memory and 0 < costs[tensor] < COSTLY else costs[tensor]
             useful = is_long or tensor in cuts or _saves_work(tensor, cost, uses[tensor], evaluations, much_work, sizes)
             # A store and a load in the first cache cost no more than two operations, and nothing if the readers fuse.
-            useful |= target.is_inside_kernel and cost > 1 and len(uses[tensor]) > 1 and tensor.numel is not ONE
+            # But a GPU keeps a condition in a predicate register, and would have to convert it both ways.
+            is_near = target.is_inside_kernel and (tensor.dtype is not BOOL or target.has_simd_registers)
+            useful |= is_near and cost > 1 and len(uses[tensor]) > 1 and tensor.numel is not ONE
             is_spared = tensor in for_blas and spares and sizes.at_least(_MOST_FOR_BLAS, tensor.numel)
             is_spared |= isinstance(tensor, Workspace)
             store = useful and (is_spared or sizes.at_least(program.memory.allowance, tensor.numel))
@@ -133,8 +137,11 @@ def _products_and_factors(program: Program, sizes: Sizes) -> set[Definition]:
     return found
 
 
-def _broadcast_operands(program: Program, sizes: Sizes) -> set[Definition]:
-    """A tile broadcasts these from memory for nothing, but would do any arithmetic on them one scalar at a time."""
+def _broadcast_operands(program: Program, sizes: Sizes, target: Target) -> set[Definition]:
+    """A tile broadcasts these from memory for nothing, but would do any arithmetic on them one scalar at a time.
+
+    A matrix instruction wants them as they were before they were widened.
+    """
     found: set[Definition] = set()
     for tensor in reversed(program.definitions):
         if tensor in found and isinstance(tensor, Define) and isinstance(tensor.body, Load):
@@ -148,7 +155,8 @@ def _broadcast_operands(program: Program, sizes: Sizes) -> set[Definition]:
             ]
             if sources and sizes.at_least(across.extent, _WIDE_TILE):
                 found.update(sources)
-    return found
+    kinds = {kind for each in target.matrix_instructions for kind in (each.left, each.right)}
+    return {t for t in found if not (isinstance(t, Define) and any(fits_in(t.body, kind) for kind in kinds))}
 
 
 def _saves_work(

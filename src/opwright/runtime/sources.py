@@ -11,7 +11,7 @@ _COMPILER = ("ir", "autodiff", "plan", "schedule", "codegen", "runtime", "backen
 
 
 def _stamps() -> dict[str, tuple[int, int]]:
-    paths = [str(_ROOT / "target.py")]
+    paths = [str(_ROOT / name) for name in ("matrix_instructions.py", "target.py")]
     for package in _COMPILER:
         for folder, inner, names in os.walk(_ROOT / package):
             inner[:] = set(inner) - {"__pycache__"}

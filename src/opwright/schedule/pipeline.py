@@ -4,8 +4,10 @@ from opwright.ir.kernel.nodes import Kernel
 from opwright.schedule.context import Pass, ScheduleContext, Scheduled
 from opwright.schedule.cpu import blocking, split_reductions, staging, unrolling
 from opwright.schedule.cpu import strategies as cpu_strategies
+from opwright.schedule.cpu.dot_products import use_dot_products
 from opwright.schedule.cpu.online_softmax import stage_rows
 from opwright.schedule.cpu.scatter_strips import widen_strips
+from opwright.schedule.cpu.tile_registers import block_for_tile_registers
 from opwright.schedule.gpu import addressing, owners
 from opwright.schedule.gpu import strategies as gpu_strategies
 from opwright.schedule.passes.accumulation import block_sums, widen_positions
@@ -19,6 +21,8 @@ SIMD_PASSES: tuple[Pass, ...] = (
     unrolling.apply_choices,
     widen_strips,
     split_reductions.split_range,
+    use_dot_products,
+    block_for_tile_registers,
     blocking.block_for_caches,
     end_loops_at_counts,
     staging.pack_tables,

@@ -4,10 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
+from typing import Any
 
 from opwright.ir.dtypes import INT64, DType
+from opwright.ir.expressions import Expr
 from opwright.ir.index import ONE, Axis, Index
-from opwright.ir.kernel.nodes import Kernel
+from opwright.ir.kernel.nodes import Buffer, Kernel
+from opwright.ir.node import Node, replaced
 
 
 class Strategy(Enum):
@@ -34,6 +37,20 @@ class SumBlock:
     wide: bool  # the second accumulator is float64
 
 
+class WideAccess(Node):
+    """One of `length` neighbouring elements, which a work-item moves as one.
+
+    `start` is aligned to that length, and the rest of the `offset` is a constant once the code is unrolled.
+    """
+
+    buffer: Buffer | None  # or else any tile in shared memory
+    offset: Index
+    mask: Expr
+    is_write: bool
+    start: Index
+    length: int
+
+
 @dataclass(frozen=True)
 class Schedule:
     strategy: Strategy
@@ -54,7 +71,9 @@ class Schedule:
     items: tuple[Axis, ...] = ()  # they number a group's work-items
     held: tuple[Axis, ...] = ()  # each work-item has all their points in registers
     aligned: frozenset[Index] = frozenset()  # the offsets of vectors that can be moved whole
+    wide: frozenset[WideAccess] = frozenset()
     index_type: DType = INT64
+    is_rough: bool = False  # its values are on their way to or from a matrix instruction, which keeps 16 bits
     loads_early: bool = False  # before any branch or barrier, across which the driver's compiler moves none
     serial_unroll: int = 1  # asked of the driver's compiler, for short innermost loops
 
@@ -72,6 +91,12 @@ class Schedule:
 
     def sorted(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
         return tuple(sorted(axes, key=self.order.index))
+
+    def with_sizes(self, given: Mapping[Any, Index]) -> "Schedule":
+        """For its kernel with the same sizes replaced."""
+        return replace(
+            self, aligned=frozenset(replaced(self.aligned, given)), wide=frozenset(replaced(self.wide, given))
+        )
 
     def renamed(self, old: Axis, new: Axis) -> "Schedule":
         def follow(axis: Axis) -> Axis:

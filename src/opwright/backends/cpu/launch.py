@@ -17,7 +17,7 @@ from opwright.runtime.launch_plan import KernelLaunch
 
 class Cpu(BackEnd):
     def __init__(self) -> None:
-        self.target = detection.host_target()
+        self.target = detection.launching_target()
 
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> Any:
         return memory.allocator(shape, strides, dtype)

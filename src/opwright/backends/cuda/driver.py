@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from opwright.backends.cuda import nvrtc, readiness
-from opwright.backends.verdicts import has_passed
-from opwright.target import ANY_CUDA_GPU, Library, MatrixInstruction
+from opwright.backends.verdicts import proven
+from opwright.matrix_instructions import ON_CUDA
+from opwright.target import ANY_CUDA_GPU, Library
 from opwright.torch_internals import for_cuda
 
 # The same on every GPU from compute capability 7.0, with any driver that PyTorch supports.
@@ -23,13 +24,12 @@ class Gpu:
 
         properties = torch.cuda.get_device_properties(index)
         self.index = index
-        proven = (each for each in MatrixInstruction if has_passed(readiness.subject(index), each))
         self.target = replace(
             ANY_CUDA_GPU,
             cpu=properties.name,
             cores=properties.multi_processor_count,
             libraries=frozenset([Library.BLAS, *[Library.CUDNN] * torch.backends.cudnn.is_available()]),
-            matrix_instructions=frozenset(proven if properties.major >= 8 else ()),
+            matrix_instructions=proven(ON_CUDA if properties.major >= 8 else (), partial(readiness.subject, index)),
         )
         # The types whose products cuBLAS can give in float32.
         self.blas_widens = {torch.float16, torch.bfloat16} if properties.major >= 8 else {torch.float16}

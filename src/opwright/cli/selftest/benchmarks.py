@@ -14,6 +14,7 @@ from opwright.cli.selftest.jobs import Job, Outcome, Status
 from opwright.cli.tensors import dtype_name
 from opwright.cli.timing import Contender, median_seconds, with_backward
 from opwright.library.recurrences import gated_delta_rule, selective_scan
+from opwright.matrix_instructions import Operand
 from opwright.ops import eager
 from opwright.ops.op import Op
 from opwright.ops.reports.columns import format_time
@@ -81,9 +82,9 @@ def _tokens(scale: int) -> f.Tensors:
     return f.normal(*[(2 * scale, 2048, 64)] * 3)
 
 
-def _has_work_groups(target: Target) -> bool:
+def _is_fast_in_bfloat16(target: Target) -> bool:
     """Most CPUs multiply bfloat16 matrices so slowly in PyTorch that the row would take all the time."""
-    return target.work_groups is not None
+    return target.work_groups is not None or any(each.left is Operand.BFLOAT16 for each in target.matrix_instructions)
 
 
 BENCHMARKS = [
@@ -93,13 +94,13 @@ BENCHMARKS = [
     Benchmark("cross entropy", F.cross_entropy, lambda n: (torch.randn(n * 256, 8192), torch.randint(8192, [n * 256]))),
     Benchmark("L1 distances", f.l1_distances, lambda n: f.normal((n * 128, 64), (1024, 64))),
     Benchmark("causal attention, float32", f.causal_attention, _tokens),
-    Benchmark("causal attention, bfloat16", f.causal_attention, _tokens, bfloat16, needs=_has_work_groups),
+    Benchmark("causal attention, bfloat16", f.causal_attention, _tokens, bfloat16, needs=_is_fast_in_bfloat16),
     Benchmark(
         "product, bfloat16",
         f.product,
-        lambda n: f.normal((n * 256, 4096), (4096, 4096)),
+        lambda n: f.normal(*[(2048 if n == 1 else 4096,) * 2] * 2),
         bfloat16,
-        needs=_has_work_groups,
+        needs=_is_fast_in_bfloat16,
     ),
     Benchmark(
         "selective scan", selective_scan.reference, lambda n: f.for_selective_scan(512, n, 512, 16), is_loop=True

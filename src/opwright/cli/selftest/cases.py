@@ -1,24 +1,26 @@
 """The cases that prove a device. Their sizes leave remainders of vectors, tiles, blocks and chunks.
 
-A case's name is stored in verdicts, where `backends.verdicts.has_passed` can ask for it.
+A case's name is stored in verdicts, where `backends.verdicts.proven` can ask for it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import bfloat16, float16, float32, float64, randint, randn
 
+from opwright.backends.selection import back_end_for
 from opwright.cli.selftest import formulas as f
 from opwright.cli.selftest.jobs import Job, Outcome, Status
 from opwright.cli.tensors import dtype_name
 from opwright.errors import CheckError
 from opwright.library.recurrences import gated_delta_rule, selective_scan
+from opwright.matrix_instructions import MMA_TF32, ON_CPUS, ON_CUDA, MatrixInstruction
 from opwright.ops.check import compare
 from opwright.ops.op import Op
 from opwright.runtime.counters import COUNTERS
-from opwright.target import MatrixInstruction, Target
+from opwright.target import Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,37 +46,48 @@ class Case(Job):
 
 @dataclass(frozen=True, kw_only=True)
 class _MatrixCase(Case):
-    """It is named for its instruction, which is launched only once it has passed."""
+    """It is named for its instruction, which is launched only once it has passed. No faster one may stand in for it."""
+
+    instruction: MatrixInstruction
+
+    def suits(self, target: Target) -> bool:
+        return self.instruction in target.matrix_instructions
 
     def run(self, device: torch.device) -> Outcome:
-        matmul = torch.backends.cuda.matmul
-        before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if self.dtype is float32 else "ieee"
+        back_end, own = back_end_for(device), frozenset([self.instruction])
+        before = back_end.target
+        back_end.target = replace(back_end.target, matrix_instructions=own, allows_tf32=self.instruction is MMA_TF32)
         try:
+            report = self.op().explain(*(self.moved(tensor, device) for tensor in self.arguments()))
+            if self.instruction.name not in report:
+                raise CheckError("no kernel has the instruction, so nothing was proved.")
             return super().run(device)
         finally:
-            matmul.fp32_precision = before
+            back_end.target = before
 
 
 def _small_integers() -> f.Tensors:
     """Their products are exact in every instruction. None of these is large enough for a BLAS."""
-    return tuple(randint(-3, 4, shape).float() for shape in ((2, 131, 83), (2, 83, 77), (2, 77, 45)))
+    shapes = (2, 131, 83), (2, 83, 77), (2, 77, 45), (72, 1096), (56, 1096)
+    return tuple(randint(-3, 4, shape).float() for shape in shapes)
 
 
-def _of_instruction(instruction: MatrixInstruction, dtype: torch.dtype) -> Case:
-    def needs(target: Target) -> bool:
-        return instruction in target.matrix_instructions
-
-    body = f.products_without_gradients if dtype is float32 else f.clipped_products  # TF32 would round a cotangent
-    return _MatrixCase(instruction.value, body, _small_integers, dtype, needs=needs, is_optional=True)
+def _of_instruction(instruction: MatrixInstruction) -> Case:
+    left, right = (getattr(torch, kind) for kind in (instruction.left, instruction.right))
+    case = partial(_MatrixCase, instruction.name, instruction=instruction, is_optional=True)
+    if left.is_floating_point:  # TF32 would round a cotangent
+        return case(f.products_without_gradients if left is float32 else f.clipped_products, _small_integers, left)
+    shapes = [(131, 83), (70, 2120), (260, 45)], [(83, 77), (37, 2120), (260, 50)]
+    return case(f.integer_products, lambda: _integers(left, *shapes[0]) + _integers(right, *shapes[1]))
 
 
 def _normal(*shapes: tuple[int, ...]) -> Callable[[], f.Tensors]:
     return partial(f.normal, *shapes)
 
 
-def _integers(dtype: torch.dtype) -> f.Tensors:
+def _integers(dtype: torch.dtype, *shapes: tuple[int, ...]) -> f.Tensors:
     limits = torch.iinfo(dtype)
-    return tuple(randint(limits.min + 1, limits.max, (2, 37, 131), dtype=dtype))
+    return tuple(randint(limits.min + 1, limits.max, shape, dtype=dtype) for shape in shapes)
 
 
 def _stored(dtype: torch.dtype) -> f.Tensors:
@@ -92,9 +105,7 @@ def _of_each_strategy(dtype: torch.dtype) -> list[Case]:
 
 
 CASES = [
-    _of_instruction(MatrixInstruction.TF32, float32),  # first, since the gradients in float16 use it
-    _of_instruction(MatrixInstruction.FLOAT16, float16),
-    _of_instruction(MatrixInstruction.BFLOAT16, bfloat16),
+    *map(_of_instruction, (*ON_CUDA, *ON_CPUS)),
     *(case for dtype in (float32, float64, float16, bfloat16) for case in _of_each_strategy(dtype)),
     Case("map: elementary functions", f.elementary, _normal((10_007,))),
     Case("map: transposed", f.transposed_gate, _normal((301, 257), (257, 301))),
@@ -112,7 +123,7 @@ CASES = [
     Case("scatter: collisions", f.add_rows, lambda: (randn(11, 5), randint(11, (9001,)), randn(9001, 5))),
     Case("scatter: running sums", f.running_sums, _normal((3, 701, 47))),
     *(
-        Case(f"dtype: {dtype_name(dtype)}", f.integer_arithmetic, partial(_integers, dtype))
+        Case(f"dtype: {dtype_name(dtype)}", f.integer_arithmetic, partial(_integers, dtype, (37, 131), (37, 131)))
         for dtype in (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
     ),
     *(

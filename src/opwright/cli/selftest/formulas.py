@@ -60,12 +60,18 @@ def gated_product(x: Tensor, y: Tensor) -> Tensor:
     return (x @ y / math.sqrt(x.shape[-1])).tanh()
 
 
-def clipped_products(x: Tensor, y: Tensor, z: Tensor) -> Tensor:
-    return (x @ y).clamp(-4.5, 4.5) @ z
+def clipped_products(x: Tensor, y: Tensor, z: Tensor, a: Tensor, b: Tensor) -> Tensors:
+    return (x @ y).clamp(-4.5, 4.5) @ z, a @ b.mT
 
 
-def products_without_gradients(x: Tensor, y: Tensor, z: Tensor) -> Tensor:
-    return clipped_products(x, y, z).detach()
+def products_without_gradients(*operands: Tensor) -> Tensors:
+    return tuple(result.detach() for result in clipped_products(*operands))
+
+
+def integer_products(a: Tensor, b: Tensor, c: Tensor, x: Tensor, y: Tensor, z: Tensor) -> Tensors:
+    """In each layout, and with either sign of bytes."""
+    other = c.view(torch.uint8 if c.dtype is torch.int8 else torch.int8) if c.itemsize == 1 else c
+    return a.int() @ x.int(), b.int() @ y.int().T, c.int().T @ z.int(), other.int().T[1:] @ z.int()
 
 
 def l1_distances(x: Tensor, y: Tensor) -> Tensor:

@@ -47,6 +47,9 @@ def compute(out: CWriter, statement: Arithmetic, width: int, *x: str) -> str:
             return f"~{x[0]}"
         case "abs":
             return f"{x[0]} < {zero} ? {_wrapped(out, dtype, width, '-', zero, x[0])} : {x[0]}"
+        case "maximum" | "minimum" if name != primitive.name and dtype is FLOAT32 and out.dialect.extreme:
+            body = out.dialect.extreme.format(name=name[:3], wins=">" if name == "maximum" else "<")
+            return f"{out.helper(primitive.name, 'float', 'float a, float b', body)}({x[0]}, {x[1]})"
         case "maximum" | "minimum":
             wins = f"({x[1]} {'>' if name == 'maximum' else '<'} {x[0]})"
             return f"({wins} | ({x[1]} != {x[1]})) ? {x[1]} : {x[0]}" if dtype.is_float else f"{wins} ? {x[1]} : {x[0]}"

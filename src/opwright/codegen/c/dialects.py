@@ -33,6 +33,7 @@ class Dialect:
     packs_need_alignment: bool
     has_pointers: bool  # or else a buffer comes with an offset
     exchange: str = ""
+    extreme: str = ""  # the body of a maximum or minimum of the floats `a` and `b`, which may give either zero
 
     def parameter(self, kind: str, name: str, is_shared: bool = False) -> str:
         """A compiler may move a read through a restricted pointer past a barrier."""
@@ -139,6 +140,13 @@ FUNCTION unsigned short round_bfloat(float x) {
     packs_need_alignment=True,
     has_pointers=True,
     exchange="__shfl_xor_sync(0xffffffffu, {x}, {distance})",
+    extreme="""
+#if __CUDA_ARCH__ >= 800
+  float y; asm("{name}.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y;
+#else
+  return ((b {wins} a) | (b != b)) ? b : a;
+#endif
+""",
 )
 
 DIALECTS = {Language.OPENCL: OPENCL, Language.CUDA: CUDA}

@@ -11,7 +11,8 @@ from opwright.ir.dtypes import INT64, UINT8, DType
 from opwright.runtime.launch_plan import CKernel
 from opwright.target import Target
 
-_RESIDENT_ITEMS = 512  # asked of a compute unit, which leaves each of them 128 registers
+_REGISTERS = 1 << 16  # of a compute unit
+_LEAST_REGISTERS = 128  # for a work-item, which can have twice as many
 _NAME = "@"  # until the text, whose digest names it, is complete
 
 
@@ -36,7 +37,9 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
         if n >= len(buffers):
             out.line(f"__global {kind} *b{n} = (__global {kind} *)(packed + {field(INT64, f'offset{n}')});")
             continue
-        parameters.append(dialect.parameter(kind, f"b{n}", function.shares_writes and memory.is_written))
+        # Reads that are moved out of a loop would take the registers that private arrays need.
+        stays = bool(function.private_arrays) or (function.shares_writes and memory.is_written)
+        parameters.append(dialect.parameter(kind, f"b{n}", stays))
         if not dialect.has_pointers:
             out.line(f"b{n} = (__global {kind} *)((__global uchar *)b{n} + {field(INT64, f'offset{n}')});")
     for n, memory in enumerate(function.buffers[slot] for slot in by_value):
@@ -64,6 +67,9 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
         out.line(
             dialect.local_array.format(type=out.type(stored_type(memory.dtype)), name=f"local{n}", count=memory.local)
         )
+    for n, memory in enumerate(function.private_arrays.values()):
+        names[memory] = (f"private{n}",)
+        out.line(f"{out.type(stored_type(memory.dtype))} private{n}[{memory.private}];")
     for variable in function.variables:
         width = out.width(variable.lanes)
         names[variable] = tuple(out.fresh("a") for _ in range(variable.lanes // width))
@@ -73,7 +79,7 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
     kind = f"const {_NAME}_numbers"
     numbers = dialect.parameter(kind, "numbers") if has_numbers_in_buffer else f"{kind} numbers"
     listed = ", ".join([*parameters, numbers])
-    resident = max(1, _RESIDENT_ITEMS // function.items)
+    resident = _resident_groups(function)
     entry = f"{dialect.kernel.format(items=function.items, resident=resident, name=_NAME)}(\n    {listed}) {{"
     lines = [entry, *out.lines, "}"]
     if not target.work_groups:  # PoCL copies and transforms a kernel's own body several times, but not a function's
@@ -88,6 +94,12 @@ def emit_c(function: ir.Function, target: Target, on_host: Collection[int] = ())
     return CKernel(
         name, text.replace(_NAME, name), helpers, buffers, by_value, has_status, packed, has_numbers_in_buffer
     )
+
+
+def _resident_groups(function: ir.Function) -> int:
+    """How many are asked of a compute unit. They share its registers, and a work-item needs more than its arrays."""
+    registers = _LEAST_REGISTERS + sum(memory.private for memory in function.private_arrays.values()) // 2
+    return max(1, _REGISTERS // (min(registers, 2 * _LEAST_REGISTERS) * function.items))
 
 
 def _within_limit(

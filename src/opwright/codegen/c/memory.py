@@ -81,7 +81,7 @@ def _is_contiguous(address: Address) -> bool:
 
 
 def _is_packed(out: CWriter, address: Address, lanes: int) -> bool:
-    if lanes == 1 or not _is_contiguous(address) or address.memory.local:
+    if lanes == 1 or not _is_contiguous(address) or (address.memory.local and not address.is_aligned):
         return False
     is_placed = address.is_aligned or not out.dialect.packs_need_alignment
     return is_placed and len(set(_masks(out, address, lanes))) == 1

@@ -1,6 +1,7 @@
 """A kernel as an LLVM module. `abi.py` says how it is called."""
 
 from opwright.codegen.llvm.abi import ENTRY, NO_STORAGE, OUT_OF_MEMORY, PARALLEL_FOR
+from opwright.codegen.llvm.matrix_instructions import configure_tiles, release_tiles
 from opwright.codegen.llvm.statements import Printer
 from opwright.codegen.llvm.text import LlvmWriter, type_of
 from opwright.codegen.loop_ir.nodes import Function
@@ -85,7 +86,11 @@ def emit_llvm(function: Function, target: Target) -> str:
         out.call("llvm.x86.sse.stmxcsr", "void", "ptr %control")
         modes = out.value("load i32, ptr %control")
         _set_control(out, out.value(f"or i32 {modes}, {_FLUSH_TO_ZERO}"))
+    if function.uses_tile_registers:
+        configure_tiles(out)
     printer.print(function.body)
+    if function.uses_tile_registers:
+        release_tiles(out)
     if flushes:
         _set_control(out, modes)
     if function.scratch_bytes is not None:

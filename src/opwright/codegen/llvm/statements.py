@@ -1,6 +1,7 @@
 """Control flow and memory access as LLVM instructions."""
 
 from opwright.codegen.llvm.arithmetic import compute
+from opwright.codegen.llvm.matrix_instructions import dot_product
 from opwright.codegen.llvm.text import LlvmWriter, constant, suffix_of, type_of, vector_of
 from opwright.codegen.loop_ir import nodes as ir
 from opwright.ir.dtypes import BOOL, INT8, INT64, DType
@@ -33,6 +34,19 @@ class Printer:
                 case ir.AnyLane(result, source):
                     name = f"llvm.vector.reduce.or.{suffix_of(BOOL, source.lanes)}"
                     names[result] = out.call(name, "i1", self.typed(source))
+                case ir.MultiplyAccumulate(instruction, (sums,), words):
+                    kind = type_of(sums.dtype, sums.lanes)
+                    before = out.value(f"load {kind}, ptr {names[sums]}")
+                    after = dot_product(out, instruction, before, *map(self.text, words))
+                    out.line(f"store {kind} {after}, ptr {names[sums]}")
+                case ir.LoadTile(tile, None):
+                    out.call("llvm.x86.tilezero", "void", f"i8 {tile}")
+                case ir.LoadTile(tile, ir.Address() as address):
+                    self._move_tile("llvm.x86.tileloadd64", tile, address)
+                case ir.StoreTile(tile, address):
+                    self._move_tile("llvm.x86.tilestored64", tile, address)
+                case ir.MultiplyTiles(instruction, tile, left, right):
+                    out.call(instruction.spelling, "void", *(f"i8 {number}" for number in (tile, left, right)))
                 case ir.MemoryRead(result, address):
                     names[result] = self._read(address, result.lanes)
                 case ir.MemoryWrite(address, value):
@@ -75,29 +89,36 @@ class Printer:
         out.line(f"br i1 {out.value(f'icmp slt i64 {following}, {stop}')}, label %{body}, label %{after}")
         self.enter(after)
 
+    def _move_tile(self, intrinsic: str, tile: int, address: ir.Address) -> None:
+        assert address.stride is not None
+        pitch = self.out.value(f"mul {self.typed(address.stride)}, {address.memory.dtype.size}")
+        self.out.call(intrinsic, "void", f"i8 {tile}", f"ptr {self._pointer(address)}", f"i64 {pitch}")
+
     def _pointer(self, address: ir.Address) -> str:
-        base = self.names.get(address.memory)
+        memory = address.memory.whole or address.memory
+        base = self.names.get(memory)
         if base is None:
-            assert address.memory.scratch is not None
-            base = self.out.value(f"getelementptr i8, ptr %scratch, {self.typed(address.memory.scratch)}")
+            assert memory.scratch is not None
+            base = self.out.value(f"getelementptr i8, ptr %scratch, {self.typed(memory.scratch)}")
         return self.out.value(f"getelementptr {type_of(_stored(address))}, ptr {base}, {self.typed(address.offset)}")
 
     def _read(self, address: ir.Address, lanes: int) -> str:
         out, dtype, pointer = self.out, _stored(address), self._pointer(address)
         kind, scalar = type_of(dtype, lanes), type_of(dtype)
+        alignment = (address.memory.whole or address.memory).dtype.size
         if address.stride is not None:  # plain loads beat the gather instruction when the addresses are this regular
             value = "poison"
             for lane in range(lanes):
-                element = out.value(f"load {scalar}, ptr {pointer}, align {dtype.size}")
+                element = out.value(f"load {scalar}, ptr {pointer}, align {alignment}")
                 value = out.value(f"insertelement {kind} {value}, {scalar} {element}, i32 {lane}")
                 pointer = out.value(f"getelementptr {scalar}, ptr {pointer}, {self.typed(address.stride)}")
         elif address.offset.lanes > 1 or (address.mask and lanes > 1):
             name, place, mask = self._masked("gather", "load", address, pointer, lanes)
-            value = out.call(name, kind, place, f"i32 {dtype.size}", mask, f"{kind} zeroinitializer")
+            value = out.call(name, kind, place, f"i32 {alignment}", mask, f"{kind} zeroinitializer")
         else:
             if address.mask:
                 pointer = out.value(f"select {self.typed(address.mask)}, ptr {pointer}, ptr @zero")
-            value = out.value(f"load {kind}, ptr {pointer}, align {dtype.size}")
+            value = out.value(f"load {kind}, ptr {pointer}, align {alignment}")
         return out.value(f"icmp ne {kind} {value}, zeroinitializer") if address.memory.dtype is BOOL else value
 
     def _store(self, address: ir.Address, value: ir.Register) -> None:

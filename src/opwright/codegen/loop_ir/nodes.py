@@ -6,7 +6,7 @@ from typing import Any
 from opwright.ir.dtypes import DType
 from opwright.ir.expressions import Expr, Primitive
 from opwright.ir.index import Index
-from opwright.target import MatrixInstruction
+from opwright.matrix_instructions import MatrixInstruction
 
 
 @dataclass(eq=False)
@@ -37,7 +37,9 @@ class Memory:
     dtype: DType
     scratch: Register | None = None  # where it starts, in bytes
     local: int = 0  # the elements of a work-group's array
+    private: int = 0  # or those of a work-item's, which are its registers
     is_written: bool = False
+    whole: "Memory | None" = None  # the one that it reads as another type
 
 
 @dataclass(frozen=True)
@@ -85,11 +87,33 @@ class WarpShuffle:
 
 @dataclass
 class MultiplyAccumulate:
-    """All of a warp's work-items add the product of their fragments to their `sums`."""
+    """A vector's lanes, or a warp's work-items together, add the product of their fragments to their `sums`."""
 
     instruction: MatrixInstruction
     sums: tuple[Local, ...]
     fragments: tuple[Register, ...]
+
+
+@dataclass
+class LoadTile:
+    """One of AMX's registers takes rows that are the address's stride apart, or else zeros."""
+
+    tile: int
+    address: Address | None
+
+
+@dataclass
+class StoreTile:
+    tile: int
+    address: Address
+
+
+@dataclass
+class MultiplyTiles:
+    instruction: MatrixInstruction
+    sums: int
+    left: int
+    right: int
 
 
 @dataclass
@@ -169,7 +193,8 @@ class Fail:
 
 _Access = MemoryRead | MemoryWrite | Prefetch | Fetch | Assign
 _Together = WarpShuffle | MultiplyAccumulate | Barrier
-Operation = Arithmetic | Shuffle | AnyLane | _Together | _Access | For | DoWhile | If | Fail
+_OfTiles = LoadTile | StoreTile | MultiplyTiles
+Operation = Arithmetic | Shuffle | AnyLane | _Together | _OfTiles | _Access | For | DoWhile | If | Fail
 Block = list[Operation]
 
 
@@ -187,12 +212,14 @@ class Function:
     items: int = 1
     can_fail: bool = False
     flushes_subnormals: bool = False  # it may take them for zeros, where they are slow
+    uses_tile_registers: bool = False
     shares_writes: bool = False  # a work-item reads what others of its group wrote to buffers and scratch memory
     scratch_bytes: Register | None = None  # for each thread or work-group
     buffers: dict[int, Memory] = field(default_factory=dict)
     scalars: dict[Expr, Register] = field(default_factory=dict)
     integers: dict[Index, Register] = field(default_factory=dict)
     local_arrays: list[Memory] = field(default_factory=list)
+    private_arrays: dict[int, Memory] = field(default_factory=dict)
     idle_arrays: list[Memory] = field(default_factory=list)  # of those, the ones whose contents are no longer needed
     variables: list[Local] = field(default_factory=list)
     body: Block = field(default_factory=list)

@@ -13,6 +13,7 @@ class _Printer:
         self._names: dict[object, str] = {function.begin: "begin", function.end: "end", function.item: "item"}
         self._names |= {memory: f"buffer{slot}" for slot, memory in function.buffers.items()}
         self._names |= {memory: f"shared{n}" for n, memory in enumerate(function.local_arrays)}
+        self._names |= {memory: f"private{n}" for n, memory in enumerate(function.private_arrays.values())}
         self._names |= {local: f"local{n}" for n, local in enumerate(function.variables)}
         self._first = len(self._names)
         self._lines = [f"tasks begin to end, of {format_node(function.tasks)}:"]
@@ -40,6 +41,12 @@ class _Printer:
                 return f"{declared(result)} = exchange({name(source)}, {distance})"
             case ir.MultiplyAccumulate(instruction, sums, fragments):
                 return f"{', '.join(map(name, sums))} += {instruction}({', '.join(map(name, fragments))})"
+            case ir.LoadTile(tile, source):
+                return f"tile{tile} = {self._address(source) if source else 0}"
+            case ir.StoreTile(tile, address):
+                return f"{self._address(address)} = tile{tile}"
+            case ir.MultiplyTiles(instruction, tile, left, right):
+                return f"tile{tile} += {instruction}(tile{left}, tile{right})"
             case ir.MemoryRead(result, address):
                 return f"{declared(result)} = {self._address(address)}"
             case ir.MemoryWrite(address, value):
@@ -62,8 +69,9 @@ class _Printer:
                 return "barrier"
 
     def _address(self, address: ir.Address) -> str:
-        memory = address.memory
+        memory = address.memory.whole or address.memory
         place = self._name(memory) if memory.scratch is None else f"(scratch + {self._name(memory.scratch)})"
+        place += f".as({address.memory.dtype})" * (memory is not address.memory)
         stride = f" by {self._name(address.stride)}" if address.stride else ""
         mask = f" if {self._name(address.mask)}" if address.mask else ""
         return f"{place}[{self._name(address.offset)}{stride}{mask}]"

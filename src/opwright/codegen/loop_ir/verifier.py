@@ -40,8 +40,8 @@ def _operands(statement: ir.Operation) -> Sequence[ir.Register | None]:
             return operands
         case ir.AnyLane(_, source) | ir.WarpShuffle(_, source) | ir.Assign(_, source) | ir.If(source):
             return [source]
-        case ir.MemoryRead(_, address) | ir.Prefetch(address):
-            return address.offset, address.stride, address.mask, address.memory.scratch
+        case ir.MemoryRead(_, address) | ir.Prefetch(address) | ir.LoadTile(_, address) | ir.StoreTile(_, address):
+            return (address.offset, address.stride, address.mask, address.memory.scratch) if address else ()
         case ir.MemoryWrite(address, value):
             return address.offset, address.stride, address.mask, address.memory.scratch, value
         case ir.For(_, start, stop, step):

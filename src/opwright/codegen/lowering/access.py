@@ -18,10 +18,11 @@ from opwright.ir.definitions import Load
 from opwright.ir.expressions import TRUE, Expr
 from opwright.ir.index import ONE, ZERO, Axis, Index, Shape, capacity, ceil_div, flatten, product
 from opwright.ir.kernel.buckets import CACHE_LINE
-from opwright.ir.kernel.nodes import Buffer, SharedTile, Stage
+from opwright.ir.kernel.nodes import Buffer, Fragment, PaddedStage, SharedTile, Stage, Words, Write
 from opwright.ir.kernel.traits import is_gathered
+from opwright.ir.node import Node
 from opwright.ir.primitives import add, mul
-from opwright.schedule.record import Schedule
+from opwright.schedule.record import Schedule, WideAccess
 from opwright.target import Target
 
 
@@ -35,16 +36,24 @@ class Access:
         self._scopes = scopes
         self._indices = indices
         self._stages: dict[Stage, Memory] = {}
+        self._wide = {(each.buffer, each.offset, each.mask, each.is_write): each for each in schedule.wide}
         self.scratch_bytes = ZERO
         self.in_scratch: Mapping[int, Memory] = {}  # buffers, by slot
 
     def memory(self, buffer: Buffer) -> Memory:
-        return self.in_scratch.get(buffer.slot) or self._function.buffers.setdefault(buffer.slot, Memory(buffer.dtype))
+        if isinstance(buffer, Fragment):
+            count = product(extent for extent, _ in buffer.layout).constant or 1
+            return self._function.private_arrays.setdefault(buffer.slot, Memory(buffer.dtype, private=count))
+        dtype = buffer.elements if isinstance(buffer, Words) else buffer.dtype
+        whole = self.in_scratch.get(buffer.slot) or self._function.buffers.setdefault(buffer.slot, Memory(dtype))
+        return whole if dtype is buffer.dtype else Memory(buffer.dtype, whole=whole)
 
     def load(self, load: Load, copy: Copy, mask: Bundle | None) -> Bundle:
         assert isinstance(load.source, Buffer)
         scope = self._scopes.home(load)
         memory, offset = self.memory(load.source), load.indices[0]
+        if wide := self._wide.get((load.source, offset, load.mask, False)):
+            return self._read_wide(memory, wide, load.source, copy, mask)
         if rows := self.crossing(offset, load.mask):
             first, (step, lanes) = copy.difference(*rows), self._lane_step(offset)
             starts = self._indices.starts(offset, first)
@@ -54,6 +63,47 @@ class Access:
             )
             return scope.values[load, copy]
         return self.read(scope.builder, memory, offset, load.axes, copy, mask)
+
+    def _read_wide(self, memory: Memory, wide: WideAccess, source: Node, copy: Copy, mask: Bundle | None) -> Bundle:
+        run, lane = _place_in_run(wide, copy)
+        uniform = (wide.start, wide.mask, source)
+        scope = max(map(self._scopes.home, uniform), key=lambda scope: scope.depth)
+        key = *uniform, restrict(copy, wide.start.axes | wide.mask.axes), run
+        if key not in scope.values:
+            address = self._wide_address(scope.builder, memory, wide, copy, mask)
+            scope.values[key] = (scope.builder.read(address, wide.length),)
+        inner = max(scope, self._scopes.home(wide), key=lambda scope: scope.depth)
+        return (inner.builder.shuffle(scope.values[key], [lane]),)
+
+    def store_copies(self, place: Write | SharedTile, elements: Mapping[Copy, tuple[Bundle, Bundle | None]]) -> None:
+        """`elements` has each copy's value and mask."""
+        if isinstance(place, Write):
+            memory, offset = self.memory(place.buffer), place.offset
+        else:
+            memory, offset = self.shared_memory(place), place.place
+        if (wide := self.wide_store(place)) is None:
+            for copy, (values, mask) in elements.items():
+                self.store(memory, offset, copy, values, mask)
+            return
+        runs: dict[tuple[Copy, int], dict[int, Copy]] = {}
+        for copy in elements:
+            run, lane = _place_in_run(wide, copy)
+            runs.setdefault((restrict(copy, wide.start.axes | wide.mask.axes), run), {})[lane] = copy
+        build = self._scopes.current.builder
+        for copies in runs.values():
+            lanes = [elements[copies[lane]][0][0] for lane in range(wide.length)]
+            address = self._wide_address(build, memory, wide, copies[0], elements[copies[0]][1])
+            build.store(address, build.shuffle(lanes, range(wide.length)))
+
+    def wide_store(self, place: Write | SharedTile) -> WideAccess | None:
+        key = (place.buffer, place.offset, place.mask) if isinstance(place, Write) else (None, place.place, TRUE)
+        return self._wide.get((*key, True))
+
+    def _wide_address(
+        self, build: Builder, memory: Memory, wide: WideAccess, copy: Copy, mask: Bundle | None
+    ) -> Address:
+        offset = build.index(add, self._indices.starts(wide.start, copy)[0], _place_in_run(wide, copy)[0])
+        return Address(memory, offset, mask=build.spread(mask[0], wide.length) if mask else None, is_aligned=True)
 
     def read(
         self, build: Builder, memory: Memory, offset: Index, axes: frozenset[Axis], copy: Copy, mask: Bundle | None
@@ -116,8 +166,10 @@ class Access:
 
     def read_stage(self, build: Builder, stage: Stage, indices: Shape, copy: Copy) -> Bundle:
         if isinstance(stage, SharedTile):
+            if wide := self._wide.get((None, indices[0], TRUE, False)):
+                return self._read_wide(self.shared_memory(stage), wide, stage, copy, None)
             return self.read(build, self.shared_memory(stage), indices[0], indices[0].axes, copy, None)
-        memory, offset = self._place(stage, indices, copy)
+        memory, offset = self.place(stage, indices, copy)
         if (vector := self._scopes.vector_of(stage.axes)) is not None:
             return tuple(build.read(address, vector.lanes) for address in self._panel(build, memory, offset, copy))
         with self._whole_vectors(stage):
@@ -129,7 +181,7 @@ class Access:
         return self._stages[tile]
 
     def store_stage(self, stage: Stage, indices: Shape, copy: Copy, values: Bundle) -> None:
-        memory, offset = self._place(stage, indices, copy)
+        memory, offset = self.place(stage, indices, copy)
         build = self._scopes.current.builder
         if self._scopes.vector_of(stage.axes) is None:
             with self._whole_vectors(stage):
@@ -149,7 +201,7 @@ class Access:
         if vector:
             vector.mask = mask
 
-    def _place(self, stage: Stage, indices: Shape, copy: Copy) -> tuple[Memory, Index]:
+    def place(self, stage: Stage, indices: Shape, copy: Copy) -> tuple[Memory, Index]:
         """A stage holds one array for each copy of the loops around it, and their vectors are its elements."""
         lanes = self._schedule.lanes
         extents = [capacity(axis) for axis in stage.over]
@@ -157,6 +209,7 @@ class Access:
             ceil_div(n, lanes) * lanes if a in self._schedule.vector else n
             for a, n in zip(stage.over, extents, strict=True)
         ]
+        extents = list(stage.shape) if isinstance(stage, PaddedStage) else extents
         if stage not in self._stages:
             width = product(ONE * self._schedule.step(axis) for axis in stage.axes)
             size = product(extents) * width * stage.body.dtype.size
@@ -215,3 +268,10 @@ class Access:
         vector = self._scopes.vector
         assert vector is not None and vector.axis is not None
         return self._indices.uniform(offset.stride(vector.axis) or ZERO), vector.lanes
+
+
+def _place_in_run(wide: WideAccess, copy: Copy) -> tuple[int, int]:
+    """How far its run is from the start, and its lane in that."""
+    known = wide.offset - wide.start
+    place: int = known.evaluate(dict.fromkeys(known.axes, 0) | dict(copy))
+    return place - place % wide.length, place % wide.length

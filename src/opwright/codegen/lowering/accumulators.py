@@ -1,17 +1,19 @@
 """The registers that a reduction runs in."""
 
+from contextlib import nullcontext
 from functools import partial
+from itertools import product
 
 from opwright.codegen.loop_ir.builder import Builder, literal
 from opwright.codegen.loop_ir.nodes import Local, MultiplyAccumulate, Register
-from opwright.codegen.lowering.scopes import FIRST, Copy, Scopes, restrict
+from opwright.codegen.lowering.scopes import FIRST, Copy, Scopes, across, restrict
 from opwright.codegen.lowering.teamwork import State, Teamwork
 from opwright.codegen.lowering.terms import Term, split_term
 from opwright.codegen.lowering.values import Values
 from opwright.codegen.maths.machine import EITHER_ZERO
 from opwright.ir.dtypes import FLOAT64, INT32, INT64
 from opwright.ir.index import ONE, capacity, flatten, index
-from opwright.ir.kernel.nodes import MatrixProduct
+from opwright.ir.kernel.nodes import MatrixProduct, MatrixSum
 from opwright.ir.primitives import add, bit_and, bit_not, bit_or, eq, fma, le, lt, mul, select
 from opwright.ir.reductions import ARGMAX, SUM, Reduce, Reducer
 from opwright.schedule.record import Schedule, Strategy
@@ -47,10 +49,13 @@ class Accumulators:
         self._running: dict[Copy, list[list[Local]]] = {
             copy: [[build.variable(part) for part in start] for _ in range(count)] for copy in scopes.copies(node.axes)
         }
+        if isinstance(node, MatrixSum):
+            for copy, ((variable,),) in self._running.items():
+                build.assign(variable, values.of(node.start, copy)[0])
         is_float_sum = node.reducer is SUM and dtype.is_float
         self._term = split_term(node.body, target.has_fma) if is_float_sum else Term((node.body,))
         self._one: Register | None = None
-        is_plain_sum = is_float_sum and len(self._term.factors) == 1
+        is_plain_sum = is_float_sum and len(self._term.factors) == 1 and not isinstance(node.body, MatrixProduct)
         if is_plain_sum and schedule.strategy is Strategy.TILE and target.has_separate_adders:
             # The adders are busy with the differences, so the idle multipliers add `term * 1`. The 1 is an argument,
             # or LLVM would fold it away.
@@ -82,14 +87,18 @@ class Accumulators:
                     build.assign(variable, build.compute(select, wanted, after, before) if wanted else after)
 
     def _multiply_matrices(self, term: MatrixProduct) -> None:
-        values = self._values
-        with self._scopes.current.branch(values.of(term.mask, FIRST)[0]) as inner:
-            for copy in self._scopes.copies(term.axes - {term.half, term.pair}):
-                own = (restrict(copy | more, self.node.axes) for more in self._scopes.copies([term.half, term.pair]))
-                sums = tuple(self._running[each][0][0] for each in own)
-                fragments = tuple(values.of(register, copy)[0] for register in term.registers)
-                for first in range(0, len(fragments), 6):
-                    inner.block.append(MultiplyAccumulate(term.instruction, sums, fragments[first : first + 6]))
+        scopes, values, axes = self._scopes, self._values, self.node.axes
+        mask, count = values.mask(term.mask, FIRST), 6 if term.results else 2
+        with scopes.current.branch(mask[0]) if mask else nullcontext(scopes.current.builder) as build:
+            products = []
+            for copy in scopes.copies(term.axes.union(self.node.over).difference(term.results)):
+                own = [self._running[restrict(copy | more, axes)] for more in scopes.copies(term.results)]
+                products.append((copy, own))
+            for first, (copy, own) in product(range(0, len(term.registers), count), products):  # no sum twice running
+                for n, words in enumerate(across(*(values.of(x, copy) for x in term.registers[first : first + count]))):
+                    sums = tuple(vectors[n][0] for vectors in own)
+                    words = tuple(build.spread(word, sums[0].lanes) for word in words)
+                    build.block.append(MultiplyAccumulate(term.instruction, sums, words))
 
     def end_block(self, build: Builder) -> None:
         for copy, totals in self._totals.items():

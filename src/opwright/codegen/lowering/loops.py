@@ -16,6 +16,7 @@ from opwright.codegen.lowering.accumulators import Accumulators
 from opwright.codegen.lowering.host_scalars import host_scalars
 from opwright.codegen.lowering.scopes import Bundle, Copy, Scope, Scopes, across
 from opwright.codegen.lowering.teamwork import Teamwork
+from opwright.codegen.lowering.tile_sums import lower_tile_sums
 from opwright.codegen.lowering.values import Values
 from opwright.codegen.lowering.writes import lower_writes
 from opwright.codegen.maths import expand
@@ -24,7 +25,7 @@ from opwright.ir.definitions import Load, is_local, reads_data
 from opwright.ir.dtypes import INT32
 from opwright.ir.expressions import Apply, NotNegative
 from opwright.ir.index import ZERO, Axis, Index, ceil_div, index, product, substitute, volume
-from opwright.ir.kernel.nodes import Accumulation, Buffer, Kernel, NextTile, SharedTile, Stage, Write
+from opwright.ir.kernel.nodes import Accumulation, Buffer, Kernel, NextTile, SharedTile, Stage, TileSums, Write
 from opwright.ir.kernel.traits import is_gathered
 from opwright.ir.node import Node, postorder
 from opwright.ir.primitives import add, lt, maximum, minimum, mul, quotient, remainder, select, sub
@@ -59,7 +60,7 @@ class Lowering:
 
     def __init__(self, kernel: Kernel, schedule: Schedule, target: Target, function: Function, build: Builder) -> None:
         on_host = host_scalars(kernel) if target.has_own_memory else frozenset()
-        rough = rough_nodes(kernel) if target.has_special_function_units else set()
+        rough = rough_nodes(kernel, schedule.is_rough) if target.has_special_function_units else set()
 
         def expanded(original: Node, node: Node) -> Node:
             return expand(node, target, original in rough) if isinstance(node, Apply) else node
@@ -159,30 +160,34 @@ class Lowering:
                 self._load_early([job])
                 self._next_tiles.append(node)
                 continue
-            for copy in scopes.copies(node.axes.union(node.loops)) if isinstance(node, Stage) else ():
-                assert isinstance(node, Stage)
-                value = values.of(node.body, copy)
-                if isinstance(node, SharedTile):
-                    filled.append((node, copy, value))
-                else:
+            if isinstance(node, TileSums):
+                lower_tile_sums(node, scopes, values)
+                continue
+            if isinstance(node, SharedTile):
+                filled.append((node, self._elements_of(node)))
+            elif isinstance(node, Stage):
+                for copy in scopes.copies(node.axes.union(node.loops)):
+                    value = values.of(node.body, copy)
                     value = self._accumulated(node, copy, value) if isinstance(node, Accumulation) else value
                     values.access.store_stage(node, tuple(map(index, node.over)), copy, value)
         if filled:  # the loads are in flight while the others finish reading the last block
             build.barrier()
-            for tile, copy, value in filled:
-                values.access.store(values.access.shared_memory(tile), tile.place, copy, value, None)
+            for tile, elements in filled:
+                values.access.store_copies(tile, elements)
             build.barrier()
         lower_writes([job.node for job in jobs if isinstance(job.node, Write)], scopes, values, self.target)
+
+    def _elements_of(self, tile: SharedTile) -> dict[Copy, tuple[Bundle, Bundle | None]]:
+        return {
+            copy: (self.values.of(tile.body, copy), None) for copy in self.scopes.copies(tile.axes.union(tile.loops))
+        }
 
     def _fill_next_tiles(self, axis: Axis) -> None:
         """At the end of a trip of the loop over `axis`."""
         values, tiles = self.values, [tile for tile in self._next_tiles if self.scopes.home(tile).axis is axis]
         for tile in tiles:
             self._next_tiles.remove(tile)
-            for copy in self.scopes.copies(tile.axes.union(tile.loops)):
-                values.access.store(
-                    values.access.shared_memory(tile), tile.place, copy, values.of(tile.body, copy), None
-                )
+            values.access.store_copies(tile, self._elements_of(tile))
         if tiles:
             self.scopes.current.builder.barrier()
 
@@ -222,10 +227,7 @@ class Lowering:
             else:
                 continue
             # The loop that fills a stage has its values at hand, so a job in that same loop need not wait.
-            waits = [
-                levels[n] + (isinstance(n, Reduce | SharedTile | Accumulation) or n.over != found[node].loops)
-                for n in reach[node]
-            ]
+            waits = [levels[n] + (type(n) is not Stage or n.over != found[node].loops) for n in reach[node]]
             levels[node] = max(waits, default=0)
 
         looping = [job for job in found.values() if job.loops]

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from opwright.codegen.loop_ir.barriers import drop_idle_barriers
 from opwright.codegen.loop_ir.builder import Builder, literal
-from opwright.codegen.loop_ir.nodes import Address, Function, Memory, Prefetch, Register
+from opwright.codegen.loop_ir.nodes import Address, For, Function, Memory, Prefetch, Register
 from opwright.codegen.lowering.indices import Indices
 from opwright.codegen.lowering.loops import Lowering, task_count
 from opwright.codegen.lowering.scopes import Scope, Scopes
@@ -31,30 +32,33 @@ class _TripAxis(Axis):
 
 def lower_nest(grid: Sequence[tuple[Counter, Index]], body: Body, own: Sequence[Strided], target: Target) -> Function:
     """`target` is the whole device. Each thread or work-group has the `own` buffers to itself."""
-    tasks, groups = product(count for _, count in grid), target.inside_kernel.work_groups
-    types = (step[1].index_type for step in leaves(body) if not isinstance(step, Lines))
-    index_type = max(types, key=lambda dtype: dtype.size)
+    tasks, groups = product(count for _, count in grid), target.work_groups
+    schedules = [step[1] for step in leaves(body) if not isinstance(step, Lines)]
+    index_type = max((schedule.index_type for schedule in schedules), key=lambda dtype: dtype.size)
     function = Function(Register(index_type), Register(index_type), Register(index_type), tasks)
-    bounds: tuple[Register, Register, Register] = function.begin, function.end, literal(1, index_type)
-    if groups:  # no more of them than run at once, since each needs scratch memory
-        function.tasks, function.items = Least.build(index(target.workers), tasks), groups.items
-        function.shares_writes = True
-        bounds = function.begin, function.argument(tasks), function.argument(function.tasks)
+    function.items, function.shares_writes = volume(schedules[0].items).constant or 1, bool(groups)
     memories = {tensor.slot: Memory(tensor.dtype) for tensor in own}
     nest = _NestLowering(function, memories, target.inside_kernel)
-    with Builder(function, function.body).loop(*bounds, is_entered=bool(groups)) as (build, task):
-        counters: dict[Axis, Register] = {}
-        axes: dict[Node, Index] = {}
-        task = build.cast(task, INT64)
-        for counter, count in reversed(grid):
-            axis = _TripAxis(counter.name, count)
-            counters[axis], axes[counter] = build.index(remainder, task, function.argument(count)), index(axis) + 1
-            task = build.index(quotient, task, function.argument(count))
-        nest.lower(body, build, counters, axes)
+    build, counter_of_tasks = Builder(function, []), Register(index_type)
+    counters: dict[Axis, Register] = {}
+    axes: dict[Node, Index] = {}
+    task = counter_of_tasks
+    for counter, count in reversed(grid):
+        axis = _TripAxis(counter.name, count)
+        counters[axis], axes[counter] = build.index(remainder, task, function.argument(count)), index(axis) + 1
+        task = build.index(quotient, task, function.argument(count))
+    nest.lower(body, build, counters, axes)
     lengths = {memory: index(memory.local) for memory in function.local_arrays}
     for tensor in sorted(own, key=lambda tensor: product(tensor.shape).constant or 0):
         lengths[memories[tensor.slot]] = product(tensor.shape)
     _place(function, lengths, groups.shared_bytes if groups else 0, nest.scratch_bytes)
+    bounds: tuple[Register, Register] = function.end, literal(1, index_type)
+    if groups:  # if each needs scratch memory, there are no more of them than run at once
+        function.tasks = Least.build(index(target.workers), tasks) if function.scratch_bytes else tasks
+        bounds = function.argument(tasks), function.argument(function.tasks)
+    function.body.append(For(counter_of_tasks, function.begin, *bounds, build.block, is_entered=bool(groups)))
+    if function.private_arrays:
+        drop_idle_barriers(function.body)
     return function
 
 
@@ -74,7 +78,7 @@ def _place(function: Function, lengths: Mapping[Memory, Index], shared_bytes: in
 
 
 class _NestLowering:
-    """Its counters have 64 bits, like any index that the scheduler cannot bound."""
+    """Its counters have the type of the kernels' indices, for which the scheduler has bounded them."""
 
     def __init__(self, function: Function, memories: Mapping[int, Memory], target: Target) -> None:
         self._function, self._memories, self._target = function, memories, target
@@ -90,21 +94,22 @@ class _NestLowering:
                 self._chosen_trips(step, build, counters, axes)
             elif isinstance(step, Trips):
                 axis = _TripAxis(step.counter.name, replaced([step.count], axes)[0])
-                stop = build.cast(self._value(axis.extent, build, counters), INT64)
-                with build.loop(literal(0), stop, literal(1), is_entered=step.is_entered) as (inner, counter):
+                stop = self._count(axis, build, counters)
+                first, one = (literal(n, stop.dtype) for n in (0, 1))
+                with build.loop(first, stop, one, is_entered=step.is_entered) as (inner, counter):
                     self.lower(step.body, inner, {**counters, axis: counter}, {**axes, step.counter: index(axis) + 1})
             elif isinstance(step, Lines):
                 self._prefetch(step, replaced([step.offset], axes)[0], build, counters)
             else:
                 kernel, schedule = step
-                aligned, index_type = frozenset(replaced(schedule.aligned, axes)), self._function.begin.dtype
-                schedule = replace(schedule, aligned=aligned, index_type=index_type)
+                schedule = replace(schedule.with_sizes(axes), index_type=self._function.begin.dtype)
                 self._kernel(kernel.rewritten(axes), schedule, build, counters)
 
     def _holds(
         self, when: When[Any], build: Builder, counters: Mapping[Axis, Register], axes: Mapping[Node, Index]
     ) -> Register:
-        offset = self._value(replaced(when.place, axes)[0], build, counters)
+        wide = {axis: build.cast(counter, INT64) for axis, counter in counters.items()}  # nothing bounds the table
+        offset = self._value(replaced(when.place, axes)[0], build, wide)
         bits = build.compute(bit_and, build.read(Address(self._memory(when.table), offset), 1), when.bits)
         return build.compute(ne, bits, 0)
 
@@ -117,11 +122,8 @@ class _NestLowering:
         """
         (when,) = (step for step in trips.body if isinstance(step, When))
         axis = _TripAxis(trips.counter.name, replaced([trips.count], axes)[0])
-        stop, axes = (
-            build.cast(self._value(axis.extent, build, counters), INT64),
-            {**axes, trips.counter: index(axis) + 1},
-        )
-        trip = build.variable(literal(-1))
+        stop, axes = self._count(axis, build, counters), {**axes, trips.counter: index(axis) + 1}
+        trip = build.variable(literal(-1, stop.dtype))
 
         def advance(build: Builder) -> Register:
             with build.repeat() as (search, again):
@@ -165,6 +167,9 @@ class _NestLowering:
 
     def _memory(self, buffer: Buffer) -> Memory:
         return self._function.buffers.setdefault(buffer.slot, Memory(buffer.dtype))
+
+    def _count(self, axis: Axis, build: Builder, counters: Mapping[Axis, Register]) -> Register:
+        return build.cast(self._value(axis.extent, build, counters), self._function.begin.dtype)
 
     def _value(self, position: Index, build: Builder, counters: Mapping[Axis, Register]) -> Register:
         """Of an index that reads no data."""

@@ -40,6 +40,10 @@ def lower_writes(writes: list[Write], scopes: Scopes, values: Values, target: Ta
         if write.reducer is not None:
             _accumulate(write, scopes, values)
             continue
+        if access.wide_store(write):
+            copies = scopes.copies(write.loops)
+            access.store_copies(write, {c: (values.of(write.value, c), values.mask(write.mask, c)) for c in copies})
+            continue
         rows = access.crossing(write.offset, write.mask)
         for copy in scopes.copies(write.loops):
             if rows:

@@ -8,8 +8,8 @@ from opwright.ir import elementary as el
 from opwright.ir import primitives as p
 from opwright.ir.definitions import Load
 from opwright.ir.dtypes import FLOAT32
-from opwright.ir.expressions import Apply, Expr
-from opwright.ir.kernel.nodes import Kernel, Stage, StageLoad, Write
+from opwright.ir.expressions import Apply, Expr, operands_of
+from opwright.ir.kernel.nodes import Kernel, MatrixProduct, Stage, StageLoad, Write
 from opwright.ir.node import Node
 from opwright.ir.reductions import SUM, Reduce
 
@@ -40,7 +40,21 @@ def expand_on_cuda(node: Apply, is_rough: bool) -> Expr | None:
     return from_library(node.primitive)(*node.operands) if node.primitive in _IN_LIBRARY else None
 
 
-def rough_nodes(kernel: Kernel) -> set[Node]:
+def rough_nodes(kernel: Kernel, is_between_products: bool) -> set[Node]:
+    found = _inexact(kernel) if is_between_products else _unseen(kernel)
+    return {node for node in found if isinstance(node, Apply) and node.dtype is FLOAT32}
+
+
+def _inexact(kernel: Kernel) -> set[Node]:
+    """The exponentials, and whatever follows from a matrix instruction. A quotient of positions must stay exact."""
+    found: set[Node] = set()
+    for node in kernel.nodes:
+        if isinstance(node, MatrixProduct) or operands_of(node, el.exp) or not found.isdisjoint(node.children):
+            found.add(node)
+    return found
+
+
+def _unseen(kernel: Kernel) -> set[Node]:
     """In a kernel on 16-bit floats, the float32 values whose last bits nothing can tell.
 
     They are never compared, rounded to an integer or written as an element of a wider tensor.
@@ -62,4 +76,4 @@ def rough_nodes(kernel: Kernel) -> set[Node]:
             sees = sees or not isinstance(node, Write | Stage | StageLoad)
         for child in node.children:
             is_seen[child] |= sees
-    return {node for node in kernel.nodes if isinstance(node, Apply) and node.dtype is FLOAT32 and not is_seen[node]}
+    return {node for node in kernel.nodes if not is_seen[node]}

@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from opwright.ir.definitions import Definition, Load, is_local, local_nodes
-from opwright.ir.dtypes import FLOAT32, DType
+from opwright.ir.dtypes import DTYPES, FLOAT32, INT32, UINT32, DType
 from opwright.ir.expressions import Expr
 from opwright.ir.index import ONE, Axis, Index, Shape, Size
 from opwright.ir.kernel.steps import Strided
 from opwright.ir.node import NO_AXES, Node, rewrite
 from opwright.ir.reductions import Reduce, Reducer, axes_outside, bound_axes
-from opwright.target import MatrixInstruction
+from opwright.matrix_instructions import MatrixInstruction
 
 # Stands in the offset of a partial result for the number of its split, until a schedule splits the reduction's range.
 SPLIT = Size("part")
@@ -23,7 +23,7 @@ class NestedAxis(Axis):
 
 
 def is_nested(reduction: Reduce) -> bool:
-    return isinstance(reduction.over[0], NestedAxis)
+    return any(isinstance(axis, NestedAxis) for axis in reduction.over[:1])
 
 
 class Buffer(Definition):
@@ -38,6 +38,23 @@ class Buffer(Definition):
     def of(whole: Strided) -> "Buffer":
         layout = tuple(pair for pair in zip(whole.shape, whole.strides, strict=True) if pair[0] is not ONE)
         return Buffer(whole.slot, whole.dtype, layout)
+
+
+class Words(Buffer):
+    """A buffer of narrower `elements`, read and addressed 32 bits at a time. Its layout is still the elements'."""
+
+    slot: int
+    dtype: DType
+    layout: tuple[tuple[Index, Index], ...]
+    elements: DType
+
+    @staticmethod
+    def over(buffer: Buffer) -> "Words":
+        return Words(buffer.slot, UINT32, buffer.layout, buffer.dtype)
+
+
+class Fragment(Buffer):
+    """A work-item's own part of a buffer, in its registers. Each offset is a constant once the code is unrolled."""
 
 
 class Write(Node):
@@ -110,18 +127,63 @@ class NextTile(SharedTile):
     """Double buffering: each trip of a loop reads one half of it, and meanwhile fills the other for the next."""
 
 
-class MatrixProduct(Expr):
-    """As the term of a sum, what a warp's matrix instructions add to one result where `mask` holds.
+class PaddedStage(Stage):
+    """Its array has a `shape` that is larger than the points that are filled."""
 
-    Each takes six `registers`, and gives a work-item the four results along `half` and `pair`.
+    over: tuple[Axis, ...]
+    body: Expr
+    shape: Shape
+
+
+class TileSums(PaddedStage):
+    """A matrix of sums, of which each point of `over` is a square of four of AMX's registers.
+
+    Its body multiplies the squares that start at two elements of other stages, for `steps` steps along their first
+    dimension. The sums go on from one trip of `along` to the next.
+    """
+
+    over: tuple[Axis, ...]
+    body: Expr
+    shape: Shape
+    steps: Index
+    along: Axis
+
+    @property
+    def loops(self) -> tuple[Axis, ...]:
+        return bound_axes((self.along, *self.over))
+
+
+class MatrixProduct(Expr):
+    """As the term of a sum, what matrix instructions add to one result where `mask` holds.
+
+    A dot product takes two `registers`. Each of a warp's takes six, and gives a work-item the four `results` along
+    two axes.
     """
 
     instruction: MatrixInstruction
     registers: tuple[Expr, ...]
-    half: Axis
-    pair: Axis
+    results: tuple[Axis, ...]
     mask: Expr
-    dtype = FLOAT32
+
+    @cached_property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return FLOAT32 if DTYPES[self.instruction.left].is_float else INT32
+
+
+class MatrixSum(Reduce):
+    """A sum whose instructions are all in its one term, and so has no axis. They add to `start`."""
+
+    reducer: Reducer
+    over: tuple[Axis, ...]
+    body: Expr
+    start: Expr
+
+    def free_axes(self) -> frozenset[Axis]:
+        return self.body.axes | self.start.axes
+
+    @classmethod
+    def build(cls, *fields: Any) -> Expr:
+        return cls(*fields)
 
 
 class StageLoad(Expr):

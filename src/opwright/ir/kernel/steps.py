@@ -1,5 +1,6 @@
 """The steps of a plan that are not kernels: calls of PyTorch's libraries, and loops over another program."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Generic
 
@@ -7,7 +8,7 @@ from opwright.ir.convolutions import Side, Window
 from opwright.ir.definitions import Program
 from opwright.ir.dtypes import DType
 from opwright.ir.index import ZERO, Index, Shape
-from opwright.ir.loops import Counter, Nest, S, Trips
+from opwright.ir.loops import Counter, Nest, S, Trips, loops_in
 from opwright.ir.sizes import SizeValues
 
 
@@ -73,6 +74,14 @@ class KernelNest(Generic[S]):
     own: tuple[Strided, ...]  # each task's buffers, which have negative slots
     flushes_subnormals: bool = False
     needs_same_bits: bool = True
+
+    @property
+    def trips(self) -> dict[Counter, set[Index]]:
+        """Each counter's counts. Several loops may share one."""
+        counts: dict[Counter, set[Index]] = defaultdict(set)
+        for counter, count in (*self.grid, *((loop.counter, loop.count) for loop in loops_in(self.body))):
+            counts[counter].add(count)
+        return counts
 
     @property
     def slots(self) -> list[int]:

@@ -6,7 +6,7 @@ from opwright.errors import OpwrightError
 from opwright.ir.definitions import Carry, Load
 from opwright.ir.dtypes import BOOL
 from opwright.ir.index import Axis
-from opwright.ir.kernel.nodes import Buffer, Kernel, SharedTile, StageLoad
+from opwright.ir.kernel.nodes import Buffer, Kernel, MatrixSum, SharedTile, StageLoad
 from opwright.ir.reductions import Reduce
 from opwright.ir.verifier import type_error
 
@@ -27,7 +27,7 @@ def verify_kernel(kernel: Kernel, launched: Collection[Axis] = ()) -> None:
             rank = 1 if isinstance(node.stage, SharedTile) else len(node.stage.over)
             _require(len(node.indices) == rank, "a stage is read with the wrong number of indices")
         elif isinstance(node, Reduce):
-            _require(bool(node.over), "a reduction has no axis")
+            _require(bool(node.over) or isinstance(node, MatrixSum), "a reduction has no axis")
         _require(not isinstance(node, Carry), "a carry is left from a scan")
         if breach := type_error(node):
             _require(False, breach)

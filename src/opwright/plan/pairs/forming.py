@@ -23,6 +23,7 @@ from opwright.ir.expressions import Apply, Expr
 from opwright.ir.index import ONE, Index, total, volume
 from opwright.ir.kernel.buckets import COSTLY, REUSE
 from opwright.ir.node import Node, postorder, rewrite
+from opwright.ir.reductions import SUM, Reduce
 from opwright.ir.sizes import Sizes
 from opwright.plan.cost import BYTE_PRICE, WORKING_BYTES, cost_of_element
 from opwright.plan.draft import Draft
@@ -98,7 +99,7 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
 
 
 def stores_tied_pairs(draft: Draft) -> bool:
-    """Whether it looks for ties in a stored product that its forward, or its backward, may compute in blocks."""
+    """Whether it looks for ties in a stored product that its forward, or its backward, may compute in another way."""
 
     def parts(tensor: Definition) -> Sequence[Definition]:
         return tensor.sources if isinstance(tensor, Define) and not tensor.is_reduction else ()
@@ -106,9 +107,10 @@ def stores_tied_pairs(draft: Draft) -> bool:
     program, sizes = draft.program, draft.sizes
     tied = set(postorder([s for t in filter(looks_for_ties, program.definitions) for s in t.sources], parts))
     return any(
-        _sides(tensor, sizes) and not is_spared_for_blas(tensor, program, sizes, draft.target)
+        not is_spared_for_blas(tensor, program, sizes, draft.target)
         for tensor in draft.stored
-        if tensor in tied and isinstance(tensor, Define) and tensor.is_reduction
+        if tensor in tied and isinstance(tensor, Define) and isinstance(tensor.body, Reduce)
+        if tensor.body.reducer is SUM
     )
 
 

@@ -22,6 +22,7 @@ from opwright.ir.primitives import (
     bit_and,
     bit_not,
     bit_or,
+    cast,
     div,
     eq,
     le,
@@ -49,7 +50,7 @@ class Mask:
     def removes(self) -> Expr:
         if self.node.dtype is BOOL:
             return self.node if self.value is TRUE else ~self.node
-        return eq(self.node, self.value)
+        return eq(*(cast(side, self.node.dtype.compute) for side in (self.node, self.value)))
 
     @property
     def cases(self) -> list[Expr]:

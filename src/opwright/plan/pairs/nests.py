@@ -15,11 +15,12 @@ from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
 
-from opwright.ir.definitions import Define, Definition, Program, define, define_reduction, local_nodes
+from opwright.ir.definitions import Define, Definition, Load, Program, define, define_reduction, local_nodes
 from opwright.ir.elementary import exp
 from opwright.ir.expressions import TRUE, Expr, NotNegative, const, operands_of
 from opwright.ir.index import ONE, ZERO, Axis, Index, Least, Shape, axes_of, ceil_div, index, total
 from opwright.ir.kernel.buckets import COSTLY, TASKS_PER_CORE
+from opwright.ir.kernel.products import narrowest
 from opwright.ir.loops import Counter, Trips, When
 from opwright.ir.primitives import div, mul, select, sub, zero_if_infinite
 from opwright.ir.recurrences import with_extent
@@ -364,7 +365,9 @@ class _PairNest:
     def _array_for(self, tensor: Definition, reading: Reading) -> Definition | None:
         footprint = self._footprint
         if isinstance(tensor, Define) and tensor not in self._region.earlier:
-            is_worth_it = tensor in footprint.stored or (cost_of_element(tensor) >= COSTLY and bool(tensor.loads))
+            is_worth_it = (tensor in footprint.stored and not isinstance(narrowest(tensor.body), Load)) or (
+                cost_of_element(tensor) >= COSTLY and bool(tensor.loads)
+            )
             if not is_worth_it or not self._sizes.at_least(footprint.program.memory.allowance, tensor.numel):
                 return None
         return self._assembly.operand(tensor)

@@ -11,6 +11,7 @@
 Each step is taken only where it pays. The blocks of terms are those of a two-level sum, so no bit changes.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from opwright.ir.dtypes import BOOL
 from opwright.ir.expressions import TRUE, Apply, Expr
 from opwright.ir.index import ONE, Axis, Index, Least, capacity, ceil_div, index, substitute, volume
 from opwright.ir.kernel.buckets import SUM_BLOCK, TASKS_PER_CORE
-from opwright.ir.kernel.nodes import Accumulation, Kernel, Stage, StageLoad
+from opwright.ir.kernel.nodes import Accumulation, Kernel, MatrixProduct, Stage, StageLoad
 from opwright.ir.kernel.segments import segments_in
 from opwright.ir.kernel.traits import cost, is_gathered, table_row
 from opwright.ir.node import Node, postorder, rewrite
@@ -36,7 +37,7 @@ _LONG_EPILOGUE = 24  # operations after the sums, which would crowd a tile's reg
 
 def block_for_caches(kernel: Kernel, schedule: Schedule, context: ScheduleContext) -> Scheduled:
     sizes, target = context.sizes, context.target
-    if (axes := _matrix_axes(kernel, schedule)) is None:
+    if schedule.is_blocked or (axes := matrix_axes(kernel, schedule)) is None:
         return kernel, schedule
     row, column, term = axes
     operands = _broadcast_operands(kernel, row, column, term)
@@ -58,18 +59,10 @@ def block_for_caches(kernel: Kernel, schedule: Schedule, context: ScheduleContex
     depth = index(_TERMS) if is_long else capacity(term)
     held = depth * len(operands) + (Least.build(index(_COLUMNS), column.extent) if is_apart and not is_long else 0)
     most_rows = Least.build(index(_MOST_ROWS), index(room) // held + 1)
-    column_count = ceil_div(column.extent, _COLUMNS)
-    row_count = ceil_div(row.extent, most_rows)
-    if not sizes.at_least(volume(outer) * row_count * column_count, 2 * TASKS_PER_CORE * target.cores):
-        # Few tasks must come out even.
-        if sizes.at_least(row.extent, column.extent // column_count):
-            row_count = ceil_div(row_count, target.cores) * target.cores
-        else:
-            column_count = ceil_div(column_count, target.cores) * target.cores
-    rows, columns = (
-        _Blocks.of(axis, count, schedule.step(axis)) for axis, count in ((row, row_count), (column, column_count))
+    rows, columns = task_blocks(
+        outer, (row, most_rows, schedule.step(row)), (column, index(_COLUMNS), schedule.step(column)), context
     )
-    terms = _Blocks(term, index(_TERMS)) if is_long else None
+    terms = Blocks(term, index(_TERMS)) if is_long else None
 
     tile_row, tile_column = rows.inner("tile"), columns.inner("tile")
     tile_term = terms.inner("tile") if terms else term
@@ -86,23 +79,19 @@ def block_for_caches(kernel: Kernel, schedule: Schedule, context: ScheduleContex
         )
         for operand in packs
     }
-    given: dict[Node, Node] = {row: rows.place(written_row), column: columns.place(written_column)}
+    given: dict[Node, Node] = {}
     for reduction in kernel.reductions:
         point: dict[Any, Node] = {**place(tile_row, tile_term), column: columns.place(tile_column), **stages}
         total: Expr = Reduce(
             reduction.reducer, (tile_term,), rewrite([reduction.body], given=point, enter=is_local)[reduction.body]
         )
         if is_apart:
-            block = (tile_row, tile_column), total
+            skipped = row not in reduction.axes
+            block = (tile_row, tile_column)[skipped:], total
             stage = Accumulation(*block, reduction.reducer, terms.outer) if terms else Stage(*block)
-            total = StageLoad(stage, (index(written_row), index(written_column)))
+            total = StageLoad(stage, (index(written_row), index(written_column))[skipped:])
         given[reduction] = total
-    new = rewrite(
-        [part for write in kernel.writes for part in (write.offset, write.value)], given=given, enter=is_local
-    )
-    grid = (*outer, rows.outer, columns.outer)
-    loops = (*grid, written_row, written_column)
-    writes = tuple(w.changed(offset=new[w.offset], value=new[w.value], loops=loops) for w in kernel.writes)
+    kernel, grid = finished(kernel, given, outer, (rows, columns), (written_row, written_column))
 
     # A transposed operand is read along its rows, and turned in registers.
     is_crossed = any(load.indices[0].stride(row) is ONE for load in loads_in(packs))
@@ -111,12 +100,14 @@ def block_for_caches(kernel: Kernel, schedule: Schedule, context: ScheduleContex
     unroll = {tile_row: schedule.step(row), written_column: 2, tile_column: schedule.unroll[column]}
     unroll |= {packed_row: min(8, schedule.lanes)} if is_crossed else {packed_term: 2}
     # A small tile feels its loop's overhead. A large one has no register to spare for a second step.
-    if target.registers <= 16 and not target.compiles_slowly and sizes.at_least(capacity(term), _TERMS // 2):
+    # And LLVM would reorder the steps of integer sums, and so spill them.
+    is_small = target.registers <= 16 and all(reduction.dtype.is_float for reduction in kernel.reductions)
+    if is_small and not target.compiles_slowly and sizes.at_least(capacity(term), _TERMS // 2):
         unroll[tile_term] = 4
     prefetch = {}
     if term in schedule.prefetch and not packs:
         prefetch[tile_term] = schedule.prefetch[term]
-    return replace(kernel, writes=writes, rows=frozenset(loops)), replace(
+    return kernel, replace(
         schedule,
         order=order,
         grid=grid,
@@ -129,16 +120,16 @@ def block_for_caches(kernel: Kernel, schedule: Schedule, context: ScheduleContex
 
 
 @dataclass(frozen=True)
-class _Blocks:
+class Blocks:
     """An axis cut into blocks of one length, but for the last."""
 
     axis: Axis
     length: Index
 
     @staticmethod
-    def of(axis: Axis, count: Index, step: int) -> "_Blocks":
+    def of(axis: Axis, count: Index, step: int) -> "Blocks":
         """About `count` of them, each of whole steps."""
-        return _Blocks(axis, ceil_div(axis.extent, count * step) * step)
+        return Blocks(axis, ceil_div(axis.extent, count * step) * step)
 
     @property
     def outer(self) -> Axis:
@@ -151,7 +142,35 @@ class _Blocks:
         return self.length * self.outer + inner
 
 
-def _matrix_axes(kernel: Kernel, schedule: Schedule) -> tuple[Axis, Axis, Axis] | None:
+def task_blocks(
+    outer: Sequence[Axis], rows: tuple[Axis, Index, int], columns: tuple[Axis, Index, int], context: ScheduleContext
+) -> tuple[Blocks, Blocks]:
+    """Each side is its axis, the most of it that a block may have, and the step that it is taken in."""
+    (row, most_rows, row_step), (column, most_columns, column_step) = rows, columns
+    sizes, cores = context.sizes, context.target.cores
+    row_count, column_count = ceil_div(row.extent, most_rows), ceil_div(column.extent, most_columns)
+    if not sizes.at_least(volume(outer) * row_count * column_count, 2 * TASKS_PER_CORE * cores):
+        # Few tasks must come out even.
+        if sizes.at_least(row.extent, column.extent // column_count):
+            row_count = ceil_div(row_count, cores) * cores
+        else:
+            column_count = ceil_div(column_count, cores) * cores
+    return Blocks.of(row, row_count, row_step), Blocks.of(column, column_count, column_step)
+
+
+def finished(
+    kernel: Kernel, sums: Mapping[Node, Node], outer: Sequence[Axis], sides: Sequence[Blocks], written: Sequence[Axis]
+) -> tuple[Kernel, tuple[Axis, ...]]:
+    """The kernel with its writes in loops over a block's `written` rows and columns, and the grid of its blocks."""
+    given = {**sums, **{side.axis: side.place(axis) for side, axis in zip(sides, written, strict=True)}}
+    new = rewrite([part for w in kernel.writes for part in (w.offset, w.value)], given=given, enter=is_local)
+    grid = (*outer, *(side.outer for side in sides))
+    loops = (*grid, *written)
+    writes = tuple(w.changed(offset=new[w.offset], value=new[w.value], loops=loops) for w in kernel.writes)
+    return replace(kernel, writes=writes, rows=frozenset(loops)), grid
+
+
+def matrix_axes(kernel: Kernel, schedule: Schedule) -> tuple[Axis, Axis, Axis] | None:
     """The rows, the columns and the terms, if the kernel is a batch of plain products and what follows them."""
     ranges = {reduction.over for reduction in kernel.reductions}
     if schedule.strategy is not Strategy.TILE or len(ranges) != 1 or len(over := ranges.pop()) != 1:
@@ -166,17 +185,21 @@ def _matrix_axes(kernel: Kernel, schedule: Schedule) -> tuple[Axis, Axis, Axis] 
     inside = local_nodes(reduction.body for reduction in kernel.reductions)
     if any(isinstance(node, Reduce) or (isinstance(node, Load) and table_row(node, column)) for node in inside):
         return None
-    is_plain = all(
-        not r.reducer.finds_position and {row, column} <= r.axes and r.dtype.is_float for r in kernel.reductions
-    )
-    return (row, column, over[0]) if is_plain else None
+
+    def is_plain(reduction: Reduce) -> bool:
+        if isinstance(reduction.body, MatrixProduct):  # the sum that corrects a flipped sign has no row
+            return column in reduction.axes
+        is_number = reduction.dtype is not BOOL and not reduction.reducer.finds_position
+        return is_number and {row, column} <= reduction.axes
+
+    return (row, column, over[0]) if all(map(is_plain, kernel.reductions)) else None
 
 
 def _broadcast_operands(kernel: Kernel, row: Axis, column: Axis, term: Axis) -> list[Expr]:
     """The largest parts of the terms that vary along the rows and the reduction, and not along the columns."""
 
     def parts(node: Node) -> list[Node]:
-        is_mixed = column in node.axes and isinstance(node, Apply)
+        is_mixed = column in node.axes and isinstance(node, Apply | MatrixProduct)
         return [child for child in node.children if {row, term} <= child.axes] if is_mixed else []
 
     nodes = postorder((reduction.body for reduction in kernel.reductions), parts)

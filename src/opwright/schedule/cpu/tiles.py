@@ -114,6 +114,7 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
 def lanes_for_sums(kernel: Kernel, target: Target) -> int:
     """Unrolling counts one register for each accumulator, so narrow operands must not widen the vectors past that."""
     sizes = [reduction.dtype.size for reduction in kernel.reductions if reduction.reducer is SUM]
+    sizes += [write.value.dtype.size for write in kernel.writes if write.reducer is SUM]
     return min(lanes(kernel, target), target.vector_bytes // min(4, max(sizes, default=1)))
 
 

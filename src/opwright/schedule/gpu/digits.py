@@ -1,7 +1,7 @@
 """Spreading the points of some axes over digits."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opwright.ir.definitions import Load, is_local
 from opwright.ir.expressions import TRUE, Expr, NotNegative
@@ -57,6 +57,15 @@ def spread_at(axes: Sequence[Axis], position: Index, digits: Sequence[Axis], lan
     if lane:
         coordinates[-1] = coordinates[-1] * lane.extent + lane
     return Spread(bound_axes(digits), dict(zip(axes, coordinates, strict=True)), inside)
+
+
+def spread_run(axes: Sequence[Axis], first: Index, within: Index, length: int, sizes: Sizes) -> Spread:
+    """At a place `within` a run that starts at a multiple of its length. If it can, it clamps the run as a whole."""
+    if length == 1 or not sizes.equal(axes[-1].extent % length, 0):
+        return spread_at(axes, first + within, ())
+    lane = Axis("run", index(length))
+    whole = spread_at(axes, first // length, (), lane)
+    return replace(whole, point=whole.point | {axes[-1]: whole.point[axes[-1]] - lane + within})
 
 
 def count_of(axes: Sequence[Axis], lane: Axis | None = None) -> Index:
