@@ -124,6 +124,10 @@ class Scatter(Definition):
         return tuple(dict.fromkeys([self.initial, *(load.source for load in self.loads)]))
 
 
+class DisjointScatter(Scatter):
+    """Two updates that differ along the domain's first axis never have one place. Only the planner makes it."""
+
+
 class Carry(Expr):
     """In the body of a scan, its previous element."""
 
@@ -272,6 +276,11 @@ def domain_of(tensor: Definition) -> tuple[Axis, ...]:
         return axes_of(tensor.domain)
     over = tensor.body.over if isinstance(tensor, Define) and isinstance(tensor.body, Reduce) else ()
     return axes_of(tensor.shape) + over
+
+
+def owned_axes(axes: Iterable[Axis], indices: Shape) -> list[Axis]:
+    """Those of a scatter's that have a dimension to themselves, so that their iterations never meet."""
+    return [axis for axis in axes if any(i.axes == {axis} and i.stride(axis) is not None for i in indices)]
 
 
 def definitions_under(roots: Iterable[Definition]) -> list[Definition]:

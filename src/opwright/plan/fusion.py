@@ -8,7 +8,7 @@ needs no rows, since nothing in the group reads it: that is how a column sum sha
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from opwright.ir.definitions import Definition, Load, Scan
+from opwright.ir.definitions import Definition, Load, Scan, owned_axes
 from opwright.ir.expressions import Apply, Expr
 from opwright.ir.index import ZERO, Axis, Index, in_order, index, volume
 from opwright.ir.kernel.buckets import COSTLY, LONGEST_KERNEL, PARALLEL_WORK, TASKS_PER_CORE
@@ -97,8 +97,8 @@ class Fuser:
         group.axes += [axis for axis in statement.axes + statement.over if axis not in group.axes]
         if fusibility is Fusibility.PARTIAL:
             group.summed = frozenset(statement.over)
-        elif fusibility is Fusibility.SCATTER:  # iterations of a loop that has a dimension to itself never meet
-            owned = [a for a in statement.axes for i in statement.indices if i.axes == {a} and i.stride(a) is not None]
+        elif fusibility is Fusibility.SCATTER:
+            owned = [*owned_axes(statement.axes, statement.indices), *statement.disjoint]
             carried = statement.indices[statement.target.along].axes if isinstance(statement.target, Scan) else ()
             group.rows = frozenset(owned).difference(carried)
         else:

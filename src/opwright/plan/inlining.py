@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opwright.ir.definitions import Define, Definition, Input, Load, Scan, Scatter, is_local
+from opwright.ir.definitions import Define, Definition, DisjointScatter, Input, Load, Scan, Scatter, is_local
 from opwright.ir.expressions import TRUE, Apply, Expr, const, is_constant, operands_of
 from opwright.ir.index import (
     ONE,
@@ -60,7 +60,9 @@ class Inliner:
         if isinstance(tensor, Scatter):
             indices = tuple(map(self._inline, tensor.indices))
             value, mask = self._inline(tensor.value), self._inline(tensor.mask)
-            return self._split(Statement(tensor, indices, _looped(tensor.domain), value, tensor.reducer, mask=mask))
+            disjoint = _looped(tensor.domain[: isinstance(tensor, DisjointScatter)])
+            axes = _looped(tensor.domain)
+            return self._split(Statement(tensor, indices, axes, value, tensor.reducer, mask=mask, disjoint=disjoint))
         if isinstance(tensor, Scan):
             value = self._inline(tensor.step(tensor.previous))
             return Statement(tensor, indices_of(tensor.shape), _looped(tensor.shape), value)

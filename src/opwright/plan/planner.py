@@ -16,6 +16,7 @@ from opwright.plan.outputs import build_statements, remove_dead_statements
 from opwright.plan.overwrites import can_overwrite, with_slots
 from opwright.plan.pairs.forming import block_pairs, stores_tied_pairs
 from opwright.plan.record import Plan
+from opwright.plan.sorted_scatters import sort_scatters
 from opwright.plan.storage import choose_storage
 from opwright.plan.sweeps.expansion import expand_sweeps
 from opwright.plan.sweeps.forming import form_sweeps
@@ -28,6 +29,7 @@ PASSES: tuple[Callable[[Draft], None], ...] = (
     settle_memory,
     expand_convolutions,
     group_products,
+    sort_scatters,
     choose_storage,
     build_statements,
     remove_dead_statements,

@@ -32,6 +32,7 @@ class Statement:
     reducer: Reducer | None = None
     over: tuple[Axis, ...] = ()
     mask: Expr = TRUE  # for a scatter
+    disjoint: tuple[Axis, ...] = ()  # along which a scatter's updates are known not to meet
 
     @property
     def result(self) -> Expr:
@@ -57,6 +58,7 @@ class Statement:
             indices=tuple(new[position] for position in self.indices),
             axes=bound_axes(given.get(axis, axis) for axis in self.axes),
             over=bound_axes(given.get(axis, axis) for axis in self.over),
+            disjoint=bound_axes(given.get(axis, axis) for axis in self.disjoint),
             value=new[self.value],
             mask=new[self.mask],
         )

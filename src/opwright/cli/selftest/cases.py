@@ -75,6 +75,8 @@ def _small_integers() -> f.Tensors:
 def _of_instruction(instruction: MatrixInstruction) -> Case:
     left, right = (getattr(torch, kind) for kind in (instruction.left, instruction.right))
     case = partial(_MatrixCase, instruction.name, instruction=instruction, is_optional=True)
+    if left is bfloat16:  # it alone takes both of attention's products
+        return case(f.products_and_attention, lambda: _small_integers() + f.normal(*[(2, 267, 32)] * 3), left)
     if left.is_floating_point:  # TF32 would round a cotangent
         return case(f.products_without_gradients if left is float32 else f.clipped_products, _small_integers, left)
     shapes = [(131, 83), (70, 2120), (260, 45)], [(83, 77), (37, 2120), (260, 50)]
@@ -120,7 +122,8 @@ CASES = [
     Case("tile: split", f.gated_product, _normal((21, 5003), (5003, 33))),
     Case("tile: nearest points", f.nearest, _normal((1009, 3), (701, 3))),
     Case("tile: convolution", f.convolution, _normal((3, 9, 14, 15), (20, 9, 3, 3))),
-    Case("scatter: collisions", f.add_rows, lambda: (randn(11, 5), randint(11, (9001,)), randn(9001, 5))),
+    Case("scatter: collisions", f.add_rows, lambda: (randn(11, 5), randint(11, (2003,)), randn(2003, 5))),
+    Case("scatter: sorted", f.add_rows, lambda: (randn(701, 3), randint(701, (60_001,)), randn(60_001, 3))),
     Case("scatter: running sums", f.running_sums, _normal((3, 701, 47))),
     *(
         Case(f"dtype: {dtype_name(dtype)}", f.integer_arithmetic, partial(_integers, dtype, (37, 131), (37, 131)))
@@ -145,6 +148,7 @@ CASES = [
     Case("attention: no mask", f.attention, _normal((3, 301, 32), (3, 523, 32), (3, 523, 32))),
     Case("attention: causal", f.causal_attention, _normal(*[(3, 331, 32)] * 3)),
     Case("attention: causal, bfloat16", f.causal_attention, _normal(*[(3, 331, 64)] * 3), bfloat16),
+    Case("attention: causal, float16", f.causal_attention, _normal(*[(3, 331, 40)] * 3), float16),
     Case(
         "attention: window and documents",
         f.windowed_attention,

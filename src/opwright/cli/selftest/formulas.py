@@ -68,6 +68,10 @@ def products_without_gradients(*operands: Tensor) -> Tensors:
     return tuple(result.detach() for result in clipped_products(*operands))
 
 
+def products_and_attention(*operands: Tensor) -> Tensors:
+    return *clipped_products(*operands[:-3]), causal_attention(*operands[-3:])
+
+
 def integer_products(a: Tensor, b: Tensor, c: Tensor, x: Tensor, y: Tensor, z: Tensor) -> Tensors:
     """In each layout, and with either sign of bytes."""
     other = c.view(torch.uint8 if c.dtype is torch.int8 else torch.int8) if c.itemsize == 1 else c

@@ -8,5 +8,6 @@ REUSE = 8  # a reduction that reads each operand this many times over is tiled
 COSTLY = 12  # operations that outweigh a store and a load
 LONGEST_KERNEL = 800  # operations
 TASKS_PER_CORE = 4
+RESIDENT_ITEMS = 2048  # that a GPU's compute unit runs at once
 TILE_SIDE = 16  # rows of a register of AMX's, and words in each
 CACHE_LINE = 64  # bytes

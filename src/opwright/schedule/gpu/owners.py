@@ -5,6 +5,7 @@ from dataclasses import replace
 from opwright.ir.dtypes import UINT32
 from opwright.ir.expressions import IndexValue
 from opwright.ir.index import Axis, Index, index, volume
+from opwright.ir.kernel.buckets import RESIDENT_ITEMS
 from opwright.ir.kernel.nodes import Kernel, Write
 from opwright.ir.primitives import cast, eq, remainder
 from opwright.schedule.context import ScheduleContext, Scheduled
@@ -24,7 +25,7 @@ def add_owners(kernel: Kernel, schedule: Schedule, context: ScheduleContext) -> 
     sizes, target = context.sizes, context.target
     updates = volume(axis for axis in first.loops if axis not in owned)
     for count in _PRIMES:
-        if sizes.at_least(updates, 2 * count) and sizes.at_least(2048 * target.cores, volume(owned) * count):
+        if sizes.at_least(updates, 2 * count) and sizes.at_least(RESIDENT_ITEMS * target.cores, volume(owned) * count):
             owner = Axis("owner", index(count))
             writes = tuple(_if_owned(write, owner, owned) for write in kernel.writes)
             return replace(kernel, writes=writes, rows=frozenset([owner, *owned])), schedule
