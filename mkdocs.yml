@@ -26,6 +26,7 @@ nav:
       - library.md
   - Devices:
       - cuda.md
+      - matrix-instructions.md
       - opencl.md
       - device.md
       - operators.md

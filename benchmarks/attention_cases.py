@@ -7,11 +7,11 @@ import torch
 
 
 def attend(q, k, v, keep, bias=0.0):
-    return (q @ k.mT * q.shape[-1] ** -0.5 + bias).masked_fill(~keep, -torch.inf).softmax(-1) @ v
+    return (q @ k.mT * q.shape[-1] ** -0.5 + bias).masked_fill(~keep, -torch.inf).softmax(-1).to(v.dtype) @ v
 
 
 def lag(q):
-    position = torch.arange(q.shape[-2])
+    position = torch.arange(q.shape[-2], device=q.device)
     return position[:, None] - position
 
 
@@ -24,7 +24,8 @@ def causal(q, k, v):
 
 
 def alibi(q, k, v):
-    return attend(q, k, v, lag(q) >= 0, -torch.exp2(-torch.arange(1.0, q.shape[1] + 1))[:, None, None] * lag(q))
+    slopes = torch.exp2(-torch.arange(1.0, q.shape[1] + 1, device=q.device))
+    return attend(q, k, v, lag(q) >= 0, -slopes[:, None, None] * lag(q))
 
 
 def sliding_window(q, k, v):

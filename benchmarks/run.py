@@ -27,6 +27,7 @@ SECTIONS = {
     "points": pairwise.point_clouds,
     "scaling": pairwise.scaling,
     "matmul": matmul.on_cpu,
+    "matmul-narrow": matmul.narrow,
     "matmul-ocl": matmul.on_ocl,
     "blocks": layers.blocks,
     "batches": layers.batches,

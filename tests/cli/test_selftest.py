@@ -90,7 +90,7 @@ def test_benchmarks_stop_at_the_deadline_and_the_pass_stands(selftest, monkeypat
 
 def test_mistakes_in_the_command_start_no_process(selftest):
     for option, message in (
-        ("--only=nothing", "Try one of mma, map, row"),
+        ("--only=nothing", "Try one of mma, amx, avx512, avx2, neon, map, row"),
         ("--device=gpu", "no back end"),
         ("x", "unexp"),
     ):

@@ -96,8 +96,9 @@ class Access:
             build.store(address, build.shuffle(lanes, range(wide.length)))
 
     def wide_store(self, place: Write | SharedTile) -> WideAccess | None:
-        key = (place.buffer, place.offset, place.mask) if isinstance(place, Write) else (None, place.place, TRUE)
-        return self._wide.get((*key, True))
+        if isinstance(place, Write):
+            return self._wide.get((place.buffer, place.offset, place.mask, True))
+        return self._wide.get((None, place.place, TRUE, True))
 
     def _wide_address(
         self, build: Builder, memory: Memory, wide: WideAccess, copy: Copy, mask: Bundle | None

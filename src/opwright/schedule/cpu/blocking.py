@@ -162,7 +162,8 @@ def finished(
     kernel: Kernel, sums: Mapping[Node, Node], outer: Sequence[Axis], sides: Sequence[Blocks], written: Sequence[Axis]
 ) -> tuple[Kernel, tuple[Axis, ...]]:
     """The kernel with its writes in loops over a block's `written` rows and columns, and the grid of its blocks."""
-    given = {**sums, **{side.axis: side.place(axis) for side, axis in zip(sides, written, strict=True)}}
+    given = dict(sums)
+    given.update((side.axis, side.place(axis)) for side, axis in zip(sides, written, strict=True))
     new = rewrite([part for w in kernel.writes for part in (w.offset, w.value)], given=given, enter=is_local)
     grid = (*outer, *(side.outer for side in sides))
     loops = (*grid, *written)

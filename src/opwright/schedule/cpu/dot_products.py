@@ -35,6 +35,7 @@ from opwright.schedule.record import Schedule, Strategy
 
 _LEAST_TERMS = 8
 _TURNING = 48  # the cost in multiply-adds of gathering a vector of words term by term
+_MOST_BYTES = (2**31 - 1) // 255**2  # whose products add up within 32 bits
 _TOP_BITS = const(0x80808080, UINT32)
 _OTHER_SIGN = {Operand.INT8: Operand.UINT8, Operand.UINT8: Operand.INT8}
 
@@ -82,11 +83,11 @@ def _dot_by(
     kinds = instruction.left, instruction.right
     if not type_of(kinds[0]).is_float and reduction.dtype is not INT32:  # then the sum must not wrap
         is_of_bytes = all(any(fits_in(factor, kind) for kind in _OTHER_SIGN) for factor in factors)
-        if not is_of_bytes or not sizes.at_least(INT32.limits[1] // 255**2, product(map(capacity, reduction.over))):
+        if not is_of_bytes or not sizes.at_least(_MOST_BYTES, product(map(capacity, reduction.over))):
             return None
     found = product_by(instruction, left, right)
     if instruction.unit is Unit.TILES:  # so much faster than the vectors that it repays two pieces
-        return found and _Dot(found, kinds)
+        return _Dot(found, kinds) if found else None
     if found:
         return _Dot(found, kinds) if len(found.left + found.right) == 2 else None
     for is_swapped, (own, other) in ((True, kinds[::-1]), (False, kinds)):

@@ -175,7 +175,7 @@ class _Spreading:
         def over_digits(original: Node, node: Node) -> Node:
             terms = operands_of(node, add)
             if terms and (last := original.children[1]) in way.products and uses[last] == 1:
-                return MatrixSum(*terms[1].fields[:3], terms[0])  # which saves a second set of registers
+                return MatrixSum(SUM, (), terms[1].fields[2], terms[0])  # which saves a second set of registers
             if not isinstance(original, Reduce) or not isinstance(node, Reduce):
                 return node
             return Reduce.build(node.reducer, (*_digits(original.over[0]), T), node.body)

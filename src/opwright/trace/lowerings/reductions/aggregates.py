@@ -9,7 +9,7 @@ from opwright.ir.definitions import define_reduction
 from opwright.ir.dtypes import BOOL, INT64, UINT8
 from opwright.ir.expressions import Expr, Operand
 from opwright.ir.index import ONE, ZERO, Index, Shape, product
-from opwright.ir.primitives import cast, eq, is_infinite, is_nan, ne, select, where
+from opwright.ir.primitives import cast, eq, is_nan, ne, select, where, zero_if_infinite
 from opwright.ir.reductions import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Reducer
 from opwright.trace.context import Unsupported
 from opwright.trace.lowerings.creation.constructors import chosen_dtype, filled
@@ -242,7 +242,7 @@ lowers("dist", kinds="f")(lambda x, other, p=2: vector_norm(x - other, p))
 @lowers("logsumexp")
 def logsumexp(x: Value, dim: Dims, keepdim: bool = False) -> Value:
     x = x if x.dtype.is_float else labelled(x, x.context.default_dtype)
-    shift = reduce(MAX, detach(x), dim, True).map(lambda top: select(is_infinite(top), 0, top))
+    shift = reduce(MAX, detach(x), dim, True).map(zero_if_infinite)
     result = reduce(SUM, (x - shift).map(el.exp), dim, True).map(log_of_exponentials) + shift
     return result if keepdim else squeeze(result, dim=normalise_dims(dim, x.ndim))
 
