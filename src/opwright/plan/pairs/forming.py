@@ -27,9 +27,10 @@ from opwright.ir.reductions import SUM, Reduce
 from opwright.ir.sizes import Sizes
 from opwright.plan.cost import BYTE_PRICE, WORKING_BYTES, cost_of_element
 from opwright.plan.draft import Draft
+from opwright.plan.pairs.blocking import BLOCK, groups_that_fit
 from opwright.plan.pairs.classes import parts_for_each_pair
 from opwright.plan.pairs.masks import Masks
-from opwright.plan.pairs.nests import BLOCK, groups_that_fit, in_blocks
+from opwright.plan.pairs.nests import in_blocks
 from opwright.plan.pairs.online_softmax import online_sums
 from opwright.plan.pairs.positions import as_plain_reductions
 from opwright.plan.pairs.region import PairRegion, region_from
@@ -217,10 +218,10 @@ def _is_narrow(region: PairRegion, sizes: Sizes) -> bool:
 
 
 def _fills_device(region: PairRegion, program: Program, target: Target) -> bool:
-    """A GPU does better with two sweeps, one along each side, than with one that leaves half of it idle."""
+    """A GPU does better with two sweeps, one along each side, than with one that leaves a quarter of it idle."""
     if target.has_simd_registers or not region.shared:
         return True
-    return region.sizes.at_least(region.members * groups_that_fit(region, program, target) * 2, target.cores)
+    return region.sizes.at_least(region.members * groups_that_fit(region, program, target) * 4, target.workers * 3)
 
 
 def _shares_products(region: PairRegion, program: Program, target: Target) -> bool:

@@ -15,20 +15,21 @@ from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
 
-from opwright.ir.definitions import Define, Definition, Load, Program, define, define_reduction, local_nodes
+from opwright.ir.definitions import Define, Definition, Load, define, define_reduction, local_nodes
 from opwright.ir.elementary import exp
 from opwright.ir.expressions import TRUE, Expr, NotNegative, const, operands_of
-from opwright.ir.index import ONE, ZERO, Axis, Index, Least, Shape, axes_of, ceil_div, index, total
-from opwright.ir.kernel.buckets import COSTLY, TASKS_PER_CORE
+from opwright.ir.index import ONE, ZERO, Axis, Index, Least, Shape, axes_of, ceil_div, index
+from opwright.ir.kernel.buckets import COSTLY
 from opwright.ir.kernel.products import narrowest
 from opwright.ir.loops import Counter, Trips, When
 from opwright.ir.primitives import div, mul, select, sub, zero_if_infinite
 from opwright.ir.recurrences import with_extent
 from opwright.ir.reductions import MAX, SUM, Reduce, Reducer
-from opwright.plan.cost import WORKING_BYTES, cost_of_element
+from opwright.plan.cost import cost_of_element
+from opwright.plan.pairs.blocking import BLOCK, blocking_for
 from opwright.plan.pairs.classes import BlockClass, block_classes
 from opwright.plan.pairs.masks import Mask, Masks
-from opwright.plan.pairs.online_softmax import Factors, online_sums
+from opwright.plan.pairs.online_softmax import Factors
 from opwright.plan.pairs.pieces import PairSlicer, rearranged, rows_last
 from opwright.plan.pairs.region import PairRegion
 from opwright.plan.sweeps.assembly import Array, Assembly, Body, Write, Writes, as_constants, is_worth_fixing
@@ -36,10 +37,6 @@ from opwright.plan.sweeps.footprint import Footprint
 from opwright.plan.sweeps.labels import Label
 from opwright.plan.sweeps.operands import Arrangement, Reading, as_it_is, moved_last
 from opwright.plan.sweeps.pieces import Span, Window, origin_of, shape_in
-from opwright.target import Target
-
-BLOCK = 64  # rows and columns. A few such blocks of float32 stay in the first cache.
-_FEWEST_ROWS = 16
 
 _GROUP, _ROW, _COLUMN = Counter("group"), Counter("row_block"), Counter("column_block")
 
@@ -54,19 +51,6 @@ def in_blocks(
     return _PairNest(region, masks, used, removals, footprint).build()
 
 
-def groups_that_fit(region: PairRegion, program: Program, target: Target) -> int:
-    """A power of two that gives a GPU tasks enough, or else the most whose partial results fit the allowance."""
-    shared, sizes, groups = region.shared, region.sizes, 1
-    while (
-        not any(root in region.rows.dims for root in shared)
-        and not sizes.at_least(region.members * groups, target.workers)
-        and sizes.at_least(region.rows.extent, 2 * groups * BLOCK)
-        and sizes.at_least(program.memory.allowance, total(root.numel for root in shared) * 2 * groups)
-    ):
-        groups *= 2
-    return groups
-
-
 class _PairNest:
     def __init__(
         self, region: PairRegion, masks: Masks, used: list[Mask], removals: list[Expr], footprint: Footprint
@@ -76,13 +60,10 @@ class _PairNest:
         self._sizes, self._assembly = footprint.sizes, Assembly(footprint.sizes)
         self._members = {label: Counter(f"member{n}") for n, label in enumerate(region.batches)}
         self._shared, self._serial = region.shared, region.serial
-        self._in_groups = footprint.target.has_shared_memory  # a task is a work-group's, and not a thread's
-        online = online_sums(region)
-        self._online = [] if not self._in_groups and 1 + len(online) < len(region.passes) else online
+        self._target, blocking = footprint.target, blocking_for(region, footprint.program, footprint.target)
+        self._online, self._kept = blocking.online, blocking.strips
+        self._height, self._groups = blocking.height, blocking.groups
         self._roots = [[*region.passes[0], *chain(*self._online)], *region.passes[1 + len(self._online) :]]
-        self._kept = self._kept_in_strips()
-        self._height = self._block_height()
-        self._groups = self._count_groups()
         self._row_block = (index(_ROW) - 1) * self._groups + (ZERO if self._groups is ONE else index(_GROUP) - 1)
         self._spans = {label: Span(index(counter) - 1, ONE) for label, counter in self._members.items()}
         self._spans[region.rows] = self._span(region.rows, self._row_block, self._height)
@@ -103,7 +84,9 @@ class _PairNest:
         blocks = ceil_div(rows.extent, self._height)
         count = blocks if self._groups is ONE else (blocks - _GROUP) // self._groups + 1
         each = Writes([*starts, *self._transposed.values()]), *passes, Writes(ends)
-        body: Body = [Trips(_ROW, ONE if self._groups is blocks else count, each, is_entered=self._in_groups)]
+        body: Body = [
+            Trips(_ROW, ONE if self._groups is blocks else count, each, is_entered=self._target.runs_in_lockstep)
+        ]
         for label in self._serial:
             body = [Trips(self._members[label], label.extent, tuple(body), is_entered=True)]
         body = [Writes(list(map(self._cleared, self._shared))), *body]
@@ -135,7 +118,7 @@ class _PairNest:
             body: Body = partial_block
             if table is not None:
                 variants = [(BlockClass.PARTIAL, partial_block), (BlockClass.FULL, full_block)]
-                if partial_block[0].pieces == full_block[0].pieces or self._in_groups:
+                if partial_block[0].pieces == full_block[0].pieces or self._target.runs_in_lockstep:
                     variants = [(BlockClass.PARTIAL | BlockClass.FULL, partial_block)]
                 when = partial(When, Counter("when"), ONE, is_exhaustive=not self._removals)
                 body = [when(tuple(writes), *table, int(kind)) for kind, writes in variants]
@@ -160,7 +143,12 @@ class _PairNest:
         spans = {label: replace(span, overlap=ZERO) if is_full else span for label, span in self._spans.items()}
         assumed = partial(self._masks.when_none_removes, masks=self._used if is_full else [])
         slicer = PairSlicer(
-            self._region, spans, known, self._array_for, assumed, None if self._in_groups else self._transposed
+            self._region,
+            spans,
+            known,
+            self._array_for,
+            assumed,
+            self._transposed if self._target.has_simd_registers else None,
         )
         sums = {root: factors for sums in self._online for root, factors in sums.items() if root in roots}
         tops = {
@@ -260,7 +248,8 @@ class _PairNest:
     def _table(self) -> tuple[Array, Shape] | None:
         """Of the blocks' classes, and the place of the current block in it."""
         region, axes = self._region, self._masks.axes
-        if not self._removals and (self._in_groups or all(span.overlap is ZERO for span in self._spans.values())):
+        has_edges = self._target.has_simd_registers and any(span.overlap is not ZERO for span in self._spans.values())
+        if not self._removals and not has_edges:
             return None
         sides = {region.rows: (self._height, self._row_block), region.columns: (BLOCK, index(_COLUMN) - 1)}
         numbers = {
@@ -271,29 +260,6 @@ class _PairNest:
         places = {axes[label]: index(counter) - 1 for label, counter in self._members.items()}
         places.update((numbers[label], position) for label, (_, position) in sides.items())
         return self._assembly.operand(table), tuple(map(places.__getitem__, own))
-
-    def _kept_in_strips(self) -> list[list[Definition]]:
-        """For each pass, the pairs that it computes and a later one would otherwise compute again at some cost.
-
-        Work-groups are too many to have a strip each.
-        """
-        if self._in_groups or self._online:
-            return [[] for _ in self._roots]
-        region = self._region
-        kept: list[list[Definition]] = []
-        first: dict[Definition, int] = {}  # the pass that computes each
-        for roots in region.passes:
-            strips, costs = {tensor for earlier in kept for tensor in earlier}, dict[Definition, int]()
-            for tensor in (tensor for tensor in region.pairs if tensor in first):
-                below = max((costs.get(source, 0) for source in tensor.sources if source not in strips), default=0)
-                costs[tensor] = below + (COSTLY if tensor in region.products else cost_of_element(tensor))
-            strips.update(t for t, cost in costs.items() if cost >= COSTLY and cost_of_element(t) and t.dtype.is_float)
-            for tensor in filter(region.is_pair, region.read_by(roots, strips)):
-                if tensor in strips and tensor not in kept[first[tensor]]:
-                    kept[first[tensor]].append(tensor)
-                first.setdefault(tensor, len(kept))
-            kept.append([])
-        return kept
 
     def _computed(self) -> Iterator[Definition]:
         """The pairs and the roots, once for each pass that computes them."""
@@ -309,29 +275,6 @@ class _PairNest:
         whole = arrangement.place(with_extent(shape, dim, ceil_div(region.columns.extent, BLOCK) * BLOCK))
         origin = arrangement.place(with_extent(_zeros(shape), dim, (index(_COLUMN) - 1) * BLOCK))
         return Array(tensor, True, whole, tensor.dtype), origin
-
-    def _block_height(self) -> int:
-        """Fewer rows where a thread's strips would outgrow its share of the working memory."""
-        kept = (tensor for tensors in self._kept for tensor in tensors)
-        row_bytes, height = self._region.columns.extent * sum(tensor.dtype.size for tensor in kept), BLOCK
-        most = min(WORKING_BYTES, self._footprint.program.memory.limit or WORKING_BYTES) // 2
-        while height > _FEWEST_ROWS and not self._sizes.at_least(most, row_bytes * height):
-            height //= 2
-        return height
-
-    def _count_groups(self) -> Index:
-        """The groups take blocks of rows in turn, so that a triangle is shared out evenly."""
-        target, sizes = self._footprint.target, self._sizes
-        cores, members = target.cores, self._region.members
-        if self._in_groups and not self._shared:
-            return ceil_div(self._region.rows.extent, self._height)
-        if self._in_groups:
-            return index(groups_that_fit(self._region, self._footprint.program, target))
-        if any(root in self._region.rows.dims for root in self._shared) or sizes.at_least(
-            members, TASKS_PER_CORE * cores
-        ):
-            return ONE
-        return index(next(n for n in range(1, cores + 1) if sizes.equal(members * n % cores, 0)))
 
     def _span(self, label: Label, number: Index, size: int) -> Span:
         if self._sizes.equal(label.extent % size, 0):
