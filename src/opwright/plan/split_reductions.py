@@ -14,8 +14,9 @@ from opwright.ir.index import ONE, Axis, Shape, axes_of, index, indices_of, volu
 from opwright.ir.kernel.buckets import PARALLEL_WORK, SUM_BLOCK, TASKS_PER_CORE, TINY
 from opwright.ir.kernel.nodes import SPLIT
 from opwright.ir.kernel.segments import segment_of
-from opwright.ir.kernel.traits import is_tiny
+from opwright.ir.kernel.traits import is_tiny, largest_load
 from opwright.ir.reductions import bound_axes
+from opwright.ir.sizes import Sizes
 from opwright.plan.buffers import Buffers
 from opwright.plan.draft import Draft
 from opwright.plan.fusion import Fuser, Fusibility
@@ -48,7 +49,7 @@ def wants_split(statement: Statement, pairwise: bool, is_broadcast: bool, draft:
     tasks, is_cooperative = TASKS_PER_CORE * draft.target.cores, draft.target.reduces_cooperatively
     if (not is_cooperative or at_least(terms, _LONGEST_TEAM_ROW)) and not at_least(results, tasks):
         return True
-    columns = _columns(statement, draft.buffers)
+    columns = _columns(statement, draft.buffers, draft.sizes)
     if not columns:
         return False
     if is_cooperative:
@@ -92,10 +93,9 @@ def _splits_tile(statement: Statement, draft: Draft) -> bool:
     return outgrows_cache and at_least(draft.program.memory.allowance * (_LONGEST_PANEL // 4), results * terms)
 
 
-def _columns(statement: Statement, buffers: Buffers) -> list[Axis]:
+def _columns(statement: Statement, buffers: Buffers, sizes: Sizes) -> list[Axis]:
     """The axes of the result along which the widest operand is contiguous, if it is not so along the reduction."""
-    widest = max(statement.loads, key=lambda load: sum(not is_tiny(axis) for axis in load.axes), default=None)
-    if widest is None:
+    if (widest := largest_load(statement.loads, sizes)) is None:
         return []
     offset = buffers.offset(widest.source, widest.indices)
     if any(offset.stride(axis) is ONE for axis in statement.over):

@@ -55,6 +55,10 @@ def task_count(grid: tuple[Axis, ...], schedule: Schedule) -> Index:
     return product(ceil_div(axis.extent, schedule.step(axis)) for axis in grid)
 
 
+def _only_packs(node: Node) -> bool:
+    return isinstance(node, Stage) and not isinstance(node.body, Reduce)
+
+
 class Lowering:
     """Of one kernel, into the block of a function that `build` appends to."""
 
@@ -254,7 +258,7 @@ class Lowering:
         jobs = [replace(job, loops=job.loops[1:]) for job in jobs]
         lanes = schedule.lanes if axis in schedule.vector and self.scopes.vector is None else 1
         count = schedule.unroll.get(axis, 1) if lanes > 1 or axis not in schedule.vector else 1
-        if self.scopes.vector and self.scopes.vector.mask and all(isinstance(job.node, Stage) for job in jobs):
+        if self.scopes.vector and self.scopes.vector.mask and all(_only_packs(job.node) for job in jobs):
             count = 1  # a tail is gathered, not transposed, so copies would only take long to compile
         step = count * lanes
         start, stop = self._range(axis, tasks)

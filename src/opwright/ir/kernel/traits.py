@@ -53,6 +53,15 @@ def table_row(load: Load, vector: Axis) -> tuple[Index, Index, Index] | None:
     return (row, *across[0]) if inexact is ZERO else None
 
 
+def largest_load(loads: Iterable[Load], sizes: Sizes) -> Load | None:
+    """The first of those that read the most elements."""
+    largest = None
+    for load in loads:
+        if largest is None or not sizes.at_least(*(product(map(capacity, x.axes)) for x in (largest, load))):
+            largest = load
+    return largest
+
+
 def contiguity(kernel: Kernel, axis: Axis) -> int:
     """Higher for a better vector axis. Accesses count by their rank, since small ones are hoisted or cached."""
     score = 0

@@ -52,7 +52,7 @@ def block_for_caches(kernel: Kernel, schedule: Schedule, context: ScheduleContex
         or sizes.at_least(schedule.step(column), column.extent)
     ):
         return kernel, schedule
-    if not sizes.at_least(row.extent, 4 * schedule.step(row)):
+    if not is_long and not sizes.at_least(row.extent, 4 * schedule.step(row)):
         return kernel, schedule  # a few rows stream past each panel once
 
     outer = [axis for axis in schedule.grid if axis not in axes]

@@ -1,12 +1,20 @@
 """The Map, Row and Scatter strategies: walk memory in order, in vectors along the contiguous axis."""
 
-from opwright.ir.definitions import Load
+from opwright.ir.definitions import Load, loads_in
 from opwright.ir.expressions import TRUE, Apply
-from opwright.ir.index import ONE, Axis, Index, volume
+from opwright.ir.index import ONE, Axis, Index, capacity, product, volume
 from opwright.ir.kernel.buckets import COSTLY, PARALLEL_WORK
 from opwright.ir.kernel.nodes import Kernel, NestedAxis
 from opwright.ir.kernel.segments import ragged_axes
-from opwright.ir.kernel.traits import best_vector_axis, contiguity, cost, crossed_axis, is_gathered, memory_order
+from opwright.ir.kernel.traits import (
+    best_vector_axis,
+    contiguity,
+    cost,
+    crossed_axis,
+    is_gathered,
+    largest_load,
+    memory_order,
+)
 from opwright.ir.primitives import div
 from opwright.ir.sizes import Sizes
 from opwright.schedule.cpu.tiles import lanes_for_sums
@@ -34,7 +42,8 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
     even = [axis for axis in own if axis not in ragged]
     best = best_vector_axis(kernel, even, sizes)
     vector = {best} if best in outer else _inner_vector_axes(kernel, inner, sizes)
-    order = _vectors_last(outer, vector) + _vectors_last(inner, vector) + nested
+    few = _rows_that_share(kernel, outer, sizes, target) if best not in outer else []
+    order = _vectors_last(_with_last(outer, *few), vector) + _vectors_last(inner, vector) + nested
 
     width = lanes_for_sums(kernel, target)
     unroll = {
@@ -58,6 +67,8 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
             # Short runs are moved several at a time, so that both layouts see more than a cache line or two.
             unroll[runs[0]] = _RUNS // unroll[best]
             order = _with_last(order, *runs, best)
+        elif few and body <= 16:
+            unroll = {few[-1]: 4 if sizes.at_least(few[-1].extent, 4) else 2, best: 2}
         elif (
             kernel.pairwise
             and best not in outer
@@ -83,7 +94,10 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
             order = [best, *(axis for axis in order if axis is not best)]  # all is in cache, so any order will do
         elif kernel.summed and best not in kernel.summed and not kernel.reductions and body <= 16:
             # Several rows at a time, so that the sums in memory are read and written less often.
-            unroll = {best: 2, [axis for axis in order if axis in kernel.summed][-1]: 4}
+            terms = [axis for axis in order if axis in kernel.summed][-1]
+            unroll = {best: 2, terms: 4}
+            if shared := _rows_that_share(kernel, [axis for axis in order if axis not in kernel.summed], sizes, target):
+                order = _with_last(order, *shared, best)
 
     grid = []
     for axis in order:
@@ -151,6 +165,17 @@ def _inner_vector_axes(kernel: Kernel, inner: list[Axis], sizes: Sizes) -> set[A
             chosen.add(best)
         settled.update(binder)
     return chosen
+
+
+def _rows_that_share(kernel: Kernel, outer: list[Axis], sizes: Sizes, target: Target) -> list[Axis]:
+    """Too few for a tile, but each would read the same operand from memory, as a small batch does a layer's weights."""
+    if kernel.pairwise or not (kernel.reductions or kernel.summed) or len(outer) < 2 or ragged_axes(kernel):
+        return []
+    largest = largest_load(loads_in(kernel.writes), sizes)
+    if largest is None or not (few := [axis for axis in outer if axis not in largest.axes]):
+        return []
+    size = product(map(capacity, largest.axes)) * largest.dtype.size
+    return [] if sizes.at_least(target.caches.second, size) else few
 
 
 def _sharing_axes(kernel: Kernel, outer: list[Axis], even: list[Axis], sizes: Sizes) -> list[Axis]:

@@ -10,6 +10,7 @@ from functools import partial
 from opwright.ir.definitions import Load, local_nodes, reads_data
 from opwright.ir.expressions import Expr
 from opwright.ir.index import ONE, Axis, volume
+from opwright.ir.kernel.buckets import REUSE
 from opwright.ir.kernel.nodes import Kernel, NestedAxis, is_nested
 from opwright.ir.kernel.segments import ragged_axes
 from opwright.ir.kernel.traits import cost, is_gathered, is_sliding, memory_order, table_row
@@ -23,7 +24,7 @@ from opwright.target import Target
 _SHAPES = [(6, 4), (4, 4), (8, 2), (6, 2), (3, 4), (4, 2), (16, 1), (12, 1), (3, 2), (8, 1), (2, 2), (4, 1)]
 _LONG_SUM = 100
 _MUCH_REUSE = 256
-_FEW_ROWS = 12  # do not repay turning a matrix round
+_FEW_ROWS = 12  # do not repay turning a matrix round, if they fit one vector
 _UNCACHED = 1 << 18  # results
 _AHEAD = 16  # terms
 _WIDE_IMAGE = 48
@@ -57,7 +58,7 @@ def tile_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule | No
                 return True
             is_dot_product = all(any(o.indices[0].stride(axis) is ONE for axis in reduced) for o in operands)
             is_turned = is_gathered(offset, vector) and others and is_dot_product and is_long
-            if is_turned and not sizes.at_least(volume(others - load.axes), _FEW_ROWS):
+            if is_turned and not sizes.at_least(volume(others - load.axes), min(_FEW_ROWS, max(width, REUSE) + 1)):
                 return True
         return False
 
