@@ -1,7 +1,7 @@
 """The Map, Row and Scatter strategies: walk memory in order, in vectors along the contiguous axis."""
 
 from opwright.ir.definitions import Load, loads_in
-from opwright.ir.expressions import TRUE, Apply
+from opwright.ir.expressions import TRUE, Apply, Lookup
 from opwright.ir.index import ONE, Axis, Index, capacity, product, volume
 from opwright.ir.kernel.buckets import COSTLY, PARALLEL_WORK
 from opwright.ir.kernel.nodes import Kernel, NestedAxis
@@ -28,6 +28,7 @@ _UNCACHED = 1 << 16  # elements
 _MUCH_WORK = 1 << 19  # elements
 _AHEAD = 4  # steps
 _SHORT_RUN = 32  # elements
+_SHARING = 8  # copies of a gather for which its places are worked out once
 _RUNS = 16
 _SHORT_ROW = 8  # vectors
 
@@ -63,6 +64,12 @@ def streaming_schedule(kernel: Kernel, sizes: Sizes, target: Target) -> Schedule
                 prefetch = {best: 32}  # a block touches more rows than the hardware can follow
             if across in runs:
                 order = _with_last(order, across, *(axis for axis in runs if axis is not across), best)
+        elif sharing := _sharing_lookups(kernel, best, order, sizes):
+            # A few at a time, since each has a plane of its own to keep in cache.
+            if sizes.at_least(_SHARING, sharing.extent):
+                order, unroll = _with_last(order, sharing), {best: min(2, unroll[best])}
+            else:
+                unroll = {sharing: max(1, min(_SHARING, _MOST_COPIED // 2 // max(1, cost(kernel.nodes, sharing))))}
         elif runs and body <= 30:
             # Short runs are moved several at a time, so that both layouts see more than a cache line or two.
             unroll[runs[0]] = _RUNS // unroll[best]
@@ -134,6 +141,15 @@ def _rival_runs(kernel: Kernel, vector: Axis, sizes: Sizes) -> list[Axis]:
     runs = dict.fromkeys(axis for offset in whole for axis in kernel.axes if offset.stride(axis) is vector.extent)
     is_worth_it = len(runs) == 2 and sizes.at_least(_SHORT_RUN, vector.extent)
     return list(runs) if is_worth_it and sizes.at_least(volume(runs) * vector.extent, _UNCACHED) else []
+
+
+def _sharing_lookups(kernel: Kernel, vector: Axis, order: list[Axis], sizes: Sizes) -> Axis | None:
+    """A loop whose trips would each work out the same places to gather from, as a warped image's channels would."""
+    lookups = [node for node in kernel.nodes if isinstance(node, Lookup) and vector in node.axes]
+    if not lookups or kernel.reductions or kernel.summed or set(kernel.outer) != set(order):
+        return None
+    sharing = [axis for axis in order if all(axis not in lookup.axes for lookup in lookups)]
+    return sharing[-1] if sharing and sizes.at_least(_elements(kernel), PARALLEL_WORK) else None
 
 
 def _is_costly_alone(kernel: Kernel, vector: Axis, order: list[Axis]) -> bool:

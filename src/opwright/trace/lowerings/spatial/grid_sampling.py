@@ -5,7 +5,7 @@ from typing import Any
 
 from opwright.ir import primitives as p
 from opwright.ir.definitions import define_reduction
-from opwright.ir.dtypes import INT64
+from opwright.ir.dtypes import INT32, INT64
 from opwright.ir.expressions import TRUE, Expr, Lookup
 from opwright.ir.index import ZERO, Index, Shape, index
 from opwright.ir.primitives import cast, select, where
@@ -56,6 +56,8 @@ def grid_sampler(x: Value, grid: Value, mode: int, padding: int, align_corners: 
     if grid.dtype is not x.dtype or (mode == _CUBIC and rank == 3):
         raise RuntimeError("grid_sample needs an input and a grid of one dtype, and is bicubic only in 2-D")
 
+    whole = INT32 if all(context.at_least(2**30, size) for size in x.shape[2:]) else INT64  # vectors convert to it
+
     def term(i: Shape, taps: Shape) -> Expr:
         inside, weight = TRUE, scalar(1, x.dtype)
         places: list[Index] = []
@@ -63,7 +65,7 @@ def grid_sampler(x: Value, grid: Value, mode: int, padding: int, align_corners: 
             coordinate, extent = grid.at([i[0], *i[2:], rank - 1 - n]), scalar(size, x.dtype)
             place, share = _tap(coordinate, extent, scalar(taps[n], x.dtype), mode, padding, align_corners)
             is_inside = (place >= 0) & (place < extent)
-            places.append(Lookup.build(cast(select(is_inside, place, 0), INT64)))
+            places.append(Lookup.build(cast(cast(select(is_inside, place, 0), whole), INT64)))
             inside, weight = inside & is_inside, weight * share
         return where(inside, x.at([*i[:2], *places]) * weight, 0)
 
