@@ -52,11 +52,14 @@ def lower_nest(grid: Sequence[tuple[Counter, Index]], body: Body, own: Sequence[
     for tensor in sorted(own, key=lambda tensor: product(tensor.shape).constant or 0):
         lengths[memories[tensor.slot]] = product(tensor.shape)
     _place(function, lengths, groups.shared_bytes if groups else 0, nest.scratch_bytes)
-    bounds: tuple[Register, Register] = function.end, literal(1, index_type)
-    if groups:  # if each needs scratch memory, there are no more of them than run at once
-        function.tasks = Least.build(index(target.workers), tasks) if function.scratch_bytes else tasks
-        bounds = function.argument(tasks), function.argument(function.tasks)
-    function.body.append(For(counter_of_tasks, function.begin, *bounds, build.block, is_entered=bool(groups)))
+    if not groups:
+        function.body = [For(counter_of_tasks, function.begin, function.end, literal(1, index_type), build.block)]
+    elif function.scratch_bytes:  # each needs some, so there are no more of them than run at once
+        function.tasks = Least.build(index(target.workers), tasks)
+        bounds = function.begin, function.argument(tasks), function.argument(function.tasks)
+        function.body = [For(counter_of_tasks, *bounds, build.block, is_entered=True)]
+    else:
+        function.begin, function.body = counter_of_tasks, build.block
     if function.private_arrays:
         drop_idle_barriers(function.body)
     return function

@@ -15,15 +15,15 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from opwright.ir.definitions import Load, is_local
-from opwright.ir.dtypes import FLOAT32
-from opwright.ir.expressions import TRUE, Expr, NotNegative, const, operands_of
+from opwright.ir.dtypes import FLOAT32, INT64
+from opwright.ir.expressions import TRUE, Apply, Const, Expr, IndexValue, Lookup, NotNegative, const, operands_of
 from opwright.ir.index import ONE, ZERO, Axis, Index, flatten, index, volume
 from opwright.ir.kernel.nodes import Buffer, Fragment, Kernel, MatrixProduct, MatrixSum, Write
 from opwright.ir.kernel.products import Product, packed, terms_in_word
 from opwright.ir.kernel.steps import KernelNest
 from opwright.ir.loops import leaves, tests_in
 from opwright.ir.node import Node, postorder, rewrite
-from opwright.ir.primitives import add
+from opwright.ir.primitives import add, le, lt, sub
 from opwright.ir.reductions import SUM, Reduce, bound_axes
 from opwright.schedule.context import ScheduleContext, Scheduled
 from opwright.schedule.gpu.addressing import choose_addressing
@@ -66,6 +66,17 @@ class _ByRows:
         return _Layout(down, across, column.extent) if is_whole and down is not ZERO and len(others) < 2 else None  # type: ignore[arg-type]
 
 
+@dataclass(frozen=True)
+class _Placement:
+    ways: Mapping[Kernel, _ByRows]
+    held: Mapping[int, _Layout]  # by slot, the buffers that are in registers
+    gone: set[int]  # and those of them that are nowhere else
+
+    @property
+    def saved(self) -> int:
+        return sum(self.held[slot].columns.constant or 1 for slot in self.gone)
+
+
 def schedule_in_registers(nest: KernelNest[Any], context: ScheduleContext) -> InRegisters:
     """It schedules no kernel unless a matrix instruction takes every product."""
     target, kernels = context.target, list(dict.fromkeys(leaves(nest.body)))
@@ -75,20 +86,14 @@ def schedule_in_registers(nest: KernelNest[Any], context: ScheduleContext) -> In
     pairwise = [ways for kernel, ways in options.items() if kernel.pairwise]
     if not any(way.products for ways in pairwise for way in ways) or not all(pairwise):
         return InRegisters(nest, context, {})
-    chosen = _agreeing({kernel: ways for kernel, ways in options.items() if ways})
-
-    reads: dict[int, set[_Layout | None]] = defaultdict(set, {test.table.slot: {None} for test in tests_in(nest.body)})
-    writes: dict[int, set[_Layout | None]] = defaultdict(set)
-    for kernel in kernels:
-        for slot, offset, is_write in _own_accesses(kernel):
-            (writes if is_write else reads)[slot].add(chosen[kernel].layout(offset) if kernel in chosen else None)
-    held = {slot: own for slot, (own, *others) in writes.items() if own and not others and own in reads[slot]}
-    gone = {slot for slot, layout in held.items() if reads[slot] == {layout}}
+    # Either side of the first product may be the rows. The other kernels follow it.
+    choices = (_agreeing({kernel: ways for kernel, ways in options.items() if ways}, first) for first in pairwise[0])
+    placed = max((_placed(nest, chosen) for chosen in choices), key=lambda each: each.saved)
     groups = replace(target.work_groups, items=volume(_ITEMS).constant or 1)
     return InRegisters(
-        replace(nest, own=tuple(tensor for tensor in nest.own if tensor.slot not in gone)),
+        replace(nest, own=tuple(tensor for tensor in nest.own if tensor.slot not in placed.gone)),
         replace(context, target=replace(target, work_groups=groups)),
-        {kernel: _Spreading(way, held, gone, context).scheduled() for kernel, way in chosen.items()},
+        {kernel: _Spreading(way, placed, context).scheduled() for kernel, way in placed.ways.items()},
     )
 
 
@@ -119,29 +124,40 @@ def _own_accesses(kernel: Kernel) -> Iterator[tuple[int, Index, bool]]:
     return ((b.slot, offset, is_write) for b, offset, is_write in accesses if isinstance(b, Buffer) and b.slot < 0)
 
 
-def _agreeing(options: Mapping[Kernel, list[_ByRows]]) -> dict[Kernel, _ByRows]:
-    """Those that have no choice come first. Then each takes the rows that most agree with the choices so far."""
-    votes: Counter[tuple[int, _Layout]] = Counter()
+def _agreeing(options: Mapping[Kernel, list[_ByRows]], first: _ByRows) -> dict[Kernel, _ByRows]:
+    """Each kernel in turn takes the rows that most agree with the choices so far. Wide buffers count for more."""
+    taken: set[tuple[int, _Layout]] = set()
     chosen: dict[Kernel, _ByRows] = {}
 
-    def layouts(way: _ByRows) -> list[tuple[int, _Layout]]:
-        return [(slot, found) for slot, offset, _ in _own_accesses(way.kernel) if (found := way.layout(offset))]
+    def layouts(way: _ByRows) -> set[tuple[int, _Layout]]:
+        return {(slot, found) for slot, offset, _ in _own_accesses(way.kernel) if (found := way.layout(offset))}
 
     def merit(way: _ByRows) -> tuple[int, ...]:
-        return len(options[way.kernel]) == 1, sum(votes[each] for each in layouts(way)), len(layouts(way))
+        return way is first, sum(layout.columns.constant or 1 for _, layout in layouts(way) & taken), len(layouts(way))
 
     while len(chosen) < len(options):
         best = max((way for kernel, ways in options.items() if kernel not in chosen for way in ways), key=merit)
         chosen[best.kernel] = best
-        votes.update(layouts(best))
+        taken |= layouts(best)
     return chosen
+
+
+def _placed(nest: KernelNest[Any], ways: Mapping[Kernel, _ByRows]) -> _Placement:
+    """A buffer is held if it is always written in one layout, and is read in that too."""
+    reads: dict[int, set[_Layout | None]] = defaultdict(set, {test.table.slot: {None} for test in tests_in(nest.body)})
+    writes: dict[int, set[_Layout | None]] = defaultdict(set)
+    for kernel in leaves(nest.body):
+        for slot, offset, is_write in _own_accesses(kernel):
+            (writes if is_write else reads)[slot].add(ways[kernel].layout(offset) if kernel in ways else None)
+    held = {slot: own for slot, (own, *others) in writes.items() if own and not others and own in reads[slot]}
+    return _Placement(ways, held, {slot for slot, layout in held.items() if reads[slot] == {layout}})
 
 
 class _Spreading:
     """Of one kernel over the work-items."""
 
-    def __init__(self, way: _ByRows, held: Mapping[int, _Layout], gone: set[int], context: ScheduleContext) -> None:
-        self._way, self._held, self._gone, self._context = way, held, gone, context
+    def __init__(self, way: _ByRows, placed: _Placement, context: ScheduleContext) -> None:
+        self._way, self._held, self._gone, self._context = way, placed.held, placed.gone, context
         self._fills: dict[Axis, None] = {}
 
     def scheduled(self) -> Scheduled:
@@ -149,7 +165,7 @@ class _Spreading:
         parts = [part for write in kernel.writes for part in (write.value, write.offset)]
         spread = self._spread(parts, index(HALF), {})
         writes = tuple(each for write in kernel.writes for each in self._writes(write, spread))
-        kernel = replace(kernel, writes=writes, rows=None)
+        kernel = replace(kernel, writes=writes, rows=None).rewritten(rule=_in_indices)
         digits = [digit for axis in way.kernel.axes if axis is not way.row for digit in _digits(axis)]
         held = bound_axes((*self._fills, *(digit for digit in digits if digit is not PAIR), HALF, PAIR))
         unroll = {axis: axis.extent.constant or 1 for axis in held}
@@ -221,6 +237,18 @@ class _Spreading:
             [operand.words(index(run), index(tile)) for operand in right],
         )
         return MatrixSum(SUM, (), MatrixProduct(instruction, registers, (HALF, PAIR), TRUE), const(0, FLOAT32))
+
+
+def _in_indices(original: Node, node: Node) -> Node:
+    """Sums and comparisons of positions. A work-item's then differ by constants, and share one register of 32 bits."""
+    if not (isinstance(node, Apply) and node.primitive in (add, sub, lt, le) and node.operands[0].dtype is INT64):
+        return node
+    if not all(isinstance(x, IndexValue) or (isinstance(x, Const) and abs(x.value) < 2**31) for x in node.operands):
+        return node
+    a, b = map(Lookup.build, node.operands)
+    if node.dtype is INT64:
+        return IndexValue.build(a + b if node.primitive is add else a - b)
+    return NotNegative.build(b - a - (node.primitive is lt))
 
 
 def _run(axis: Axis) -> int:
