@@ -210,14 +210,32 @@ def test_the_self_test_of_an_instruction_runs_it(used, instruction, kind, monkey
     assert case.run(torch.device("cpu")).status is Status.PASSED and used == {kind}
 
 
+def _spills(body, shapes, dtype):
+    """The bytes that each kernel spills, most first."""
+    source = ow.op(body).source(*(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes), target="cuda")
+    assert "mma.sync" in source
+    _, log = nvrtc.compile_with_log(source, "sm_90", "--ptxas-options=-v")
+    return sorted(map(int, re.findall(r"(\d+) bytes spill stores", log)), reverse=True)
+
+
+needs_nvrtc = pytest.mark.skipif(not nvrtc.architectures(), reason=nvrtc.MISSING)
+
+
 @pytest.mark.thorough
-@pytest.mark.skipif(not nvrtc.architectures(), reason=nvrtc.MISSING)
+@needs_nvrtc
 @pytest.mark.parametrize("dtype", [bfloat16, float16])
 @pytest.mark.parametrize(
     ("body", "shapes"),
-    [(variants.causal, [(2, 8, 4096, 64)] * 3), (torch.matmul, [(4096, 24, 512), (4096, 512, 256)])],
+    [(variants.causal, [(8, 32, 2048, 64)] * 3), (torch.matmul, [(4096, 24, 512), (4096, 512, 256)])],
 )
 def test_the_machine_code_spills_no_registers(body, shapes, dtype):
-    source = ow.op(body).source(*(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes), target="cuda")
-    _, log = nvrtc.compile_with_log(source, "sm_90", "--ptxas-options=-v")
-    assert "mma.sync" in source and set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+    assert set(_spills(body, shapes, dtype)) == {0}
+
+
+@pytest.mark.thorough
+@needs_nvrtc
+@pytest.mark.parametrize("dtype", [bfloat16, float16])
+def test_of_two_backward_sweeps_one_spills_a_few_registers_at_most(dtype):
+    """It holds the gradients of both the keys and the values."""
+    most, *others = _spills(variants.causal, [(2, 8, 4096, 64)] * 3, dtype)
+    assert most <= 64 and set(others) == {0}

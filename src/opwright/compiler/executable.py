@@ -100,7 +100,7 @@ def compile_program(program: Program, layout: CallLayout, sizes: Sizes, target: 
             instructions = frozenset() if step.needs_same_bits else target.matrix_instructions
             inside = replace(target.inside_kernel, matrix_instructions=instructions)
             nest, each, ready = schedule_in_registers(step, replace(context, target=inside, trips=step.trips))
-            body = tuple(compiled(part, each, counters, ready) for part in step.body)
+            body = tuple(compiled(part, each, counters, ready) for part in nest.body)
             return CompiledNest(replace(nest, body=body, own=tuple(map(with_splits, nest.own))), step.slots, target)
         kernel = step if step in ready else normalise(step.rewritten(splits) if splits else step, sizes, target)
         if target.calls_blas and (gemm := as_gemm(kernel, sizes)):

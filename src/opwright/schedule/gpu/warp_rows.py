@@ -9,7 +9,7 @@ A buffer that is also read in another way, as the weights are for the gradient o
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from opwright.ir.index import ONE, ZERO, Axis, Index, flatten, index, volume
 from opwright.ir.kernel.nodes import Buffer, Fragment, Kernel, MatrixProduct, MatrixSum, Write
 from opwright.ir.kernel.products import Product, packed, terms_in_word
 from opwright.ir.kernel.steps import KernelNest
-from opwright.ir.loops import leaves, tests_in
+from opwright.ir.loops import Trips, leaves, tests_in
 from opwright.ir.node import Node, postorder, rewrite
 from opwright.ir.primitives import add, le, lt, sub
 from opwright.ir.reductions import SUM, Reduce, bound_axes
@@ -79,13 +79,14 @@ class _Placement:
 
 def schedule_in_registers(nest: KernelNest[Any], context: ScheduleContext) -> InRegisters:
     """It schedules no kernel unless a matrix instruction takes every product."""
-    target, kernels = context.target, list(dict.fromkeys(leaves(nest.body)))
+    target, given = context.target, InRegisters(nest, context, {})
     if not target.work_groups or not target.matrix_instructions:
-        return InRegisters(nest, context, {})
-    options = {kernel: list(_ways(kernel, target)) for kernel in kernels}
+        return given
+    nest = replace(nest, body=_with_copies_apart(nest.body))
+    options = {kernel: list(_ways(kernel, target)) for kernel in leaves(nest.body)}
     pairwise = [ways for kernel, ways in options.items() if kernel.pairwise]
     if not any(way.products for ways in pairwise for way in ways) or not all(pairwise):
-        return InRegisters(nest, context, {})
+        return given
     # Either side of the first product may be the rows. The other kernels follow it.
     choices = (_agreeing({kernel: ways for kernel, ways in options.items() if ways}, first) for first in pairwise[0])
     placed = max((_placed(nest, chosen) for chosen in choices), key=lambda each: each.saved)
@@ -95,6 +96,20 @@ def schedule_in_registers(nest: KernelNest[Any], context: ScheduleContext) -> In
         replace(context, target=replace(target, work_groups=groups)),
         {kernel: _Spreading(way, placed, context).scheduled() for kernel, way in placed.ways.items()},
     )
+
+
+def _with_copies_apart(body: Iterable[Any]) -> tuple[Any, ...]:
+    """Accumulators are cleared and copied out together, but one that is transposed needs rows of its own."""
+    steps: list[Any] = []
+    for step in body:
+        if isinstance(step, Trips):
+            steps.append(replace(step, body=_with_copies_apart(step.body)))
+        elif step.scatters or step.summed or any(write.buffer in step.sources for write in step.writes):
+            steps.append(step)
+        else:
+            are_copies = all(isinstance(write.value, Const | Load) for write in step.writes)
+            steps += [replace(step, writes=(write,)) for write in step.writes] if are_copies else [step]
+    return tuple(steps)
 
 
 def _ways(kernel: Kernel, target: Target) -> Iterator[_ByRows]:
