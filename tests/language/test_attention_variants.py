@@ -433,6 +433,17 @@ def test_a_mask_of_16_bit_floats_is_added(dtype):
     torch.testing.assert_close(ow.op(body)(*arguments), expected.to(dtype), rtol=0.01, atol=1e-4)
 
 
+@pytest.mark.thorough
+def test_a_bias_of_16_bit_floats_has_a_gradient():
+    def body(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
+
+    arguments = [x.bfloat16() for x in (*heads(), randn(BATCH, HEADS, QUERIES, KEYS))]
+    expected = results_and_gradients(body, arguments, torch.float64)
+    for found, wanted in zip(results_and_gradients(ow.op(body), arguments, torch.bfloat16), expected, strict=True):
+        torch.testing.assert_close(found.double(), wanted, rtol=0, atol=wanted.abs().max().item() / 64)
+
+
 @pytest.mark.slow
 def test_empty_rows_of_a_softmax_are_nan_and_leave_the_others_alone():
     def body(q, k, v):

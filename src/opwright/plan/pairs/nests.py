@@ -22,7 +22,7 @@ from opwright.ir.index import ONE, ZERO, Axis, Index, Least, Shape, axes_of, cei
 from opwright.ir.kernel.buckets import COSTLY
 from opwright.ir.kernel.products import narrowest
 from opwright.ir.loops import Counter, Trips, When
-from opwright.ir.primitives import div, mul, select, sub, zero_if_infinite
+from opwright.ir.primitives import cast, div, mul, select, sub, zero_if_infinite
 from opwright.ir.recurrences import with_extent
 from opwright.ir.reductions import MAX, SUM, Reduce, Reducer
 from opwright.plan.cost import cost_of_element
@@ -225,7 +225,8 @@ class _PairNest:
             own, is_new = i[len(group) :], TRUE
             for position, span in zip(own, window, strict=True):
                 is_new &= NotNegative.build(position - span.overlap) if span else TRUE
-            return select(is_new, _reducer(root).combine(old.at(i), piece.at(own)), old.at(i))
+            before, new = (cast(x, root.dtype.compute) for x in (old.at(i), piece.at(own)))
+            return cast(select(is_new, _reducer(root).combine(before, new), before), root.dtype)
 
         return define(shape, element), array, origin
 
