@@ -136,6 +136,14 @@ def test_attention_keeps_its_weights_in_registers(width):
     assert backward
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("text", ["o.argmax(-1, keepdim=True)"])
+def test_what_one_pass_finds_of_a_row_serves_the_next(used, text):
+    body = formula(f"s = q @ k.mT; o = s.tril() @ v; (s + {text}).tril() @ v", "q, k, v")
+    arguments = [torch.randint(-2, 3, (2, n, 16)).bfloat16() for n in (275, 333, 333)]
+    assert ow.op(body)(*arguments).equal(body(*(x.double() for x in arguments)).bfloat16()) and used
+
+
 _IN_FLOAT32 = ("alibi", "added_from_where", "added_from_triu")  # they add a float32 to the scores
 _SLOW = [(name, 32, 48, float32 if name in _IN_FLOAT32 else bfloat16) for name in variants.CASES]
 _SLOW += [("causal", 128, 8, float16), ("window", 72, 96, float32)]

@@ -118,6 +118,8 @@ def _ways(kernel: Kernel, target: Target) -> Iterator[_ByRows]:
         return
     if any(len(write.loops) > 2 or write.mask is not TRUE for write in kernel.writes):
         return
+    if any(reduction.reducer.finds_position for reduction in kernel.reductions):
+        return  # a row's digits are not in the order of its positions
     for row in (axis for axis in kernel.outer if axis.extent is _ROWS):
         products = {r: _product(r, row, target) for r in kernel.reductions if r.axes != {row} or len(r.over) > 1}
         if all(products.values()):
