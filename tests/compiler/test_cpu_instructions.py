@@ -179,6 +179,8 @@ def test_an_instruction_is_off_until_it_has_passed(monkeypatch, tmp_path, capsys
     assert detection.launching_target().matrix_instructions == {proven}
     assert main(["devices"]) == 0
     assert "`opwright selftest` has passed them: amx: bfloat16, avx512: bfloat16" in capsys.readouterr().out
+    verdicts.remember(detection.subject(), verdicts.Verdict(False, frozenset([dot.name, tiles.name])))
+    assert detection.launching_target().matrix_instructions == {proven}
     verdicts.remember(detection.subject(), verdicts.Verdict(True, frozenset([dot.name, tiles.name])))
     for is_allowed in (False, True):
         monkeypatch.setattr(detection.torch_internals, "private", lambda key, answer=is_allowed: lambda: answer)

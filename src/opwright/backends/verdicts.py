@@ -70,7 +70,8 @@ def proven(instructions: Collection[MatrixInstruction], subject: Callable[[], Su
     if _TRIAL.failed is not None:
         return frozenset(each for each in instructions if each.name not in _TRIAL.failed)
     may_matter = not all(each.is_proven for each in instructions) and os.path.isdir(config.selftest_directory())
-    passed = verdict_on(subject()).passed if may_matter else ()
+    verdict = verdict_on(subject()) if may_matter else Verdict()
+    passed = verdict.passed if verdict.works else ()  # the case that failed may have used any of them
     return frozenset(each for each in instructions if each.is_proven or each.name in passed)
 
 
