@@ -89,14 +89,18 @@ def _verified():
     from opwright.codegen.loop_ir.verifier import verify_function
     from opwright.compiler import kernels
     from opwright.ir.kernel.verifier import verify_kernel
+    from opwright.ir.loops import leaves
+    from opwright.schedule.cpu.prefetching import Lines
 
     def lower(kernel, schedule, target, lower=kernels.lower):
         verify_kernel(kernel, schedule.ambient)
         verify_function(function := lower(kernel, schedule, target))
         return function
 
-    def lower_nest(*parts, lower_nest=kernels.lower_nest):
-        verify_function(function := lower_nest(*parts))
+    def lower_nest(grid, body, *parts, lower_nest=kernels.lower_nest):
+        for kernel, schedule in (step for step in leaves(body) if not isinstance(step, Lines)):
+            verify_kernel(kernel, schedule.ambient)
+        verify_function(function := lower_nest(grid, body, *parts))
         return function
 
     kernels.lower, kernels.lower_nest = lower, lower_nest
