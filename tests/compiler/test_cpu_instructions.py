@@ -180,11 +180,11 @@ def test_an_instruction_is_off_until_it_has_passed(monkeypatch, tmp_path, capsys
     assert main(["devices"]) == 0
     assert "`opwright selftest` has passed them: amx: bfloat16, avx512: bfloat16" in capsys.readouterr().out
     verdicts.remember(detection.subject(), verdicts.Verdict(False, frozenset([dot.name, tiles.name])))
-    assert detection.launching_target().matrix_instructions == {proven}
+    assert not detection.launching_target().matrix_instructions
     verdicts.remember(detection.subject(), verdicts.Verdict(True, frozenset([dot.name, tiles.name])))
     for is_allowed in (False, True):
         monkeypatch.setattr(detection.torch_internals, "private", lambda key, answer=is_allowed: lambda: answer)
-        assert detection.launching_target().matrix_instructions == {dot, proven, *[tiles] * is_allowed}
+        assert detection.launching_target().matrix_instructions == {dot, *[tiles] * is_allowed}
 
 
 @pytest.mark.parametrize("instruction", ON_CPUS, ids=str)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import assert_all_conform, batches, table
+from oracle import assert_all_conform, batches, formula, table
 
 import opwright as ow
 from opwright.ir.definitions import domain_of
@@ -56,3 +56,12 @@ def test_an_einsum_of_several_operands_takes_the_cheap_pair_first_and_is_traced_
         torch.testing.assert_close(chain(*(x.to(device) for x in args)).cpu(), expected.float(), atol=1e-4, rtol=1e-4)
         call = chain._resolve([x.to(device) for x in args], {})
         assert call.is_reusable and max(len(domain_of(tensor)) for tensor in call.instance.program.definitions) == 2
+
+
+@pytest.mark.parametrize("rows", [3, 6, 10])
+@pytest.mark.parametrize("text", ["x @ y", "x @ y.T"])
+def test_a_few_rows_by_weights_that_outgrow_the_cache(text, rows):
+    x, y = torch.randn(rows, 803), torch.randn(803, 803)
+    torch.testing.assert_close(
+        ow.op(formula(text))(x, y), formula(text)(x.double(), y.double()).float(), rtol=0, atol=2e-4
+    )

@@ -29,3 +29,12 @@ def test_a_grid_of_wild_values_reads_nothing_outside_the_image():
     grid = torch.tensor([[[[1e30, 0.0], [0.0, -torch.inf], [torch.nan, 0.0], [0.0, 0.0]]]])
     result = ow.op(lambda x, grid: F.grid_sample(x, grid, align_corners=False))(torch.ones(1, 1, 2, 2), grid)
     assert result.flatten().tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("channels", [3, 19])
+def test_a_large_image_is_warped_several_channels_at_a_time(channels):
+    def warp(image, grid):
+        return F.grid_sample(image, grid, align_corners=False)
+
+    image, grid = torch.randn(2, channels, 20, 21), torch.rand(2, 75, 77, 2) * 2.2 - 1.1
+    torch.testing.assert_close(ow.op(warp)(image, grid), warp(image.double(), grid.double()).float(), rtol=0, atol=1e-4)

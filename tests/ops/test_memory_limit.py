@@ -120,3 +120,9 @@ def test_inside_another_op_the_outer_limit_is_the_one_that_holds():
     limited(*points())  # so that the outer body meets a warm op
     assert limit_of(ow.op(lambda x, y: limited(x, y) + 1), *points()) is None
     assert limit_of(ow.op(lambda x, y: limited(x, y) + 1, memory_limit=7), *points()) == 7
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_sum_down_columns_is_not_split_past_the_limit(rows):
+    x, w = torch.randn(rows, 2048), torch.randn(2048, 1024)
+    torch.testing.assert_close(ow.op(torch.mm, memory_limit=50_000)(x, w), x @ w, rtol=0, atol=1e-3)

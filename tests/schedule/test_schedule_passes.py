@@ -137,3 +137,20 @@ def test_a_tile_takes_no_vectors_across_matrices_that_data_picks(rows):
     (product,) = (kernel for kernel in case.kernels() if kernel.pairwise and kernel.writes[0].value.dtype.is_float)
     _, schedule = schedule_kernel(product, case.context())
     assert all(offset.stride(axis) is not None for offset in product.offsets for axis in schedule.vector)
+
+
+@pytest.mark.parametrize("rows", [5, 7])
+@pytest.mark.parametrize("body", [torch.mm, torch.nn.functional.linear])
+def test_a_few_rows_read_large_weights_once(body, rows):
+    case = small(body, (rows, 1024), (1024, 1024))
+    kernel, schedule = schedule_kernel(case.plan().steps[0], case.context())
+    (few,) = (axis for axis in kernel.axes if case.sizes.hint(capacity(axis)) == rows)
+    assert all(axis in schedule.vector for axis in schedule.order[schedule.order.index(few) + 1 :])
+
+
+def test_channels_share_the_places_that_they_gather_from():
+    def warp(image, grid):
+        return torch.nn.functional.grid_sample(image, grid, align_corners=False)
+
+    case, _, schedule = scheduled(warp, (2, 24, 64, 64), (2, 64, 64, 2))
+    assert {case.sizes.hint(axis.extent): count for axis, count in schedule.unroll.items()} == {24: 8}

@@ -69,10 +69,11 @@ def proven(instructions: Collection[MatrixInstruction], subject: Callable[[], Su
     """Those that may be launched. Naming the subject takes some milliseconds, so it is left until it matters."""
     if _TRIAL.failed is not None:
         return frozenset(each for each in instructions if each.name not in _TRIAL.failed)
-    may_matter = not all(each.is_proven for each in instructions) and os.path.isdir(config.selftest_directory())
-    verdict = verdict_on(subject()) if may_matter else Verdict()
+    verdict = verdict_on(subject()) if instructions and os.path.isdir(config.selftest_directory()) else Verdict()
+    if verdict == Verdict():  # it has not run here
+        return frozenset(each for each in instructions if each.is_proven)
     passed = verdict.passed if verdict.works else ()  # the case that failed may have used any of them
-    return frozenset(each for each in instructions if each.is_proven or each.name in passed)
+    return frozenset(each for each in instructions if each.name in passed)
 
 
 def presume_passes(failed: Collection[str]) -> None:

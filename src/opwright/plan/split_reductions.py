@@ -11,7 +11,7 @@ from dataclasses import replace
 from opwright.ir.definitions import Definition
 from opwright.ir.dtypes import DType
 from opwright.ir.index import ONE, Axis, Shape, axes_of, index, indices_of, volume
-from opwright.ir.kernel.buckets import PARALLEL_WORK, SUM_BLOCK, TASKS_PER_CORE, TINY
+from opwright.ir.kernel.buckets import PARALLEL_WORK, SPLIT_ROWS, SUM_BLOCK, TASKS_PER_CORE, TINY
 from opwright.ir.kernel.nodes import SPLIT
 from opwright.ir.kernel.segments import segment_of
 from opwright.ir.kernel.traits import is_tiny, largest_load
@@ -25,6 +25,7 @@ from opwright.plan.statements import Statement
 
 _LONGEST_STRIP = 1024  # rows of a column reduction that stay in cache for a second pass
 _LONGEST_PANEL = 4096  # terms of a tiled reduction whose packed operand stays in cache
+_SHARE_OF_LIMIT = 8  # the estimate has not allowed for partial results, so they may take only a little
 _LONGEST_TEAM_ROW = 1 << 15
 _LEAST_SHARED_TERMS = 1024  # of a tile in shared memory
 
@@ -57,6 +58,10 @@ def wants_split(statement: Statement, pairwise: bool, is_broadcast: bool, draft:
             return False
     elif at_least(TINY, volume(columns)):  # they are unrolled, and the rows are read in order
         return False
+    elif (limit := draft.program.memory.limit) is not None:
+        partials = results * terms // SPLIT_ROWS * statement.value.dtype.size
+        if not at_least(limit // _SHARE_OF_LIMIT, partials):
+            return False
     return not is_broadcast or not at_least(_LONGEST_STRIP, terms)
 
 

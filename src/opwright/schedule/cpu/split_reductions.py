@@ -4,14 +4,13 @@ from dataclasses import replace
 
 from opwright.ir.expressions import TRUE, Expr, NotNegative
 from opwright.ir.index import ONE, Axis, Index, Least, ceil_div, flatten, index, volume
-from opwright.ir.kernel.buckets import PARALLEL_WORK
+from opwright.ir.kernel.buckets import PARALLEL_WORK, SPLIT_ROWS
 from opwright.ir.kernel.nodes import SPLIT, Kernel, Write
 from opwright.ir.reductions import Reduce
 from opwright.schedule.context import ScheduleContext, Scheduled
 from opwright.schedule.record import Schedule, Strategy
 
 _SPLIT_WORK = PARALLEL_WORK // 2
-_SPLIT_ROWS = 64  # added one after another in memory
 _SPLIT_PANEL = 1024
 
 
@@ -27,7 +26,7 @@ def split_range(kernel: Kernel, schedule: Schedule, context: ScheduleContext) ->
         if schedule.strategy is Strategy.TILE:
             return ceil_div(_SPLIT_PANEL, volume(inside))
         if not kernel.summed.issuperset(inside):
-            return ceil_div(_SPLIT_ROWS, volume(kernel.summed.intersection(inside)))
+            return ceil_div(SPLIT_ROWS, volume(kernel.summed.intersection(inside)))
         return ceil_div(_SPLIT_WORK, volume(inside) * schedule.step(axis)) * schedule.step(axis)
 
     axis = next((a for a in reversed(candidates) if sizes.at_least(a.extent, length_of(a))), candidates[0])
