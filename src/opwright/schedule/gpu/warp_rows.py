@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, NamedTuple
 
-from opwright.ir.definitions import Load, is_local
+from opwright.ir.definitions import Load, is_local, local_nodes
 from opwright.ir.dtypes import FLOAT32, INT64
 from opwright.ir.expressions import TRUE, Apply, Const, Expr, IndexValue, Lookup, NotNegative, const, operands_of
 from opwright.ir.index import ONE, ZERO, Axis, Index, flatten, index, volume
@@ -60,10 +60,11 @@ class _ByRows:
     products: Mapping[Reduce, Product]
 
     def layout(self, offset: Index) -> _Layout | None:
-        column, *others = [*(offset.axes - {self.row}), Axis("none", ONE)]
-        down, across = offset.stride(self.row), offset.stride(column)
-        is_whole = down and across is not None and offset is down * self.row + across * column
-        return _Layout(down, across, column.extent) if is_whole and down is not ZERO and len(others) < 2 else None  # type: ignore[arg-type]
+        """None unless it takes a whole row, and at most one other axis."""
+        column = next(iter(offset.axes - {self.row}), Axis("none", ONE))
+        down, across = (offset.stride(axis) or ZERO for axis in (self.row, column))
+        is_whole = down is not ZERO and offset is down * self.row + across * column
+        return _Layout(down, across, column.extent) if is_whole else None
 
 
 @dataclass(frozen=True)
@@ -121,16 +122,17 @@ def _ways(kernel: Kernel, target: Target) -> Iterator[_ByRows]:
     if any(reduction.reducer.finds_position for reduction in kernel.reductions):
         return  # a row's digits are not in the order of its positions
     for row in (axis for axis in kernel.outer if axis.extent is _ROWS):
-        products = {r: _product(r, row, target) for r in kernel.reductions if r.axes != {row} or len(r.over) > 1}
-        if all(products.values()):
-            yield _ByRows(kernel, row, products)  # type: ignore[arg-type]
+        others = [r for r in kernel.reductions if r.axes != {row} or len(r.over) > 1]  # than those along a row
+        products = {r: found for r in others if (found := _product(r, row, target))}
+        if len(products) == len(others):
+            yield _ByRows(kernel, row, products)
 
 
 def _product(reduction: Reduce, row: Axis, target: Target) -> Product | None:
-    columns, inside = list(reduction.axes - {row}), postorder([reduction.body], lambda n: filter(is_local, n.children))
+    columns = list(reduction.axes - {row})
     if reduction.reducer is not SUM or (len(reduction.axes), len(columns), len(reduction.over)) != (2, 1, 1):
         return None
-    if any(isinstance(node, Reduce) for node in inside):
+    if any(isinstance(node, Reduce) for node in local_nodes([reduction.body])):
         return None
     return as_product(reduction.body, ([row], columns), reduction.over, target)
 
