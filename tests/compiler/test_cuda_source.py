@@ -3,6 +3,7 @@
 import re
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from opwright.backends.cuda.driver import MOST_PARAMETER_BYTES
 from opwright.backends.cuda.launch import Cuda
 from opwright.compiler import launcher
 from opwright.ops.fused import Fused
+from opwright.target import ANY_CUDA_GPU
 
 cases = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "fused_cases.py")["cases"]
 
@@ -40,7 +42,8 @@ def reports(function, *arguments):
 @needs_nvrtc
 @pytest.mark.parametrize("case", sampled(CASES, 7), ids=str)
 @pytest.mark.thorough
-def test_every_strategy_compiles_to_a_cubin(case):
+def test_every_strategy_compiles_to_a_cubin(case, monkeypatch):
+    monkeypatch.setattr("opwright.ops.explain.ANY_CUDA_GPU", replace(ANY_CUDA_GPU, libraries=frozenset()))
     text, x, y = case
     assert all("Compiling entry function" in log for log in reports(formula(text), torch.ones(x), torch.ones(y)))
 

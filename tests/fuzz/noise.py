@@ -56,7 +56,7 @@ class Noise:
             shifted, total = parts(x, dim)
             return shifted - total.log()
 
-        text = re.sub(r"^(.*)\.((?:log_)?softmax)\((-?\d)\)", r"\2(\1, \3)", text)
+        text = re.sub(r"^(?!looped)(.*)\.((?:log_)?softmax)\((-?\d)\)", r"\2(\1, \3)", text)
         # PyTorch's own drop a NaN from the gradient that they are given, unless they are differentiated twice.
         text = re.sub(r"^(.*\])\.cumprod\(-1\)", r"cumprod(\1)", text)
         text = re.sub(r"\.logcumsumexp(\(.*?\))", r".exp().cumsum\1.log()", text)
