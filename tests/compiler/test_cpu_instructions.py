@@ -26,13 +26,14 @@ from opwright.target import Caches, Target
 pytestmark = pytest.mark.cpu_only
 CPU, HOST = torch.device("cpu"), detection.host_target()
 BY_NAME = {instruction.name: instruction for instruction in ON_CPUS}
+FAMILIES = {4: ("aarch64", "generic"), 8: ("x86_64", "x86-64-v3"), 16: ("x86_64", "x86-64-v4")}
 WIDTHS = {4: (), 8: ("avx2", "fma"), 16: ("avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")}
 
 
 def having(*instructions):
     """A CPU of the family that has them."""
     features = frozenset(name for each in instructions for name in (*each.features, *WIDTHS[each.lanes]))
-    triple, cpu = ("aarch64", "generic") if instructions[0].lanes == 4 else ("x86_64", "x86-64-v3")
+    triple, cpu = FAMILIES[instructions[0].lanes]
     target = Target(f"{triple}-unknown-linux-gnu", cpu, features, 2, caches=Caches(second=512 << 10))
     return replace(target, matrix_instructions=frozenset(instructions))
 
