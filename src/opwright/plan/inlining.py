@@ -60,7 +60,7 @@ class Inliner:
         if isinstance(tensor, Scatter):
             indices = tuple(map(self._inline, tensor.indices))
             value, mask = self._inline(tensor.value), self._inline(tensor.mask)
-            disjoint = _looped(tensor.domain[: isinstance(tensor, DisjointScatter)])
+            disjoint = _looped(tensor.domain[:1]) if isinstance(tensor, DisjointScatter) else ()
             axes = _looped(tensor.domain)
             return self._split(Statement(tensor, indices, axes, value, tensor.reducer, mask=mask, disjoint=disjoint))
         if isinstance(tensor, Scan):

@@ -14,7 +14,7 @@ from opwright.plan.masked_products import unmask_products
 from opwright.plan.memory import settle_memory
 from opwright.plan.outputs import build_statements, remove_dead_statements
 from opwright.plan.overwrites import can_overwrite, with_slots
-from opwright.plan.pairs.forming import block_pairs, stores_tied_pairs
+from opwright.plan.pairs.forming import block_pairs, stores_tied_products
 from opwright.plan.record import Plan
 from opwright.plan.sorted_scatters import sort_scatters
 from opwright.plan.storage import choose_storage
@@ -47,7 +47,7 @@ def plan(program: Program, layout: CallLayout, sizes: Sizes, target: Target) -> 
             run_pass(draft)
         tensors, count = tuple(draft.buffers.slots[len(program.inputs) :]), len(program.outputs)
         homes = {tensor: place.slot for tensor, place in draft.buffers.places.items()}
-        is_tied = bool(target.matrix_instructions) and stores_tied_pairs(draft)
+        is_tied = bool(target.matrix_instructions) and stores_tied_products(draft)
         allowance = draft.program.memory.allowance
         planned = Plan(tensors[:count], tensors[count:], tuple(draft.steps), allowance, homes, is_tied)
         slots = {k: (j, planned.outputs[k].slot) for k, j in enumerate(layout.into) if j is not None}

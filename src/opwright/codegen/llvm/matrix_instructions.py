@@ -2,20 +2,16 @@
 
 from opwright.codegen.llvm.text import LlvmWriter, vector_of
 from opwright.ir.kernel.buckets import TILE_SIDE
+from opwright.ir.kernel.products import terms_in_word
 from opwright.matrix_instructions import MatrixInstruction, Operand
 
-_ELEMENTS = {
-    Operand.INT8: ("i8", 4),
-    Operand.UINT8: ("i8", 4),
-    Operand.INT16: ("i16", 2),
-    Operand.BFLOAT16: ("bfloat", 2),
-}
+_ELEMENTS = {Operand.INT8: "i8", Operand.UINT8: "i8", Operand.INT16: "i16", Operand.BFLOAT16: "bfloat"}
 # The palette, and then the bytes in a row and the rows of each of eight registers, in tables that have room for 16.
 _TILE_SHAPES = bytes([1, *[0] * 15, *[4 * TILE_SIDE, 0] * 8, *[0] * 16, *[TILE_SIDE] * 8, *[0] * 8])
 
 
 def dot_product(out: LlvmWriter, instruction: MatrixInstruction, sums: str, *words: str) -> str:
-    lanes, (element, count) = instruction.lanes, _ELEMENTS[instruction.left]
+    lanes, element, count = instruction.lanes, _ELEMENTS[instruction.left], terms_in_word(instruction)
     result = vector_of("float" if element == "bfloat" else "i32", lanes)
     whole, kind = vector_of("i32", lanes), vector_of(element, lanes * count)
     if out.target.is_x86 and element == "i8":  # the spelling before LLVM 22, which later releases still read

@@ -99,7 +99,7 @@ def with_blocked_pairs(program: Program, sizes: Sizes, target: Target) -> tuple[
     return program if blocked else given, blocked
 
 
-def stores_tied_pairs(draft: Draft) -> bool:
+def stores_tied_products(draft: Draft) -> bool:
     """Whether it looks for ties in a stored product that its forward, or its backward, may compute in another way."""
 
     def parts(tensor: Definition) -> Sequence[Definition]:

@@ -86,10 +86,11 @@ def block_for_caches(kernel: Kernel, schedule: Schedule, context: ScheduleContex
             reduction.reducer, (tile_term,), rewrite([reduction.body], given=point, enter=is_local)[reduction.body]
         )
         if is_apart:
-            skipped = row not in reduction.axes
-            block = (tile_row, tile_column)[skipped:], total
+            sides = {row: (tile_row, written_row), column: (tile_column, written_column)}
+            filled, read = zip(*(sides[axis] for axis in sides if axis in reduction.axes), strict=True)
+            block = filled, total
             stage = Accumulation(*block, reduction.reducer, terms.outer) if terms else Stage(*block)
-            total = StageLoad(stage, (index(written_row), index(written_column))[skipped:])
+            total = StageLoad(stage, tuple(map(index, read)))
         given[reduction] = total
     kernel, grid = finished(kernel, given, outer, (rows, columns), (written_row, written_column))
 

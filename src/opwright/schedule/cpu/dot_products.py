@@ -113,7 +113,7 @@ def _sum(reduction: Reduce, dot: _Dot, term: Axis, words: Axis, sizes: Sizes) ->
         return Reduce(SUM, over, MatrixProduct(instruction, (b, a) if dot.is_swapped else (a, b), (), TRUE))
 
     left, right = (
-        [_word(piece, kind, term, words, sizes) for piece in pieces]
+        [_word(piece, kind, count, term, words, sizes) for piece in pieces]
         for pieces, kind in zip((dot.product.left, dot.product.right), dot.kinds, strict=True)
     )
     if dot.is_flipped:
@@ -130,9 +130,9 @@ def _sum(reduction: Reduce, dot: _Dot, term: Axis, words: Axis, sizes: Sizes) ->
     return total
 
 
-def _word(operand: Expr, kind: Operand, term: Axis, words: Axis, sizes: Sizes) -> Expr:
-    """It is read whole if its terms lie together."""
-    count, load = UINT32.size // type_of(kind).size, narrowest(operand)
+def _word(operand: Expr, kind: Operand, count: int, term: Axis, words: Axis, sizes: Sizes) -> Expr:
+    """It is read whole if its `count` terms lie together."""
+    load = narrowest(operand)
     if isinstance(load, Load) and isinstance(load.source, Buffer) and load.mask is TRUE and load.dtype is type_of(kind):
         start: Index = substitute(load.indices[0], {term: index(words) * count})
         if load.indices[0].stride(term) is ONE and (offset := exact_quotient(start, count, sizes)) is not None:

@@ -31,7 +31,7 @@ from opwright.schedule.record import Schedule
 
 _SIDE = 2 * TILE_SIDE
 _STEPS = 16  # in a block of terms, over which loading and storing the results is amortised
-_WORD = Axis("word", index(TILE_SIDE))
+_ROW_WORD, _COLUMN_WORD = Axis("word", index(TILE_SIDE)), Axis("column_word", index(TILE_SIDE))
 
 
 def fills_tile_registers(row: Axis, column: Axis, words: Axis, sizes: Sizes) -> bool:
@@ -52,7 +52,6 @@ def block_for_tile_registers(kernel: Kernel, schedule: Schedule, context: Schedu
     rows, columns = task_blocks(outer, (row, index(side), _SIDE), (column, index(side), _SIDE), context)
     steps = Blocks(Axis("step", ceil_div(words.extent, TILE_SIDE)), index(_STEPS))
     step, packed_row, packed_column = steps.inner("packed"), rows.inner("packed"), columns.inner("packed")
-    row_word, column_word = _WORD, Axis("column_word", _WORD.extent)
     band, strip = (
         Axis(name, ceil_div(a.extent, _SIDE)) for name, a in (("band", packed_row), ("strip", packed_column))
     )
@@ -69,9 +68,11 @@ def block_for_tile_registers(kernel: Kernel, schedule: Schedule, context: Schedu
     given: dict[Node, Node] = {}
     for reduction, body in products.items():
         a, b = body.registers
-        left = PaddedStage((step, packed_row, row_word), word_of(a, row_word), (capacity(step), height, _WORD.extent))
+        left = PaddedStage(
+            (step, packed_row, _ROW_WORD), word_of(a, _ROW_WORD), (capacity(step), height, index(TILE_SIDE))
+        )
         right = PaddedStage(
-            (step, column_word, packed_column), word_of(b, column_word), (capacity(step), _WORD.extent, pitch)
+            (step, _COLUMN_WORD, packed_column), word_of(b, _COLUMN_WORD), (capacity(step), index(TILE_SIDE), pitch)
         )
         corners = (
             StageLoad(left, (ZERO, index(band) * _SIDE, ZERO)),
@@ -85,14 +86,14 @@ def block_for_tile_registers(kernel: Kernel, schedule: Schedule, context: Schedu
     # An operand that lies across its vectors is read along its own rows, and turned in registers.
     lefts, rights = zip(*(body.registers for body in products.values()), strict=True)
     turns_left, turns_right = _is_crossed(lefts, words, row), _is_crossed(rights, column, words)
-    packing = [step, row_word, packed_row] if turns_left else [packed_row, step, row_word]
-    packing = [packed_column, *packing, column_word] if turns_right else [*packing, column_word, packed_column]
-    turned = [packed_row] * turns_left + [column_word] * turns_right
+    packing = [step, _ROW_WORD, packed_row] if turns_left else [packed_row, step, _ROW_WORD]
+    packing = [packed_column, *packing, _COLUMN_WORD] if turns_right else [*packing, _COLUMN_WORD, packed_column]
+    turned = [packed_row] * turns_left + [_COLUMN_WORD] * turns_right
     return kernel, replace(
         schedule,
         order=(*grid, *bound_axes([steps.outer]), *packing, strip, band, *written),
         grid=grid,
-        vector=frozenset([row_word, packed_column, written[1]]),
+        vector=frozenset([_ROW_WORD, packed_column, written[1]]),
         unroll={written[1]: 2, **dict.fromkeys(turned, min(8, schedule.lanes))},
         prefetch={},
         remainder_steps={},
